@@ -1,0 +1,417 @@
+// Devices, and the life of a grant: its start, size, lease, gate and end.
+#include "core/ledger.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/check.h"
+
+namespace gpuadmit::core {
+namespace {
+
+// So that one holder cannot pile up calls while the probe is slow.
+constexpr std::size_t kMostGrowthsPerGrant = 4;
+
+bool share_a_device(const Grant& a, const Grant& b) {
+  return std::ranges::find_first_of(a.seats, b.seats, {}, &Seat::device, &Seat::device) !=
+         a.seats.end();
+}
+
+}  // namespace
+
+Ledger::Ledger(Limits limits, std::uint64_t backend_generation, LedgerListener& listener)
+    : limits_(std::move(limits)),
+      listener_(listener),
+      next_grant_((backend_generation << kCounterBits) + 1),
+      next_arrival_(next_grant_) {}
+
+const Device* Ledger::device(const DeviceId& id) const {
+  const auto found = std::ranges::find(devices_, id, &Device::id);
+  return found == devices_.end() ? nullptr : found->get();
+}
+
+Device& Ledger::at(const DeviceId& id) {
+  const auto found = std::ranges::find(devices_, id, &Device::id);
+  invariant(found != devices_.end(), "a device has a record before it is used");
+  return **found;
+}
+
+const Grant* Ledger::grant(GrantId id) const {
+  const auto found = grants_.find(id);
+  return found == grants_.end() ? nullptr : &found->second;
+}
+
+std::vector<Device*> Ledger::devices_of(const Grant& grant) {
+  std::vector<Device*> devices;
+  devices.reserve(grant.seats.size());
+  for (const Seat& seat : grant.seats) {
+    devices.push_back(&at(seat.device));
+  }
+  return devices;
+}
+
+void Ledger::set_record(const DeviceId& id, std::shared_ptr<const Record> record, Instant now,
+                        const std::string& why) {
+  if (device(id) == nullptr) {
+    devices_.push_back(std::make_unique<Device>());
+    devices_.back()->id = id;
+  }
+  Device& device = at(id);
+  if (device.record && device.record->device_health_generation != record->device_health_generation) {
+    revoke(device, {EndReason::kDeviceReset, why});
+  }
+  device.record = record;
+  device.account.set_record(std::move(record));
+  std::ranges::stable_sort(devices_, {}, [](const auto& one) { return one->record->device_ordinal; });
+  serve(now);
+}
+
+void Ledger::set_condition(const DeviceId& id, Condition condition, Instant now) {
+  Device& device = at(id);
+  if (device.condition == condition) {
+    return;
+  }
+  device.condition = std::move(condition);
+  if (device.condition.health == Health::kFaulted) {
+    revoke(device, {EndReason::kDeviceFaulted, device.condition.cause});
+  }
+  serve(now);
+}
+
+void Ledger::revoke(Device& device, const Ending& ending) {
+  while (!device.grants.empty()) {
+    finish(device.grants.begin()->first, ending);
+  }
+}
+
+void Ledger::remove_device(const DeviceId& id) {
+  invariant(at(id).grants.empty(), "a device with grants stays");
+  std::erase_if(devices_, [&](const auto& device) { return device->id == id; });
+}
+
+std::uint64_t Ledger::begin_sample(const DeviceId& id) { return at(id).account.begin_sample(); }
+
+void Ledger::apply_sample(const DeviceId& id, Sample sample, Instant now) {
+  Device& device = at(id);
+  for (const Use& use : device.account.apply(std::move(sample))) {
+    listener_.noticed(device, use);
+  }
+  note_use(device);
+  serve(now);
+}
+
+void Ledger::note_use(Device& device) {
+  std::set<HolderId> overrunning;
+  for (const auto& [id, grant] : device.grants) {
+    const HolderId holder = holder_of(grant->request, id);
+    Seat& seat = *std::ranges::find(grant->seats, device.id, &Seat::device);
+    seat.used_bytes = device.account.measured(holder);
+    if (seat.used_bytes > seat.peak_bytes) {
+      seat.peak_bytes = seat.used_bytes;
+      listener_.changed(*grant, Change::kPeak);
+    }
+    const Bytes over = seat.used_bytes > grant->bytes ? device.account.overrun(holder) : 0;
+    if (over > 0 && overrunning.insert(holder).second && !device.overrunning.contains(holder)) {
+      listener_.noticed(device, overrun_of(*grant, over));
+    }
+  }
+  device.overrunning = std::move(overrunning);
+}
+
+DeviceStatus Ledger::status(const Device& device, std::size_t most_uses) const {
+  return device.status({.holder = {.lease = GrantId{next_grant_}}}, most_uses);
+}
+
+Result<const Grant*> Ledger::open_grant(const Waiter& waiter, const Verdict& verdict, Instant now) {
+  Grant grant = draft(waiter, verdict, now);
+  GPUADMIT_TRY(listener_.store(grant, true));
+  ++next_grant_;
+  Grant& entered = enter(std::move(grant));
+  // Ask before the held-back bytes get in the way, so that the next request need not wait.
+  for (Device* device : verdict.devices) {
+    if (device->account.needs_new_sample() && device->account.mostly_held_back()) {
+      listener_.wants_sample(*device);
+    }
+  }
+  return &entered;
+}
+
+Grant Ledger::draft(const Waiter& waiter, const Verdict& verdict, Instant now) const {
+  const Request& request = waiter.request;
+  Grant grant{.id = GrantId{next_grant_}, .request = request, .arrival = waiter.arrival, .bytes = verdict.bytes, .created = now};
+  for (const Device* device : verdict.devices) {
+    grant.seats.push_back({device->id, device->record->device_ordinal, device->lanes.lowest(),
+                           device->record->device_health_generation});
+  }
+  if (request.ttl) {
+    grant.lease_deadline = now + *request.ttl;
+  }
+  if (request.gate_timeout) {
+    grant.gate = gates_are_free(grant) ? Gate::kStarting : Gate::kWaiting;
+    if (grant.gate == Gate::kStarting) {
+      grant.gate_deadline = now + *request.gate_timeout;
+    }
+  }
+  return grant;
+}
+
+Grant& Ledger::enter(Grant entering) {
+  const GrantId id = entering.id;
+  Grant& grant = grants_.emplace_hint(grants_.end(), id, std::move(entering))->second;
+  const Request& request = grant.request;
+  const HolderId holder = holder_of(request, id);
+  for (Seat& seat : grant.seats) {
+    Device& device = at(seat.device);
+    device.grants.emplace_hint(device.grants.end(), id, &grant);
+    device.lanes.take(seat.lane);
+    device.streams += request.streams;
+    device.account.add({holder, request.processes, request.adopt}, grant.bytes, 1);
+    seat.used_bytes = device.account.measured(holder);
+    seat.peak_bytes = std::max(seat.peak_bytes, seat.used_bytes);
+  }
+  Quotas::Usage& usage = quotas_.of(request.owner.uid);
+  usage.bytes += grant.bytes * grant.seats.size();
+  ++usage.grants;
+  if (request.process) {
+    by_process_.emplace(*request.process, id);
+  }
+  for (const auto& deadline : {grant.lease_deadline, grant.gate_deadline}) {
+    if (deadline) {
+      deadlines_.emplace(*deadline, id);
+    }
+  }
+  if (grant.gate == Gate::kWaiting || grant.gate == Gate::kStarting) {
+    at_gate_.insert(id);
+  }
+  log_.remember(request, id);
+  return grant;
+}
+
+void Ledger::finish(GrantId id, const Ending& ending) {
+  const auto found = grants_.find(id);
+  Grant& grant = found->second;
+  const Request& request = grant.request;
+  for (const Seat& seat : grant.seats) {
+    Device& device = at(seat.device);
+    device.grants.erase(id);
+    device.lanes.give_back(seat.lane);
+    device.streams -= request.streams;
+    device.account.hold_back(share_of(grant), 1);
+  }
+  Quotas::Usage& usage = quotas_.of(request.owner.uid);
+  usage.bytes -= grant.bytes * grant.seats.size();
+  --usage.grants;
+  if (request.process) {
+    by_process_.erase({*request.process, id});
+  }
+  set_deadline(grant, &Grant::lease_deadline, std::nullopt);
+  set_deadline(grant, &Grant::gate_deadline, std::nullopt);
+  at_gate_.erase(id);
+  if (ending.reason == EndReason::kAbandoned) {
+    // Nobody saw this grant, so a retry of its request id deserves a new one.
+    log_.forget(request);
+    grant.request.request_id.clear();
+  }
+  grant.ending = ending;
+  listener_.changed(grant, Change::kEnded);
+  restore(EndedGrant{id, request.owner.uid, request.request_id, request.fingerprint, ending});
+  grants_.erase(found);
+}
+
+void Ledger::restore(EndedGrant grant) {
+  for (const GrantId id : log_.add_ended(std::move(grant))) {
+    listener_.forgotten(id);
+  }
+}
+
+void Ledger::restore(Grant grant, Instant now) {
+  if (grant.request.ttl) {
+    grant.lease_deadline = now + *grant.request.ttl;
+  }
+  enter(std::move(grant));
+}
+
+void Ledger::restore(const DeviceId& id, const std::vector<Attribution>& attributions) {
+  at(id).account.restore(attributions);
+}
+
+void Ledger::end(GrantId id, const Ending& ending, Instant now) {
+  if (grants_.contains(id)) {
+    finish(id, ending);
+    serve(now);
+  }
+}
+
+void Ledger::process_exited(ProcessId process, Instant now) {
+  for (auto bound = by_process_.lower_bound({process, {}});
+       bound != by_process_.end() && bound->first == process;) {
+    finish((bound++)->second, {EndReason::kProcessExited});
+  }
+  for (auto place = queue_.begin(); place != queue_.end();) {
+    if (place->second.request.process != process) {
+      ++place;
+      continue;
+    }
+    dismiss(place->second, {RefusalReason::kGrantEnded, false,
+                            cat("process ", process.pid, " exited while its request waited")});
+    place = dequeue(place);
+  }
+  serve(now);
+}
+
+std::set<ProcessId> Ledger::processes() const {
+  std::set<ProcessId> all;
+  for (const auto& [process, id] : by_process_) {
+    all.insert(all.end(), process);
+  }
+  for (const auto& [rank, waiter] : queue_) {
+    if (waiter.request.process) {
+      all.insert(*waiter.request.process);
+    }
+  }
+  return all;
+}
+
+Status Ledger::resize(Ticket ticket, GrantId id, Bytes bytes, Instant now) {
+  if (static_cast<std::size_t>(std::ranges::count(growths_, id, &Growth::id)) >=
+      kMostGrowthsPerGrant) {
+    return failure(ErrorCode::kLimitReached, kMostGrowthsPerGrant,
+                   " resizes of this grant are under way already");
+  }
+  growths_.push_back({ticket, id, bytes});
+  serve(now);
+  return Done{};
+}
+
+// Returns whether the call has been answered.
+bool Ledger::try_resize(const Growth& growth) {
+  const auto found = grants_.find(growth.id);
+  if (found == grants_.end() || closed_) {
+    listener_.refused(growth.ticket, {}, closed_ ? closing_refusal() : ended_refusal(growth.id));
+    return true;
+  }
+  Grant& grant = found->second;
+  const HolderId holder = holder_of(grant.request, grant.id);
+  if (growth.bytes > grant.bytes) {
+    Verdict verdict = placement_.decide_growth(grant, devices_of(grant), growth.bytes);
+    if (verdict.needs_sample) {
+      ask_for_samples(grant.request);
+      return false;
+    }
+    if (verdict.granted()) {
+      Grant grown = grant;
+      grown.bytes = growth.bytes;
+      if (const Status stored = listener_.store(grown, false); !stored) {
+        verdict = unstorable(stored.error());
+      }
+    }
+    if (!verdict.granted()) {
+      listener_.refused(growth.ticket, grant.request, explain_growth(grant, growth.bytes, verdict));
+      return true;
+    }
+  }
+  if (growth.bytes != grant.bytes) {
+    for (Device* device : devices_of(grant)) {
+      if (growth.bytes > grant.bytes) {
+        device->account.add({holder}, growth.bytes - grant.bytes, 0);
+      } else {
+        device->account.hold_back({holder, grant.bytes - growth.bytes}, 0);
+      }
+    }
+    Bytes& held = quotas_.of(grant.request.owner.uid).bytes;
+    held = held - grant.bytes * grant.seats.size() + growth.bytes * grant.seats.size();
+    grant.bytes = growth.bytes;
+    listener_.changed(grant, Change::kResized);
+  }
+  listener_.granted(growth.ticket, grant, false);
+  return true;
+}
+
+void Ledger::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
+  const auto found = grants_.find(id);
+  if (found == grants_.end()) {
+    return;
+  }
+  Grant& grant = found->second;
+  const bool differs = grant.overdue || (ttl && ttl != grant.request.ttl);
+  grant.request.ttl = ttl ? ttl : grant.request.ttl;
+  grant.overdue = false;
+  if (grant.request.ttl) {
+    set_deadline(grant, &Grant::lease_deadline, now + *grant.request.ttl);
+  }
+  if (differs) {
+    listener_.changed(grant, Change::kLease);
+  }
+}
+
+void Ledger::set_deadline(Grant& grant, std::optional<Instant> Grant::*which,
+                          std::optional<Instant> to) {
+  if (const std::optional<Instant> from = std::exchange(grant.*which, to)) {
+    deadlines_.erase(deadlines_.find({*from, grant.id}));
+  }
+  if (to) {
+    deadlines_.emplace(*to, grant.id);
+  }
+}
+
+// Gates go in grant order, so an earlier grant that waits for one blocks it too.
+bool Ledger::gates_are_free(const Grant& grant) const {
+  return std::ranges::none_of(at_gate_, [&](GrantId id) {
+    const Grant& other = grants_.at(id);
+    return (id < grant.id || other.gate == Gate::kStarting) && share_a_device(grant, other);
+  });
+}
+
+void Ledger::open_gates(Instant now) {
+  for (const GrantId id : at_gate_) {
+    Grant& grant = grants_.at(id);
+    if (grant.gate == Gate::kWaiting && gates_are_free(grant)) {
+      grant.gate = Gate::kStarting;
+      set_deadline(grant, &Grant::gate_deadline, now + grant.request.gate_timeout.value());
+      listener_.changed(grant, Change::kGate);
+    }
+  }
+}
+
+void Ledger::leave_gate(Grant& grant, Gate to) {
+  grant.gate = to;
+  set_deadline(grant, &Grant::gate_deadline, std::nullopt);
+  at_gate_.erase(grant.id);
+  listener_.changed(grant, Change::kGate);
+}
+
+void Ledger::mark_ready(GrantId id, Instant now) {
+  const auto found = grants_.find(id);
+  if (found != grants_.end() && found->second.gate != Gate::kNone &&
+      found->second.gate != Gate::kReady) {
+    leave_gate(found->second, Gate::kReady);
+    open_gates(now);
+  }
+}
+
+void Ledger::advance(Instant now) {
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+    const auto [due, id] = *deadlines_.begin();
+    Grant& grant = grants_.at(id);
+    if (grant.gate_deadline == due) {
+      leave_gate(grant, Gate::kTimedOut);
+    } else if (grant.request.process) {
+      // Its process lives, so its bytes are still in use, whatever the lease says.
+      grant.overdue = true;
+      set_deadline(grant, &Grant::lease_deadline, std::nullopt);
+      listener_.changed(grant, Change::kOverdue);
+    } else {
+      finish(id, {EndReason::kLeaseExpired});
+    }
+  }
+  serve(now);
+}
+
+std::optional<Instant> Ledger::next_deadline() const {
+  if (deadlines_.empty()) {
+    return queue_deadline_;
+  }
+  return std::min(deadlines_.begin()->first, queue_deadline_.value_or(Instant::max()));
+}
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,89 @@
+#include "core/selector.h"
+
+#include <array>
+#include <cstdio>
+
+#include "core/check.h"
+
+namespace gpuadmit::core {
+namespace {
+
+std::string bare_uuid(std::string_view uuid) {
+  const std::string lower = lowercase(uuid);
+  return lower.starts_with("gpu-") ? lower.substr(4) : lower;
+}
+
+}  // namespace
+
+std::optional<std::string> normal_pci_address(std::string_view text) {
+  std::vector<std::string_view> parts = split(text, ":.");
+  if (parts.size() == 3 && text.find('.') != std::string_view::npos) {
+    parts.insert(parts.begin(), "0");
+  }
+  constexpr std::array<std::uint32_t, 4> kMost = {0xffffffff, 0xff, 0x1f, 7};
+  std::array<std::uint32_t, 4> numbers{};
+  if (parts.size() != numbers.size() || text.find(':') == std::string_view::npos) {
+    return std::nullopt;
+  }
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    const auto number = parse_integer<std::uint32_t>(parts[i], 16);
+    if (!number || *number > kMost[i]) {
+      return std::nullopt;
+    }
+    numbers[i] = *number;
+  }
+  std::array<char, 40> address{};
+  std::snprintf(address.data(), address.size(), "%04x:%02x:%02x.%x", numbers[0], numbers[1],
+                numbers[2], numbers[3]);
+  return address.data();
+}
+
+Result<Selector> Selector::parse(std::string_view text) {
+  Selector selector;
+  selector.text_ = trim(text);
+  // Four digits or more are the start of a UUID: no host has a thousand GPUs.
+  if (selector.text_.size() < 4) {
+    selector.ordinal_ = parse_integer<std::uint32_t>(selector.text_);
+  }
+  selector.pci_address_ = normal_pci_address(selector.text_);
+  selector.uuid_prefix_ = bare_uuid(selector.text_);
+  const bool is_uuid = !selector.uuid_prefix_.empty() && selector.uuid_prefix_.front() != '-' &&
+                       selector.uuid_prefix_.find_first_not_of("0123456789abcdef-") ==
+                           std::string::npos;
+  if (!selector.ordinal_ && !selector.pci_address_ && !is_uuid) {
+    return invalid(quote(text), " is not an ordinal (0), a UUID or its start (GPU-6f1c), ",
+                   "or a PCI address (0000:1b:00.0)");
+  }
+  return selector;
+}
+
+bool Selector::matches(const DeviceName& device) const {
+  if (ordinal_) {
+    return device.ordinal == *ordinal_;
+  }
+  if (pci_address_) {
+    return device.pci_address == *pci_address_;
+  }
+  return bare_uuid(device.uuid).starts_with(uuid_prefix_);
+}
+
+Result<std::size_t> select_device(std::string_view text, const std::vector<DeviceName>& devices) {
+  GPUADMIT_ASSIGN(const Selector selector, Selector::parse(text));
+  std::vector<std::string> matched;
+  std::size_t index = 0;
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    if (selector.matches(devices[i])) {
+      matched.push_back(devices[i].uuid);
+      index = i;
+    }
+  }
+  if (matched.empty()) {
+    return invalid(quote(text), " names no GPU of this host; `gpuadmit records` lists them");
+  }
+  if (matched.size() > 1) {
+    return invalid(quote(text), " names more than one GPU: ", join(matched, ", "));
+  }
+  return index;
+}
+
+}  // namespace gpuadmit::core

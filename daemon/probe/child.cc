@@ -1,0 +1,215 @@
+#include "daemon/probe/child.h"
+
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "daemon/probe/cuda_driver.h"
+#include "daemon/probe/nvml_driver.h"
+#include "daemon/probe/wire.h"
+#include "daemon/process/users.h"
+#include "os/procfs.h"
+
+namespace gpuadmit::probe {
+namespace {
+
+constexpr Duration kEventWait{1000};
+
+void send(const Report& report) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (!send_message(kChildFd, report)) {
+    _exit(0);
+  }
+}
+
+// The kernel's own count. NVML's may stay as it was at init.
+std::size_t gpus_in_procfs() {
+  static const bool has_procfs = os::exists("/proc/driver/nvidia");
+  if (!has_procfs) {
+    return 0;
+  }
+  const auto names = os::list_directory("/proc/driver/nvidia/gpus");
+  return names ? names->size() : 0;
+}
+
+// One device's lifecycle thread, so that a GPU that hangs holds up no other.
+class DeviceThread {
+ public:
+  void post(const Command& command) {
+    {
+      const std::scoped_lock lock(mutex_);
+      commands_.push_back(command);
+    }
+    posted_.notify_one();
+  }
+
+  Command next() {
+    std::unique_lock lock(mutex_);
+    posted_.wait(lock, [&] { return !commands_.empty(); });
+    Command command = std::move(commands_.front());
+    commands_.pop_front();
+    return command;
+  }
+
+  // Names and ancestors are looked up only when a process is new or has a new parent or name.
+  void describe(const std::map<unsigned, Bytes>& listed, Reading& reading) {
+    std::map<unsigned, Known> still_there;
+    for (const auto& [pid, bytes] : listed) {
+      Known& known = still_there[pid] = std::move(known_[pid]);
+      const auto stat = os::read_stat(pid);
+      if (!stat || stat->id != known.stat.id || stat->parent != known.stat.parent ||
+          stat->name != known.stat.name) {
+        known = look_up(stat ? *stat : os::ProcessStat{.id = {pid, 0}});
+      }
+      known.process.set_bytes(bytes);
+      *reading.add_processes() = known.process;
+    }
+    known_ = std::move(still_there);
+  }
+
+ private:
+  struct Known {
+    os::ProcessStat stat;
+    Process process;
+  };
+
+  static Known look_up(const os::ProcessStat& stat) {
+    Known known{stat};
+    std::vector<core::ProcessId> lineage = os::ancestors_of(stat);
+    lineage.insert(lineage.begin(), stat.id);
+    for (const core::ProcessId& id : lineage) {
+      known.process.add_pids(id.pid);
+      known.process.add_start_ticks(id.start_ticks);
+    }
+    known.process.set_name(stat.name);
+    if (const auto status = os::read_status(stat.id.pid)) {
+      known.process.set_user(daemon::user_name(status->real_uid));
+    }
+    return known;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::deque<Command> commands_;
+  std::map<unsigned, Known> known_;
+};
+
+class NvmlChild {
+ public:
+  // On a thread of its own, which then waits for events.
+  void start() {
+    Report report;
+    const std::size_t in_procfs = gpus_in_procfs();
+    std::unique_ptr<NvmlDriver> driver = NvmlDriver::start(*report.mutable_hello());
+    {
+      const std::scoped_lock lock(mutex_);
+      driver_ = std::move(driver);
+    }
+    send(report);
+    while (driver_) {
+      wait_for_event();
+      const unsigned count = report.hello().count();
+      if (driver_->count().value_or(count) != count || gpus_in_procfs() != in_procfs) {
+        Report changed;
+        changed.set_gpus_changed(true);
+        send(changed);
+      }
+    }
+  }
+
+  void dispatch(const Command& command) {
+    const auto [entry, is_new] = threads_.try_emplace(command.index());
+    DeviceThread& thread = entry->second;
+    thread.post(command);
+    if (is_new) {
+      std::thread([this, &thread] { serve(thread); }).detach();
+    }
+  }
+
+ private:
+  [[noreturn]] void serve(DeviceThread& thread) {
+    nvmlDevice_t device = nullptr;
+    while (true) {
+      const Command command = thread.next();
+      Report report;
+      report.set_index(command.index());
+      if (command.sample()) {
+        Reading& reading = *report.mutable_reading();
+        reading.set_serial(command.serial());
+        thread.describe(driver_->read(device, command.unified(), reading), reading);
+        send(report);
+      } else {
+        device = driver_->open(command.index(), *report.mutable_opened());
+        const std::scoped_lock lock(mutex_);
+        indices_[device] = command.index();
+        send(report);
+      }
+    }
+  }
+
+  void wait_for_event() {
+    nvmlEventData_t event{};
+    const auto began = std::chrono::steady_clock::now();
+    const nvmlReturn_t result =
+        driver_->has_events()
+            ? driver_->wait_for_event(event, static_cast<unsigned>(kEventWait.count()))
+            : NVML_ERROR_NOT_SUPPORTED;
+    Report report;
+    if (result == NVML_SUCCESS && event.eventType == nvmlEventTypeXidCriticalError) {
+      const std::scoped_lock lock(mutex_);
+      if (const auto index = indices_.find(event.device); index != indices_.end()) {
+        report.set_index(index->second);
+        report.set_xid(static_cast<unsigned>(event.eventData));
+        send(report);
+      }
+    } else if (result == NVML_ERROR_GPU_IS_LOST) {
+      report.set_gpu_lost(true);
+      send(report);
+    }
+    // A wait that fails, or has no device to wait for, returns at once and would spin.
+    if (result != NVML_SUCCESS) {
+      std::this_thread::sleep_until(began + kEventWait / 10);
+    }
+  }
+
+  std::mutex mutex_;
+  std::unique_ptr<NvmlDriver> driver_;  // set before the hello, and so before any command
+  std::map<nvmlDevice_t, unsigned> indices_;
+  std::map<unsigned, DeviceThread> threads_;
+};
+
+}  // namespace
+
+void run_child(std::string_view kind) {
+  prctl(PR_SET_NAME, "gpuadmit-probe");
+  // Signals to the whole process group are the daemon's to act on.
+  std::signal(SIGINT, SIG_IGN);
+  std::signal(SIGTERM, SIG_IGN);
+  close_range(kChildFd + 1, ~0U, 0);
+
+  NvmlChild nvml;
+  std::thread([&] {
+    if (kind == kNvmlChild) {
+      nvml.start();
+    } else {
+      Report report;
+      *report.mutable_cuda() = ask_cuda();
+      send(report);
+    }
+    _exit(0);
+  }).detach();
+  for (Inbox inbox; inbox.fill(kChildFd);) {
+    for (Command command; inbox.take(command);) {
+      nvml.dispatch(command);
+    }
+  }
+  _exit(0);
+}
+
+}  // namespace gpuadmit::probe

@@ -1,0 +1,82 @@
+#include "daemon/probe/children.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <csignal>
+
+#include "core/check.h"
+
+namespace gpuadmit::probe {
+namespace {
+
+// A call into the driver can survive SIGKILL, and more children would only join it.
+constexpr std::size_t kMostChildren = 5;
+
+}  // namespace
+
+Children::Child::~Child() {
+  if (children_->exits_.contains(pid_)) {
+    kill(pid_, SIGKILL);
+  }
+}
+
+Result<std::shared_ptr<Children::Child>> Children::start(std::string_view kind, Listener listener) {
+  if (exits_.size() >= kMostChildren) {
+    return failure(ErrorCode::kLimitReached, exits_.size(), " probes are stuck in the driver");
+  }
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return os::system_error("cannot start the probe");
+  }
+  os::Fd ours(ends[0]);
+  const os::Fd theirs(ends[1]);
+  fcntl(ours.get(), F_SETFL, O_NONBLOCK);
+
+  // This very binary, even if a package upgrade has replaced its file.
+  os::Command command{{"gpuadmit-probe", std::string(kind)},
+                      environment_,
+                      "/proc/self/exe",
+                      {{kChildFd, theirs.get()}}};
+  command.environment["CUDA_VISIBLE_DEVICES"] = std::nullopt;
+  command.environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
+  GPUADMIT_ASSIGN(const pid_t pid, os::spawn(command));
+  auto exit = os::open_pidfd(pid);
+  if (!exit) {
+    kill(pid, SIGKILL);
+    waitpid(pid, nullptr, 0);
+    return exit.error();
+  }
+  exits_[pid] = loop_.watch(*std::move(exit), [this, pid] {
+    if (waitpid(pid, nullptr, WNOHANG) != 0) {
+      exits_.erase(pid);
+    }
+  });
+
+  auto child = std::make_shared<Child>();
+  child->children_ = this;
+  child->pid_ = pid;
+  child->fd_ = ours.get();
+  child->watch_ = loop_.watch(std::move(ours), [weak = std::weak_ptr(child),
+                                                listener = std::move(listener)] {
+    const bool open = weak.lock()->inbox_.fill(weak.lock()->fd_);
+    for (Report report; !weak.expired() && weak.lock()->inbox_.take(report);) {
+      listener(&report);
+    }
+    if (!open && !weak.expired()) {
+      listener(nullptr);
+    }
+  });
+  return child;
+}
+
+std::vector<pid_t> Children::alive() const {
+  std::vector<pid_t> pids;
+  pids.reserve(exits_.size());
+  for (const auto& [pid, watch] : exits_) {
+    pids.push_back(pid);
+  }
+  return pids;
+}
+
+}  // namespace gpuadmit::probe

@@ -1,0 +1,229 @@
+#include "daemon/probe/supervisor.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+#include "daemon/probe/child.h"
+#include "daemon/service/log.h"
+
+namespace gpuadmit::probe {
+namespace {
+
+using daemon::now;
+
+// In units of the patience for one call. Initialising every GPU can take many seconds.
+constexpr int kInitPatience = 4;
+constexpr int kOpenPatience = 2;
+constexpr int kLongestBackOff = 6;
+
+}  // namespace
+
+void Supervisor::BackOff::extend(Duration first, Duration most) {
+  delay = std::clamp(2 * delay, first, most);
+  due = now() + delay;
+}
+
+Supervisor::Supervisor(daemon::Loop& loop, Environment environment, Duration interval,
+                       ProbeListener& listener)
+    : interval_(interval),
+      patience_(std::max<Duration>(5 * interval, std::chrono::seconds(1))),
+      listener_(listener),
+      children_(loop, std::move(environment)) {}
+
+void Supervisor::start() {
+  running_ = true;
+  replacement_ = {};
+  skipped_.clear();
+  cuda_.Clear();
+  begin_successor();
+}
+
+void Supervisor::stop() {
+  running_ = false;
+  active_.reset();
+  successor_.reset();
+}
+
+void Supervisor::begin_successor() {
+  stale_ = false;
+  replacement_.extend(interval_, kLongestBackOff * patience_);
+  successor_ = std::make_unique<Probe>();
+  Probe& probe = *successor_;
+  probe.heard_at = now();
+  auto child =
+      children_.start(kNvmlChild, [this, &probe](const Report* report) { hear(probe, report); });
+  if (child) {
+    probe.child = *std::move(child);
+  } else {
+    give_up(probe, child.error().message);
+  }
+}
+
+void Supervisor::give_up(Probe& probe, const std::string& problem, bool library_absent) {
+  if (&probe == active_.get()) {
+    active_.reset();
+    cuda_.Clear();
+  } else {
+    successor_.reset();
+    stale_ = true;
+  }
+  // After a package upgrade a new probe fails while the old one still works, and so serves on.
+  if (active_) {
+    daemon::log_debug(cat("a new probe failed, and the old one stays: ", problem));
+  } else {
+    listener_.lost_driver(problem, library_absent);
+  }
+}
+
+void Supervisor::hear(Probe& probe, const Report* report) {
+  if (report == nullptr) {
+    give_up(probe, "the probe died");
+    return;
+  }
+  const bool serves = &probe == active_.get();
+  const std::uint32_t index = report->index();
+  if (report->has_hello()) {
+    hear_hello(probe, report->hello());
+  } else if (report->has_opened()) {
+    probe.heard_at = now();
+    probe.busy_since.erase(index);
+    probe.devices.at(index) = report->opened();
+    if (!serves) {
+      advance_successor();
+    } else {
+      // It answers again. A new probe lists it beside the others, and asks CUDA about it.
+      skipped_.erase(index);
+      stale_ = true;
+      replacement_ = {};
+    }
+  } else if (report->has_reading()) {
+    probe.busy_since.erase(index);
+    skipped_.erase(index);
+    listener_.read(index, report->reading());
+  } else if (serves && report->has_xid()) {
+    listener_.xid(index, report->xid());
+  } else if (report->has_xid()) {
+    probe.early_xids.emplace_back(index, report->xid());
+  } else if (serves && report->has_gpu_lost() && !std::exchange(probe.told_of_loss, true)) {
+    listener_.suspects_lost_gpu();
+  } else if (serves && report->has_gpus_changed()) {
+    stale_ = true;
+  }
+}
+
+void Supervisor::hear_hello(Probe& probe, const Hello& hello) {
+  if (!hello.problem().empty()) {
+    give_up(probe, hello.problem(), hello.library_absent());
+    return;
+  }
+  probe.heard_at = now();
+  probe.hello = hello;
+  probe.devices.resize(hello.count());
+  for (std::uint32_t index = 0; index < hello.count(); ++index) {
+    if (!skipped_.contains(index)) {
+      open(probe, index);
+    }
+  }
+  advance_successor();
+}
+
+void Supervisor::open(Probe& probe, std::uint32_t index) {
+  Command command;
+  command.set_index(index);
+  probe.busy_since[index] = now();
+  probe.child->send(command);
+}
+
+void Supervisor::sample(const Command& command) {
+  active_->busy_since[command.index()] = now();
+  active_->child->send(command);
+}
+
+void Supervisor::advance_successor() {
+  Probe& probe = *successor_;
+  if (!probe.busy_since.empty()) {
+    return;
+  }
+  const bool cuda_knows_all = std::ranges::all_of(probe.devices, [&](const auto& device) {
+    return !device || device->has_failure() || find_in(cuda_, *device) != nullptr;
+  });
+  if (cuda_knows_all) {
+    promote();
+    return;
+  }
+  probe.heard_at = now();
+  auto child = children_.start(kCudaChild, [this](const Report* report) {
+    cuda_ = report != nullptr ? report->cuda() : Cuda();
+    if (report == nullptr) {
+      cuda_.set_problem("the process that asked it died");
+    }
+    promote();
+  });
+  if (child) {
+    probe.cuda_child = *std::move(child);
+  } else {
+    cuda_.set_problem(child.error().message);
+    promote();
+  }
+}
+
+void Supervisor::promote() {
+  // The old probe has reported these Xids too, if there was one.
+  auto xids = std::exchange(successor_->early_xids, {});
+  if (active_) {
+    xids.clear();
+  }
+  active_ = std::move(successor_);
+  active_->cuda_child.reset();
+  stale_ = stale_ || active_->stuck || active_->devices.empty();
+  listener_.found(make_inventory(active_->hello.value(), active_->devices, cuda_));
+  for (const auto& [index, xid] : xids) {
+    listener_.xid(index, xid);
+  }
+}
+
+void Supervisor::notice_hangs(Probe& probe, daemon::Instant silent_since) {
+  std::erase_if(probe.busy_since, [&](const auto& busy) {
+    if (busy.second > silent_since) {
+      return false;
+    }
+    daemon::log_warning(cat("a call about the GPU at NVML index ", busy.first,
+                            " hangs; the probe will be replaced by one that skips it"));
+    skipped_[busy.first].extend(patience_, kLongestBackOff * patience_);
+    probe.stuck = stale_ = true;
+    return true;
+  });
+}
+
+void Supervisor::tick() {
+  if (!running_) {
+    return;
+  }
+  if (successor_) {
+    Probe& probe = *successor_;
+    const auto silence = now() - probe.heard_at;
+    if (!probe.hello && silence > kInitPatience * patience_) {
+      give_up(probe, "the driver hangs in nvmlInit");
+    } else if (probe.cuda_child && silence > kInitPatience * patience_) {
+      cuda_.set_problem("it hangs");
+      promote();
+    } else if (!probe.busy_since.empty() && silence > kOpenPatience * patience_) {
+      notice_hangs(probe, now());
+      advance_successor();
+    }
+  }
+  if (active_) {
+    notice_hangs(*active_, now() - patience_);
+    for (const auto& [index, back_off] : skipped_) {
+      if (!active_->stuck && back_off.due <= now() && index < active_->devices.size() &&
+          !active_->devices[index] && !active_->busy_since.contains(index)) {
+        open(*active_, index);
+      }
+    }
+  }
+  if (!successor_ && (stale_ || !active_) && replacement_.due <= now()) {
+    begin_successor();
+  }
+}
+
+}  // namespace gpuadmit::probe

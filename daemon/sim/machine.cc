@@ -1,0 +1,221 @@
+#include "daemon/sim/machine.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <memory>
+
+#include "core/check.h"
+#include "os/paths.h"
+
+namespace gpuadmit::sim {
+namespace {
+
+// Byte 0 of the state file is the machine's lock, and byte 1 + N is context N's.
+struct flock byte_lock(int type, std::uint32_t byte) {
+  return {.l_type = static_cast<short>(type), .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
+}
+
+void set_lock(int fd, int command, int type, std::uint32_t byte) {
+  struct flock lock = byte_lock(type, byte);
+  invariant(TEMP_FAILURE_RETRY(fcntl(fd, command, &lock)) == 0, "the machine can be locked");
+}
+
+// F_OFD_GETLK, unlike F_GETLK, also reports the caller's own locks.
+std::optional<std::uint32_t> locker_of(int fd, std::uint32_t byte) {
+  struct flock lock = byte_lock(F_WRLCK, byte);
+  if (fcntl(fd, F_OFD_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) {
+    return std::nullopt;
+  }
+  return static_cast<std::uint32_t>(std::max(lock.l_pid, 0));
+}
+
+std::string state_path(const std::string& directory) { return directory + "/machine"; }
+
+// Like device nodes, the machine's files are open to every user.
+Status write_shared(const std::string& path, std::string_view data) {
+  unlink(path.c_str());
+  const os::Fd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!file || fchmod(file.get(), 0666) != 0 || !os::write_all(file.get(), data)) {
+    return os::system_error(path);
+  }
+  return Done{};
+}
+
+}  // namespace
+
+Status Machine::create(const std::string& directory, const State& description) {
+  const std::string_view bytes(reinterpret_cast<const char*>(&description), sizeof(State));
+  const auto existing = os::read_file(state_path(directory));
+  if (existing && existing->size() == bytes.size() &&
+      existing->starts_with(bytes.substr(0, sizeof(State::description_hash)))) {
+    return Done{};
+  }
+  GPUADMIT_TRY(os::make_directories(directory));
+  for (std::uint32_t gpu = 0; gpu < description.gpu_count; ++gpu) {
+    GPUADMIT_TRY(write_shared(cat(directory, "/nvidia", gpu), ""));
+  }
+  return write_shared(state_path(directory), bytes);
+}
+
+Result<Machine*> Machine::open(const std::string& directory) {
+  os::Fd file(::open(state_path(directory).c_str(), O_RDWR | O_CLOEXEC));
+  struct stat about {};
+  if (!file || fstat(file.get(), &about) != 0) {
+    return os::system_error(cat("there is no simulated machine at ", directory));
+  }
+  void* mapped = mmap(nullptr, sizeof(State), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (mapped == MAP_FAILED || static_cast<std::size_t>(about.st_size) != sizeof(State)) {
+    return invalid(directory, " holds no simulated machine of this version");
+  }
+  // Never destroyed: closing the file would drop every lock that the process has on it.
+  return new Machine(directory, std::move(file), static_cast<State*>(mapped));
+}
+
+Machine* Machine::current() {
+  static Machine* const machine = [] {
+    const auto opened = open(os::environment_variable(os::kSimulationVariable));
+    return opened ? *opened : nullptr;
+  }();
+  return machine;
+}
+
+void Machine::lock() {
+  mutex_.lock();
+  set_lock(file_.get(), F_SETLKW, F_WRLCK, 0);
+}
+
+void Machine::unlock() {
+  set_lock(file_.get(), F_SETLK, F_UNLCK, 0);
+  mutex_.unlock();
+}
+
+void Machine::announce_change() {
+  ++state_->changes;
+  syscall(SYS_futex, &state_->changes, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Machine::wait_for_change(Duration timeout) {
+  const std::uint32_t seen = state_->changes;
+  const timespec limit{timeout.count() / 1000, timeout.count() % 1000 * 1'000'000};
+  unlock();
+  syscall(SYS_futex, &state_->changes, FUTEX_WAIT, seen, &limit, nullptr, 0);
+  lock();
+}
+
+std::vector<std::uint32_t> Machine::present() const {
+  std::vector<std::uint32_t> gpus;
+  for (std::uint32_t gpu = 0; gpu < state_->gpu_count; ++gpu) {
+    if (state_->gpus.at(gpu).present) {
+      gpus.push_back(gpu);
+    }
+  }
+  return gpus;
+}
+
+std::vector<Listed> Machine::contexts_on(std::uint32_t gpu) {
+  std::vector<Listed> listed;
+  for (std::uint32_t index = 0; index < state_->contexts_end; ++index) {
+    Context& context = state_->contexts.at(index);
+    if (!context.live || context.gpu != gpu) {
+      continue;
+    }
+    const auto pid = locker_of(file_.get(), 1 + index);
+    context.live = pid.has_value();
+    if (pid && context.epoch == state_->gpus.at(gpu).epoch) {
+      listed.push_back({*pid, context});
+    }
+  }
+  return listed;
+}
+
+Bytes Machine::free_bytes(std::uint32_t gpu) {
+  if (state_->gpus.at(gpu).integrated) {
+    return host_available();
+  }
+  Bytes free = state_->gpus.at(gpu).cuda_total;
+  for (const Listed& one : contexts_on(gpu)) {
+    free = saturating_sub(free, one.context.bytes);
+  }
+  return free;
+}
+
+Bytes Machine::host_available() {
+  Bytes available = saturating_sub(state_->host_available, state_->host_use);
+  for (const std::uint32_t gpu : present()) {
+    if (state_->gpus.at(gpu).integrated) {
+      for (const Listed& one : contexts_on(gpu)) {
+        available = saturating_sub(available, one.context.bytes);
+      }
+    }
+  }
+  return available;
+}
+
+std::optional<std::uint32_t> Machine::make_context(std::uint32_t gpu, Bytes bytes,
+                                                   Listing listing) {
+  if (bytes > free_bytes(gpu)) {
+    return std::nullopt;
+  }
+  for (std::uint32_t index = 0; index < state_->contexts.size(); ++index) {
+    if (!state_->contexts.at(index).live) {
+      set_lock(file_.get(), F_SETLK, F_WRLCK, 1 + index);
+      state_->contexts.at(index) = {true, gpu, state_->gpus.at(gpu).epoch, bytes, listing};
+      state_->contexts_end = std::max(state_->contexts_end, index + 1);
+      return index;
+    }
+  }
+  return std::nullopt;
+}
+
+bool Machine::resize_context(std::uint32_t context, Bytes bytes) {
+  Context& own = state_->contexts.at(context);
+  if (saturating_sub(bytes, own.bytes) > free_bytes(own.gpu)) {
+    return false;
+  }
+  own.bytes = bytes;
+  return true;
+}
+
+void Machine::end_context(std::uint32_t context) {
+  state_->contexts.at(context).live = false;
+  set_lock(file_.get(), F_SETLK, F_UNLCK, 1 + context);
+}
+
+os::Fd Machine::device_file(std::uint32_t gpu) const {
+  return os::Fd(::open(cat(directory_, "/nvidia", gpu).c_str(), O_RDWR | O_CLOEXEC));
+}
+
+os::Fd Machine::open_device(std::uint32_t gpu) {
+  if (Gpu& device = state_->gpus.at(gpu); !device.persistence_mode && !is_open(gpu)) {
+    device.powered_at_ms = now_ms();
+  }
+  os::Fd file = device_file(gpu);
+  set_lock(file.get(), F_OFD_SETLK, F_RDLCK, 0);
+  return file;
+}
+
+bool Machine::is_open(std::uint32_t gpu) const {
+  return locker_of(device_file(gpu).get(), 0).has_value();
+}
+
+void Machine::reinitialise(std::uint32_t gpu) {
+  Gpu& device = state_->gpus.at(gpu);
+  device.lost = device.hung = device.reset_required = false;
+  device.recovery_action = 0;
+  device.powered_at_ms = now_ms();
+  ++device.epoch;
+  announce_change();
+}
+
+std::int64_t Machine::now_ms() {
+  return std::chrono::duration_cast<Duration>(std::chrono::steady_clock::now().time_since_epoch())
+      .count();
+}
+
+}  // namespace gpuadmit::sim

@@ -1,0 +1,104 @@
+#include "os/spawn.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "core/check.h"
+
+namespace gpuadmit::os {
+namespace {
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& text : strings) {
+    pointers.push_back(text.data());
+  }
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::vector<std::string> environment_of(const Command& command) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!command.environment.contains(text.substr(0, text.find('=')))) {
+      entries.push_back(text);
+    }
+  }
+  for (const auto& [name, value] : command.environment) {
+    if (value) {
+      entries.push_back(cat(name, "=", *value));
+    }
+  }
+  return entries;
+}
+
+}  // namespace
+
+Result<pid_t> spawn(const Command& command) {
+  std::vector<std::string> arguments = command.arguments;
+  std::vector<std::string> environment = environment_of(command);
+  const std::string& program = command.program.empty() ? arguments.front() : command.program;
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const auto& [theirs, ours] : command.redirect) {
+    posix_spawn_file_actions_adddup2(&actions, ours, theirs);
+  }
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t none;
+  sigemptyset(&none);
+  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+
+  pid_t pid = 0;
+  const int error = posix_spawnp(&pid, program.c_str(), &actions, &attributes,
+                                 pointers_to(arguments).data(), pointers_to(environment).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) {
+    return system_error(cat("cannot run ", program), error);
+  }
+  return pid;
+}
+
+Result<Output> run_to_end(Command command) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    return system_error("pipe");
+  }
+  const Fd reader(ends[0]);
+  Fd writer(ends[1]);
+  command.redirect = {{STDOUT_FILENO, writer.get()}, {STDERR_FILENO, writer.get()}};
+  GPUADMIT_ASSIGN(const pid_t pid, spawn(command));
+  writer = Fd();
+  Output output;
+  std::array<char, 4096> block;
+  ssize_t count = 0;
+  while ((count = TEMP_FAILURE_RETRY(read(reader.get(), block.data(), block.size()))) > 0) {
+    output.text.append(block.data(), static_cast<std::size_t>(count));
+  }
+  if (TEMP_FAILURE_RETRY(waitpid(pid, &output.status, 0)) < 0) {
+    return system_error("waitpid");
+  }
+  return output;
+}
+
+Result<Fd> open_pidfd(pid_t pid) {
+  Fd fd(static_cast<int>(syscall(SYS_pidfd_open, pid, 0)));
+  if (!fd) {
+    // The id of a thread, or of a process that is being reaped, gives EINVAL.
+    return system_error(cat("pid ", pid), errno == EINVAL ? ESRCH : errno);
+  }
+  return fd;
+}
+
+}  // namespace gpuadmit::os

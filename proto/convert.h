@@ -1,0 +1,27 @@
+// core's value types as API messages, and back.
+#pragma once
+
+#include "core/record.h"
+#include "core/refusal.h"
+#include "gpuadmit/v1/record.pb.h"
+#include "gpuadmit/v1/types.pb.h"
+
+// Copy an optional member into the message's field of the same name, and back.
+#define GPUADMIT_PUT(message, from, field) \
+  if ((from).field) (message).set_##field(*(from).field)
+#define GPUADMIT_GET(message, field) \
+  ((message).has_##field() ? std::optional((message).field()) : std::nullopt)
+
+namespace gpuadmit {
+
+v1::Use to_api(const Use& use);
+v1::DeviceStatus to_api(const DeviceStatus& status);
+v1::Refusal to_api(const Refusal& refusal);
+v1::GpuBackendDeviceStartupRecord to_api(const core::Record& record);
+
+Use from_api(const v1::Use& use);
+DeviceStatus from_api(const v1::DeviceStatus& status);
+Refusal from_api(const v1::Refusal& refusal);
+core::Record from_api(const v1::GpuBackendDeviceStartupRecord& record);
+
+}  // namespace gpuadmit
