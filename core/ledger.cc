@@ -224,11 +224,16 @@ void Ledger::restore(EndedGrant grant) {
   }
 }
 
-void Ledger::restore(Grant grant, Instant now) {
-  if (grant.request.ttl) {
-    grant.lease_deadline = now + *grant.request.ttl;
+void Ledger::restore(Grant grant) { enter(std::move(grant)); }
+
+void Ledger::restart_clocks(Instant now) {
+  for (auto& [id, grant] : grants_) {
+    if (grant.request.ttl && !grant.overdue) {
+      set_deadline(grant, &Grant::lease_deadline, now + *grant.request.ttl);
+    }
   }
-  enter(std::move(grant));
+  rejoin_deadline_ = now + kRejoinGrace;
+  serve(now);
 }
 
 void Ledger::restore(const DeviceId& id, const std::vector<Attribution>& attributions) {

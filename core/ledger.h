@@ -15,7 +15,7 @@ namespace gpuadmit::core {
 
 enum class Change { kResized, kGate, kLease, kOverdue, kPeak, kEnded };
 
-// No method may call back into the ledger.
+// A method may read the ledger, but not change it.
 class LedgerListener {
  public:
   virtual ~LedgerListener() = default;
@@ -57,9 +57,11 @@ class Ledger {
 
   // Recovery, after set_record and in this order.
   void restore(EndedGrant grant);
-  void restore(Grant grant, Instant now);
+  void restore(Grant grant);
   void restore(const DeviceId& id, const std::vector<Attribution>& attributions);
-  void restore(Waiter waiter, Instant now);
+  void restore(Waiter waiter);
+  // When calls can come again: leases get one more TTL, and waiters their time to rejoin.
+  void restart_clocks(Instant now);
 
   // An error means that the ticket will get no answer, and that nothing changed.
   Status acquire(Ticket ticket, Request request, Duration wait, Instant now);
@@ -88,6 +90,9 @@ class Ledger {
   [[nodiscard]] std::set<ProcessId> processes() const;
   // Whether a grant with this id was ever made, by this daemon or perhaps by an earlier one.
   [[nodiscard]] bool may_have_issued(GrantId id) const { return id < GrantId{next_grant_}; }
+  [[nodiscard]] bool knows_request(std::uint32_t uid, const std::string& request_id) const {
+    return log_.find(uid, request_id) != nullptr;
+  }
   [[nodiscard]] Refusal ended_refusal(GrantId id) const;
   // As a new holder would find it.
   [[nodiscard]] DeviceStatus status(const Device& device, std::size_t most_uses) const;
@@ -145,7 +150,7 @@ class Ledger {
   std::unordered_map<Ticket, Rank> tickets_;
   std::deque<Growth> growths_;  // waiting for a sample
   std::optional<Instant> queue_deadline_;
-  Instant rejoin_deadline_;
+  Instant rejoin_deadline_ = Instant::max();
   Quotas quotas_{limits_};
   RequestLog log_{limits_};
   Placement placement_{devices_, queue_, quotas_};

@@ -178,15 +178,13 @@ void Ledger::dismiss(const Waiter& waiter, const Refusal& refusal) {
   }
 }
 
-void Ledger::restore(Waiter waiter, Instant now) {
+void Ledger::restore(Waiter waiter) {
   // A crash can fall between the write of a grant and that of its leaving the queue.
   if (log_.find(waiter.request.owner.uid, waiter.request.request_id) != nullptr) {
     listener_.dequeued(waiter);
     return;
   }
   waiter.stored = true;
-  rejoin_deadline_ = now + kRejoinGrace;
-  queue_deadline_ = rejoin_deadline_;
   enqueue(std::move(waiter));
 }
 

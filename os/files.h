@@ -40,6 +40,7 @@ Status write_durably(const std::string& path, std::string_view data);
 Status rename_durably(const std::string& from, const std::string& to);
 Status make_directories(const std::string& path);
 bool exists(const std::string& path);
+bool same_file(const std::string& a, const std::string& b);
 bool is_directory(const std::string& path);
 // The names in a directory, sorted.
 Result<std::vector<std::string>> list_directory(const std::string& path);

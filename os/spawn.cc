@@ -70,6 +70,29 @@ Result<pid_t> spawn(const Command& command) {
   return pid;
 }
 
+Status check_runnable(const std::string& program) {
+  std::vector<std::string> paths = {program};
+  if (program.find('/') == std::string::npos) {
+    paths.clear();
+    const char* set = std::getenv("PATH");
+    const std::string folders = set == nullptr ? "/bin:/usr/bin" : set;
+    for (const std::string_view folder : split(folders, ":")) {
+      paths.push_back(cat(folder, "/", program));
+    }
+    if (cat(":", folders, ":").find("::") != std::string::npos) {
+      paths.push_back(program);  // an empty entry is the working directory
+    }
+  }
+  int error = ENOENT;
+  for (const std::string& path : paths) {
+    if (access(path.c_str(), X_OK) == 0 && !is_directory(path)) {
+      return Done{};
+    }
+    error = exists(path) && !program.empty() ? EACCES : error;
+  }
+  return system_error(cat("cannot run ", program), error);
+}
+
 Result<Output> run_to_end(Command command) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {

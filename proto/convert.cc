@@ -23,10 +23,6 @@
   X(device_health_generation) X(backend_health_generation) \
   OPTIONAL(model_name) OPTIONAL(uuid) OPTIONAL(physical_total_bytes)
 // clang-format on
-#define GPUADMIT_SET(field) out.set_##field(in.field);
-#define GPUADMIT_SET_IF(field) GPUADMIT_PUT(out, in, field);
-#define GPUADMIT_READ(field) out.field = in.field();
-#define GPUADMIT_READ_IF(field) out.field = GPUADMIT_GET(in, field);
 
 namespace gpuadmit {
 namespace {

@@ -11,6 +11,11 @@
   if ((from).field) (message).set_##field(*(from).field)
 #define GPUADMIT_GET(message, field) \
   ((message).has_##field() ? std::optional((message).field()) : std::nullopt)
+// For lists of fields with the same name and type on both sides: each copies from `in` to `out`.
+#define GPUADMIT_SET(field) out.set_##field(in.field);
+#define GPUADMIT_SET_IF(field) GPUADMIT_PUT(out, in, field);
+#define GPUADMIT_READ(field) out.field = in.field();
+#define GPUADMIT_READ_IF(field) out.field = GPUADMIT_GET(in, field);
 
 namespace gpuadmit {
 

@@ -51,7 +51,14 @@ Json object(const Message& message) {
     if (name == "next_page_token") {
       continue;
     }
-    if (field->is_repeated()) {
+    if (field->is_map()) {
+      std::map<std::string, Json> sorted;
+      for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
+        Json entry = value(message, field, i);
+        sorted[entry["key"].get<std::string>()] = entry["value"];
+      }
+      json[name] = sorted;
+    } else if (field->is_repeated()) {
       Json& items = json[name] = Json::array();
       for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
         items.push_back(value(message, field, i));

@@ -59,7 +59,7 @@ void Supervisor::begin_successor() {
   }
 }
 
-void Supervisor::give_up(Probe& probe, const std::string& problem, bool library_absent) {
+void Supervisor::give_up(Probe& probe, const std::string& problem, Loss loss) {
   if (&probe == active_.get()) {
     active_.reset();
     cuda_.Clear();
@@ -71,13 +71,13 @@ void Supervisor::give_up(Probe& probe, const std::string& problem, bool library_
   if (active_) {
     daemon::log_debug(cat("a new probe failed, and the old one stays: ", problem));
   } else {
-    listener_.lost_driver(problem, library_absent);
+    listener_.lost_driver(problem, loss);
   }
 }
 
 void Supervisor::hear(Probe& probe, const Report* report) {
   if (report == nullptr) {
-    give_up(probe, "the probe died");
+    give_up(probe, "the probe died", Loss::kProbeDied);
     return;
   }
   const bool serves = &probe == active_.get();
@@ -113,7 +113,7 @@ void Supervisor::hear(Probe& probe, const Report* report) {
 
 void Supervisor::hear_hello(Probe& probe, const Hello& hello) {
   if (!hello.problem().empty()) {
-    give_up(probe, hello.problem(), hello.library_absent());
+    give_up(probe, hello.problem(), hello.library_absent() ? Loss::kLibraryAbsent : Loss::kDriverFailed);
     return;
   }
   probe.heard_at = now();

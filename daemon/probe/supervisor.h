@@ -11,13 +11,15 @@
 
 namespace gpuadmit::probe {
 
+enum class Loss { kProbeDied, kDriverFailed, kLibraryAbsent };
+
 class ProbeListener {
  public:
   virtual ~ProbeListener() = default;
   // The devices of the probe that now serves. Samples under way before this call are void.
   virtual void found(const Inventory& inventory) = 0;
   // No probe serves.
-  virtual void lost_driver(const std::string& problem, bool library_absent) = 0;
+  virtual void lost_driver(const std::string& problem, Loss loss) = 0;
   virtual void read(std::uint32_t index, const Reading& reading) = 0;
   virtual void xid(std::uint32_t index, std::uint32_t xid) = 0;
   virtual void suspects_lost_gpu() = 0;
@@ -66,7 +68,7 @@ class Supervisor {
   void notice_hangs(Probe& probe, daemon::Instant silent_since);
   void advance_successor();
   void promote();
-  void give_up(Probe& probe, const std::string& problem, bool library_absent = false);
+  void give_up(Probe& probe, const std::string& problem, Loss loss = Loss::kDriverFailed);
 
   const Duration interval_;
   const Duration patience_;  // for one call

@@ -1,0 +1,38 @@
+add_library(gpuadmit_connection STATIC connection.cc requests.cc)
+target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
+
+# libgpuadmit.so. It exports nothing of gRPC's or protobuf's.
+add_library(gpuadmit_client SHARED client.cc)
+add_library(gpuadmit::client ALIAS gpuadmit_client)
+set_target_properties(gpuadmit_client PROPERTIES OUTPUT_NAME gpuadmit EXPORT_NAME client SOVERSION 0)
+target_compile_features(gpuadmit_client PUBLIC cxx_std_20)
+target_include_directories(gpuadmit_client INTERFACE $<INSTALL_INTERFACE:include>)
+target_link_libraries(gpuadmit_client PRIVATE
+  gpuadmit_connection gpuadmit_values PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
+target_link_options(gpuadmit_client PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cli/output.proto)
+target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
+
+add_executable(gpuadmit
+  cli/admin.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/grants.cc cli/layout.cc
+  cli/lists.cc cli/main.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
+  run/engines.cc run/family.cc run/keeper.cc run/launch.cc run/readiness.cc run/run.cc
+  run/selection.cc)
+target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
+
+# The one file must run in any image, so it is static. The sanitizers cannot be.
+if(GPUADMIT_SANITIZE)
+  target_link_libraries(gpuadmit PRIVATE PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
+else()
+  # It needs no TLS. The .pc file for that leaves out most libraries, so the list is the usual one.
+  set(archives ${GRPC_STATIC_LIBRARIES} ${PROTOBUF_STATIC_LIBRARIES} upb re2 cares address_sorting z)
+  list(REMOVE_ITEM archives grpc++ grpc ssl crypto)
+  list(REMOVE_DUPLICATES archives)
+  list(TRANSFORM archives PREPEND -l)
+  list(JOIN archives " " archives)
+  target_link_options(gpuadmit PRIVATE -static)
+  set_property(TARGET gpuadmit APPEND PROPERTY LINK_DIRECTORIES ${GRPC_STATIC_LIBRARY_DIRS})
+  target_link_libraries(gpuadmit PRIVATE
+    "-Wl,--start-group -lgrpc++_unsecure -lgrpc_unsecure ${archives} -Wl,--end-group")
+endif()

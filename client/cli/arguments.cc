@@ -1,0 +1,253 @@
+#include "client/cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "client/run/engines.h"
+#include "core/check.h"
+#include "os/paths.h"
+#include "version.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+using Command = decltype(Arguments::command);
+
+// "20GiB", or "10GiB..20GiB".
+Status parse_memory(const std::string& text, Request& request) {
+  const std::size_t dots = text.find("..");
+  GPUADMIT_ASSIGN(request.bytes, parse_request_size(text.substr(0, dots)));
+  if (dots != std::string::npos) {
+    GPUADMIT_ASSIGN(request.most_bytes, parse_request_size(text.substr(dots + 2)));
+    if (request.most_bytes < request.bytes) {
+      return invalid(quote(text), " has its larger size first");
+    }
+  }
+  return Done{};
+}
+
+Result<Duration> parse_wait(std::string_view text) {
+  return lowercase(text) == "forever" ? kForever : parse_duration(text);
+}
+
+Result<Duration> parse_span(std::string_view text) {
+  auto span = parse_duration(text);
+  return span && *span == Duration::zero() ? invalid("must be above 0") : span;
+}
+
+template <class Integer, Integer kLeast>
+Result<Integer> parse_count(std::string_view text) {
+  const auto number = parse_integer<Integer>(trim(text));
+  if (!number || *number < kLeast) {
+    return invalid(quote(text), " is not a whole number from ", kLeast, " to ",
+                   std::numeric_limits<Integer>::max());
+  }
+  return *number;
+}
+constexpr auto kParsePositive = parse_count<std::uint32_t, 1>;
+
+Result<std::string> parse_text(std::string_view text) {
+  if (text.empty() || !is_utf8(text)) {
+    return invalid("must be UTF-8 text that is not empty");
+  }
+  return std::string(text);
+}
+
+// One subcommand, to which options are added.
+class Form {
+ public:
+  Form(CLI::App& parent, Arguments& arguments, const char* name, Command command, const char* help)
+      : app_(*parent.add_subcommand(name, help)) {
+    app_.callback([&arguments, command] { arguments.command = command; });
+    add_common(app_, arguments);
+  }
+
+  static void add_common(CLI::App& app, Arguments& arguments) {
+    app.add_option("--socket", arguments.socket, cat("Default: GPUADMIT_SOCKET, or ", os::kDefaultSocket))
+        ->type_name("PATH");
+    app.add_flag("--json", arguments.json, "Print one JSON object");
+  }
+
+  CLI::Option* custom(const std::string& name, const char* type, const std::string& help,
+                      std::function<Status(const std::string&)> read) {
+    const auto each = [name, read = std::move(read)](const std::string& text) {
+      if (const Status done = read(text); !done) {
+        throw CLI::ValidationError(name, done.error().message);
+      }
+    };
+    return app_.add_option_function<std::string>(name, each, help)->type_name(type);
+  }
+  template <class Target, class Value>
+  CLI::Option* value(const std::string& name, const char* type, Target& target,
+                     Result<Value> (*parse)(std::string_view), const std::string& help) {
+    return custom(name, type, help, [&target, parse](const std::string& text) -> Status {
+      GPUADMIT_ASSIGN(target, parse(text));
+      return Done{};
+    });
+  }
+  void devices(const char* name, std::vector<std::string>& target, const char* help) {
+    app_.add_option(name, target, help)->type_name("DEVICE")->delimiter(',')->allow_extra_args(false);
+  }
+  void flag(const char* name, bool& target, const char* help) { app_.add_flag(name, target, help); }
+  CLI::App& app() { return app_; }
+
+ private:
+  CLI::App& app_;
+};
+
+void add_request(Form& form, Arguments& arguments, const char* default_wait) {
+  Request& request = arguments.request;
+  form.custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
+              [&request](const std::string& text) { return parse_memory(text, request); })
+      ->required();
+  form.devices("--device", request.devices, "Choose only from these GPUs; may be repeated");
+  form.value("--gpus", "N", request.gpu_count, kParsePositive, "How many GPUs, all or none");
+  form.value("--wait", "TIME", arguments.wait, parse_wait,
+             cat("How long to queue, such as 10m, 0 or forever. Default: ", default_wait));
+  form.value("--priority", "N", request.priority,
+             parse_count<std::int32_t, std::numeric_limits<std::int32_t>::min()>,
+             "Higher goes first in the queue. Default: 0");
+  form.value("--label", "TEXT", request.label, parse_text, "Shown beside the grant");
+  form.value("--request-id", "ID", request.request_id, parse_text,
+             "Makes the request safe to repeat: one id never grants twice");
+  form.value("--processes", "N", request.processes, parse_count<std::uint32_t, 0>,
+             "Processes that will each make a CUDA context on a GPU. Default: 1");
+  form.value("--streams", "N", request.streams, kParsePositive, "CUDA streams to declare. Default: 1");
+  form.value("--min-capability", "X.Y", request.min_capability, parse_capability,
+             "The least compute capability");
+  form.flag("--pack", request.pack, "Take the fullest GPU that fits, not the emptiest");
+  form.flag("--gate", request.gate, "Wait until no other gated grant is starting on the GPUs");
+  form.value("--gate-timeout", "TIME", request.gate_timeout, parse_span,
+             "How long it may hold the gate. Default: 15m");
+  form.flag("--dry-run", arguments.dry_run, "Show what would happen now, and take nothing");
+}
+
+void add_reading_commands(CLI::App& app, Arguments& arguments) {
+  Form(app, arguments, "status", show_status, "Show each GPU's memory, its holders and the queue")
+      .flag("--watch", arguments.watch, "Refresh each second");
+  Form records(app, arguments, "records", show_records, "Show the startup records");
+  records.value("DEVICE", "", arguments.device, parse_text, "Only this GPU's");
+  records.flag("--all", arguments.all, "Those of earlier generations too");
+  std::ignore = Form(app, arguments, "grants", show_grants, "List the grants and the waiters");
+  Form events(app, arguments, "events", show_events, "Show what happened, and who had the memory");
+  events.value("--device", "DEVICE", arguments.device, parse_text, "Only this GPU's");
+  events.value("--since", "TIME", arguments.since, parse_span, "Only those of the last TIME, such as 2h");
+  events.value("--last", "N", arguments.last, kParsePositive, "Only the newest N");
+  events.flag("--follow", arguments.follow, "Show the newest ten, and then new ones as they come");
+  Form(app, arguments, "doctor", doctor, "Check the daemon, driver, config and classes")
+      .value("--config", "FILE", arguments.config, parse_text, "Default: the one that the daemon read");
+}
+
+void add_grant_commands(CLI::App& app, Arguments& arguments) {
+  Form ask(app, arguments, "acquire", acquire, "Ask for memory for the calling shell, and print the grant's id");
+  add_request(ask, arguments, "0");
+  ask.value("--pid", "PID", arguments.request.pid, kParsePositive,
+            "Bind it to this process, adopting what that already uses");
+  ask.value("--ttl", "TIME", arguments.request.ttl, parse_span,
+            "A lease. Without --pid, the grant ends when the lease does");
+
+  Form wrap(app, arguments, "run", run, "Run a command inside a grant: run --mem SIZE -- COMMAND...");
+  add_request(wrap, arguments, "forever");
+  wrap.value("--engine", "NAME", arguments.engine, parse_engine_name,
+             cat(engine_names(), ". Default: recognised from the command"));
+  wrap.value("--ready-url", "URL", arguments.ready_url, parse_text,
+             "Start through the gate, and leave it when this answers 200");
+  wrap.flag("--keep-running", arguments.keep_running, "Send no SIGTERM when its GPU fails");
+  wrap.app().prefix_command()->footer(
+      "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
+
+  const auto on_grant = [&](const char* name, Command command, const char* help) {
+    Form form(app, arguments, name, command, help);
+    form.value("ID", "", arguments.grant_id, parse_text, "The grant, such as 3-17")->required();
+    return form;
+  };
+  on_grant("release", release, "End a grant");
+  on_grant("renew", renew, "Start a grant's lease again")
+      .value("--ttl", "TIME", arguments.ttl, parse_span, "A new length for the lease");
+  on_grant("resize", resize, "Shrink a grant, or grow it if that fits now")
+      .value("SIZE", "", arguments.size, parse_request_size, "Its new size on each GPU")
+      ->required();
+  on_grant("ready", ready, "Let the next grant through the start gate");
+}
+
+void add_admin_commands(CLI::App& app, Arguments& arguments) {
+  const auto on_device = [&](const char* name, Command command, const char* help) {
+    Form form(app, arguments, name, command, help);
+    form.value("DEVICE", "", arguments.device, parse_text, "An ordinal, a UUID or its start, or a PCI address")
+        ->required();
+    return form;
+  };
+  on_device("drain", drain, "Stop new grants on a GPU");
+  on_device("resume", resume, "End a drain")
+      .flag("--clear-fault", arguments.clear_fault, "Also clear a fault known only from an Xid");
+  Form form = on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
+  form.value("--wait", "TIME", arguments.wait, parse_wait, "How long to wait for that. Default: forever");
+  form.value("--nvidia-smi", "PATH", arguments.nvidia_smi, parse_text, "Default: the one on PATH");
+  std::ignore = Form(app, arguments, "detach", detach, "Make the daemon close every driver handle");
+  Form(app, arguments, "attach", attach, "Make the daemon open the driver again")
+      .devices("--was-reset", arguments.was_reset, "This GPU was reset meanwhile; may be repeated");
+}
+
+// CLI11 would only say that a subcommand is required.
+std::string explain(const CLI::App& app, const std::vector<std::string>& words, std::string message) {
+  if (!app.get_subcommands().empty()) {
+    return cat(message, "; see `gpuadmit ", app.get_subcommands().front()->get_name(), " --help`");
+  }
+  std::vector<std::string_view> names;
+  for (const CLI::App* command : app.get_subcommands({})) {
+    names.push_back(command->get_name());
+  }
+  if (!words.empty() && !words.front().starts_with('-')) {
+    message = cat("there is no command ", quote(words.front()), "; the nearest is ",
+                  quote(nearest(words.front(), names)));
+  }
+  return message + "; see `gpuadmit --help`";
+}
+
+}  // namespace
+
+Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
+  Arguments arguments{.request = {.processes = 1}};
+  CLI::App app("Asks gpuadmitd for GPU memory, and shows who holds what.", "gpuadmit");
+  app.set_version_flag("--version", cat("gpuadmit ", kVersion));
+  app.set_help_all_flag("--help-all", "Print the help of every command");
+  app.footer("Exit status: 0 done, 1 error, 2 usage, 3 refused for now, 4 can never fit, 5 no daemon.");
+  app.require_subcommand(1);
+  Form::add_common(app, arguments);
+  add_reading_commands(app, arguments);
+  add_grant_commands(app, arguments);
+  add_admin_commands(app, arguments);
+
+  const auto dashes = std::ranges::find(words, "--");
+  const std::vector<std::string> after_dashes(dashes, words.end());
+  std::vector<std::string> reversed(std::make_reverse_iterator(dashes), words.rend());
+  const CLI::App& wrap = *app.get_subcommand("run");
+  try {
+    app.parse(reversed);
+    arguments.is_run = wrap.parsed();
+    arguments.words = wrap.remaining();
+    const bool has_own_start = !arguments.words.empty();
+    if (has_own_start && arguments.words.front().starts_with('-')) {
+      throw CLI::ExtrasError({arguments.words.front()});
+    }
+    if (!after_dashes.empty()) {
+      arguments.words.insert(arguments.words.end(), after_dashes.begin() + (has_own_start ? 0 : 1),
+                             after_dashes.end());
+    }
+    if (arguments.is_run == arguments.words.empty()) {
+      throw CLI::ValidationError(arguments.is_run ? "the command to run is missing" : "only `run` takes a command after --");
+    }
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    const int status = wrap.parsed() ? kRunFailed : kUsage;
+    const bool json = std::find(words.begin(), dashes, "--json") != dashes;
+    Console("", json).fail(status, printable(explain(app, words, error.what())));
+    return status;
+  }
+  return arguments;
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,47 @@
+// The command line, parsed.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/client.h"
+
+namespace gpuadmit::cli {
+
+class Console;
+
+struct Arguments {
+  Result<int> (*command)(const Arguments&, Console&) = nullptr;
+  bool is_run = false;
+  std::string socket;
+  bool json = false;
+
+  std::string device;
+  std::string grant_id;
+  Bytes size = 0;
+  std::optional<Duration> ttl;
+  std::optional<Duration> wait;
+  Request request;
+  bool dry_run = false;
+
+  bool watch = false;
+  bool all = false;
+  bool follow = false;
+  std::optional<Duration> since;
+  std::optional<std::uint32_t> last;
+  bool clear_fault = false;
+  std::vector<std::string> was_reset;
+  std::string nvidia_smi;
+  std::string config;
+
+  std::vector<std::string> words;  // the command to run
+  std::string engine;
+  std::string ready_url;
+  bool keep_running = false;
+};
+
+// Or the exit status, after printing the help, the version or what is wrong.
+Result<Arguments, int> parse_arguments(std::vector<std::string> words);
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,54 @@
+#include "client/cli/console.h"
+
+#include <unistd.h>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.pb.h"
+#include "core/text.h"
+#include "os/files.h"
+#include "proto/json.h"
+
+namespace gpuadmit::cli {
+
+void print(std::string_view text) {
+  if (const Status written = os::write_all(STDOUT_FILENO, text); !written) {
+    say(cat("gpuadmit: cannot print: ", written.error().message));
+    _exit(kError);
+  }
+}
+
+void say(std::string_view line) { std::ignore = os::write_all(STDERR_FILENO, cat(line, "\n")); }
+
+void Console::show(const google::protobuf::Message& message, std::string_view text) const {
+  print(json ? to_json(message) + "\n" : text);
+}
+
+void Console::fail(int exit_status, const std::string& message) const {
+  say("gpuadmit: " + message);
+  ErrorOutput output;
+  output.mutable_error()->set_exit_status(static_cast<std::uint32_t>(exit_status));
+  output.mutable_error()->set_message(message);
+  show(output, "");
+}
+
+int Console::refuse(const google::protobuf::Message& response, const v1::Refusal& refusal,
+                    std::string_view hint) const {
+  show(response, "");
+  if (!json) {
+    const std::string text = cat("refused: ", printable(refusal.message()),
+                                 refusal.waiting_can_help() ? hint : "", "\n", refusal.arithmetic());
+    say(trim(text));
+  }
+  if (refusal.waiting_can_help()) {
+    return kRefusedForNow;
+  }
+  return refusal.reason() == v1::Refusal::GRANT_ENDED ? kError : kNeverFits;
+}
+
+Result<v1::GetStatusResponse> Console::fresh_status(const std::stop_token& stop) {
+  v1::GetStatusRequest request;
+  request.set_fresh(true);
+  return daemon.call(request, {stop});
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,48 @@
+// What every command has: the daemon, and the two ways of printing.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "client/connection.h"
+
+namespace gpuadmit::cli {
+
+// Results go to stdout. What is said about them goes to stderr.
+void print(std::string_view text);
+void say(std::string_view line);
+
+class Console {
+ public:
+  Console(const std::string& socket, bool as_json) : daemon(socket), json(as_json) {}
+
+  // Prints the message with --json, and otherwise the text.
+  void show(const google::protobuf::Message& message, std::string_view text) const;
+  void fail(int exit_status, const std::string& message) const;
+  // Shows a response that holds this refusal, and returns the exit status.
+  [[nodiscard]] int refuse(const google::protobuf::Message& response, const v1::Refusal& refusal,
+                           std::string_view hint = "") const;
+
+  // After a new sample.
+  Result<v1::GetStatusResponse> fresh_status(const std::stop_token& stop = {});
+  // Every page of a list.
+  template <class Request>
+  auto list(Request request, const detail::CallOptions& options = {}) {
+    auto all = daemon.call(request, options);
+    while (all && !all->next_page_token().empty()) {
+      request.set_page_token(all->next_page_token());
+      all->clear_next_page_token();
+      const auto page = daemon.call(request, options);
+      if (!page) {
+        return page;
+      }
+      all->MergeFrom(*page);
+    }
+    return all;
+  }
+
+  detail::Connection daemon;
+  const bool json;
+};
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,136 @@
+// gpuadmit acquire, release, renew, resize and ready.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+#include "client/cli/commands.h"
+#include "client/cli/layout.h"
+#include "client/cli/signals.h"
+#include "client/cli/waiting.h"
+#include "client/requests.h"
+#include "core/check.h"
+#include "os/files.h"
+#include "os/procfs.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+// These exit with the command, and a grant bound to one would end before it could be used.
+bool is_go_between(const os::ProcessStat& process) {
+  constexpr std::array<std::string_view, 7> kWrappers = {"sudo", "doas", "runuser", "su", "timeout", "time", "strace"};
+  constexpr std::array<std::string_view, 8> kShells = {"sh", "bash", "dash", "zsh", "ksh", "mksh", "fish", "busybox"};
+  if (std::ranges::find(kWrappers, process.name) != kWrappers.end()) {
+    return true;
+  }
+  // A script's process is named after the script.
+  const std::string program = os::read_link(cat("/proc/", process.id.pid, "/exe"));
+  const std::string name = program.empty() ? process.name : program.substr(program.rfind('/') + 1);
+  return process.forked_without_exec && std::ranges::find(kShells, name) != kShells.end();
+}
+
+Result<std::uint32_t> calling_shell() {
+  auto pid = static_cast<std::uint32_t>(getppid());
+  for (auto process = os::read_stat(pid); process && is_go_between(*process) && process->parent > 1;
+       process = os::read_stat(pid)) {
+    pid = process->parent;
+  }
+  if (pid == 0) {
+    return invalid("there is no calling shell to bind the grant to; give --pid or --ttl");
+  }
+  return pid;
+}
+
+std::string summary_of(const v1::Grant& grant) {
+  std::string text = cat(format_size(grant.bytes()), " on GPU ", ordinals_of(grant));
+  if (grant.has_pid()) {
+    text += cat(", bound to pid ", grant.pid(), " (", printable(grant.process_name()), ")");
+  }
+  if (grant.has_ttl_ms()) {
+    text += cat(", with a lease of ", format_duration(Duration(grant.ttl_ms())));
+  }
+  return text;
+}
+
+template <class Request>
+Result<int> change_grant(Request request, const Arguments& arguments, Console& console) {
+  request.set_grant_id(arguments.grant_id);
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  if (response.has_refusal()) {
+    return console.refuse(response, response.refusal());
+  }
+  console.show(response, cat("grant ", response.grant().id(), ": ", summary_of(response.grant()), "\n"));
+  return kDone;
+}
+
+}  // namespace
+
+Result<int> acquire(const Arguments& arguments, Console& console) {
+  Request request = arguments.request;
+  request.wait = arguments.wait.value_or(Duration::zero());
+  request.adopt = request.pid.has_value();
+  request.lease_only = !request.pid && request.ttl;
+  request.gate = request.gate || request.gate_timeout;
+  if (!request.pid && !request.ttl) {
+    GPUADMIT_ASSIGN(request.pid, calling_shell());
+  }
+  GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
+  message.set_dry_run(arguments.dry_run);
+
+  // Dying at once could leave the shell with a grant whose id it never saw.
+  static std::stop_source interruption;
+  static std::atomic<int> interrupted_by{0};
+  handle_signals(block_signals({SIGINT, SIGTERM, SIGHUP}), [](const siginfo_t& about) {
+    interrupted_by = about.si_signo;
+    interruption.request_stop();
+  });
+  const auto status = console.fresh_status(interruption.get_token());
+  const auto response = status ? acquire_aloud(console, message, interruption.get_token()) : status.error();
+  if (!response && interrupted_by != 0) {
+    die_by_signal(interrupted_by);
+  }
+  GPUADMIT_TRY(response);
+  if (response->has_refusal()) {
+    return console.refuse(*response, response->refusal(), "; waiting can help (--wait 10m)");
+  }
+  const v1::Grant& grant = response->grant();
+  if (!console.json) {
+    say(cat(arguments.dry_run ? "would be granted " : "granted ", summary_of(grant)));
+    for (const v1::GrantDevice& device : grant.devices()) {
+      say(cat("  GPU ", device.device_ordinal(), "  ", device.uuid(), "  lane ", device.lane()));
+    }
+  }
+  console.show(*response, arguments.dry_run ? "" : grant.id() + "\n");
+  return kDone;
+}
+
+Result<int> release(const Arguments& arguments, Console& console) {
+  v1::ReleaseRequest request;
+  request.set_grant_id(arguments.grant_id);
+  GPUADMIT_ASSIGN(const v1::ReleaseResponse response, console.daemon.call(request));
+  console.show(response, cat("grant ", printable(arguments.grant_id),
+                             response.released() ? " is released\n" : " had ended already\n"));
+  return kDone;
+}
+
+Result<int> renew(const Arguments& arguments, Console& console) {
+  v1::RenewRequest request;
+  if (arguments.ttl) {
+    request.set_ttl_ms(static_cast<std::uint64_t>(arguments.ttl->count()));
+  }
+  return change_grant(request, arguments, console);
+}
+
+Result<int> resize(const Arguments& arguments, Console& console) {
+  v1::ResizeRequest request;
+  request.set_bytes(arguments.size);
+  GPUADMIT_TRY(console.fresh_status());
+  return change_grant(request, arguments, console);
+}
+
+Result<int> ready(const Arguments& arguments, Console& console) {
+  return change_grant(v1::MarkReadyRequest(), arguments, console);
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,146 @@
+// gpuadmit records, grants and events.
+#include <array>
+#include <ctime>
+
+#include "client/cli/commands.h"
+#include "client/cli/console.h"
+#include "client/cli/layout.h"
+#include "core/check.h"
+#include "proto/convert.h"
+#include "proto/json.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+using Rows = std::vector<std::vector<std::string>>;
+
+constexpr Duration kFollowInterval{250};
+constexpr std::uint32_t kFollowedFromBefore = 10;
+
+std::uint64_t unix_ms_now() {
+  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
+}
+
+std::string whole_seconds(std::uint64_t ms) { return format_duration(Duration(ms / 1000 * 1000)); }
+
+std::string notes_on(const v1::Grant& grant) {
+  std::vector<std::string> notes;
+  if (grant.gate() != v1::Grant::NONE && grant.gate() != v1::Grant::READY) {
+    notes.push_back("gate:" + lowercase(v1::Grant::Gate_Name(grant.gate())));
+  }
+  if (grant.has_ttl_ms()) {
+    notes.push_back(grant.overdue() ? "overdue" : "lease:" + whole_seconds(grant.expires_in_ms()));
+  }
+  return join(notes, " ");
+}
+
+// The last three columns of a grant or a waiter.
+template <class Message>
+std::vector<std::string> with_holder(std::vector<std::string> row, const Message& message) {
+  row.insert(row.end(), {message.user(), message.has_pid() ? cat(message.pid()) : "-",
+                         message.label().empty() ? message.process_name() : message.label()});
+  return row;
+}
+
+std::string grants_table(const v1::ListGrantsResponse& list) {
+  Rows rows = {{"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", "NOTES", "USER", ">PID", "LABEL"}};
+  for (const v1::Grant& grant : list.grants()) {
+    Bytes used = 0;
+    Bytes peak = 0;
+    for (const v1::GrantDevice& device : grant.devices()) {
+      used = std::max(used, device.used_bytes());
+      peak = std::max(peak, device.peak_bytes());
+    }
+    rows.push_back(with_holder({grant.id(), ordinals_of(grant), format_size(grant.bytes()), format_size(used), format_size(peak),
+                                whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())), notes_on(grant)},
+                               grant));
+  }
+  return rows.size() == 1 ? "no grants\n" : table(rows);
+}
+
+std::string waiters_table(const v1::ListGrantsResponse& list) {
+  Rows rows = {{">PLACE", ">WANTS", ">PRIORITY", ">WAITED", "USER", ">PID", "LABEL"}};
+  for (const v1::Waiter& waiter : list.waiters()) {
+    rows.push_back(with_holder(
+        {cat(waiter.position()), size_of(waiter), cat(waiter.priority()), whole_seconds(waiter.waited_ms())}, waiter));
+  }
+  return rows.size() == 1 ? "" : "\n" + table(rows);
+}
+
+std::string lines_of(const v1::ListEventsResponse& list) {
+  constexpr std::size_t kKindWidth = 12;
+  std::string text;
+  for (const v1::Event& event : list.events()) {
+    const auto seconds = static_cast<std::time_t>(event.time_unix_ms() / 1000);
+    std::tm local{};
+    std::array<char, 32> time{};
+    std::strftime(time.data(), time.size(), "%F %T", localtime_r(&seconds, &local));
+    std::string kind = v1::Event::Kind_Name(event.kind());
+    kind.resize(kKindWidth, ' ');
+    text += cat(time.data(), "  ", kind, printable(event.message()), "\n");
+    for (const v1::Use& use : event.holders()) {
+      text += cat("    beside ", format_size(use.bytes()), " ", lowercase(v1::Use::Kind_Name(use.kind())), ": ",
+                  describe(from_api(use)), "\n");
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+Result<int> show_records(const Arguments& arguments, Console& console) {
+  v1::ListRecordsRequest request;
+  request.set_device(arguments.device);
+  request.set_all(arguments.all);
+  GPUADMIT_ASSIGN(const v1::ListRecordsResponse list, console.list(request));
+  Rows rows = {{">GPU", "MODEL", "CLASS", ">CAPACITY", ">DRIVER", ">GRANTABLE", ">GEN", ">START", "STATUS", "UUID"}};
+  std::string causes;
+  for (const v1::GpuBackendDeviceStartupRecord& record : list.records()) {
+    const v1::DeviceResourceProfile& profile = record.resource_profile();
+    const v1::MemoryManagerInstallation& installation = record.memory_manager_installation();
+    rows.push_back({cat(record.device_ordinal()), record.has_model_name() ? record.model_name() : "-",
+                    profile.class_(), format_size(record.capacity_bytes()),
+                    format_size(profile.driver_bytes()), format_size(profile.grantable_bytes()),
+                    cat(record.device_health_generation()), cat(record.backend_health_generation()),
+                    v1::MemoryManagerInstallation::Status_Name(installation.status()),
+                    record.has_uuid() ? record.uuid() : "-"});
+    if (!installation.cause().empty()) {
+      causes += cat("GPU ", record.device_ordinal(), ": ", printable(installation.cause()), "\n");
+    }
+  }
+  console.show(list, table(rows) + causes);
+  return kDone;
+}
+
+Result<int> show_grants(const Arguments& /*arguments*/, Console& console) {
+  GPUADMIT_TRY(console.fresh_status());
+  GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest()));
+  console.show(list, grants_table(list) + waiters_table(list));
+  return kDone;
+}
+
+Result<int> show_events(const Arguments& arguments, Console& console) {
+  v1::ListEventsRequest request;
+  request.set_device(arguments.device);
+  request.set_last(arguments.last.value_or(arguments.follow && !arguments.since ? kFollowedFromBefore : 0));
+  if (arguments.since) {
+    request.set_since_unix_ms(saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(arguments.since->count())));
+  }
+  if (!arguments.follow) {
+    GPUADMIT_ASSIGN(const v1::ListEventsResponse list, console.list(request));
+    console.show(list, lines_of(list));
+    return kDone;
+  }
+  do {
+    GPUADMIT_ASSIGN(const v1::ListEventsResponse list, console.list(request, {.patience = kForever}));
+    if (!list.events().empty()) {
+      print(console.json ? to_json(list, true) + "\n" : lines_of(list));
+      request.set_after_sequence(list.events().rbegin()->sequence());
+    }
+    request.clear_last();
+  } while (detail::sleep_for(kFollowInterval, {}));
+  return kDone;
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,117 @@
+// The C++ client: ask gpuadmitd for GPU memory before allocating it.
+//
+//   gpuadmit::Client client;
+//   auto grant = client.acquire({.bytes = 20 * gpuadmit::kGiB, .wait = std::chrono::minutes(5)});
+//   if (!grant) { return fail(grant.error().message); }
+//   serve(grant->devices()[0].uuid);
+//
+// A grant is advisory. Nothing stops its holder from allocating more, or a process without a grant
+// from taking the memory first: the daemon sees both, charges them, and grants less from then on.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "core/refusal.h"
+#include "reservation.h"
+
+namespace gpuadmit {
+
+namespace detail {
+class Connection;
+struct Holding;
+}  // namespace detail
+
+// AcquireRequest in gpuadmit/v1/admission.proto describes each field.
+struct Request {
+  Bytes bytes = 0;
+  std::optional<Bytes> most_bytes{};
+  std::vector<std::string> devices{};
+  std::optional<Capability> min_capability{};
+  std::uint32_t gpu_count = 1;
+  std::int32_t priority = 0;
+  std::string label{};
+  Duration wait{};           // kForever: without limit
+  std::string request_id{};  // default: a random one
+  std::optional<std::uint32_t> pid{};
+  bool adopt = false;
+  bool lease_only = false;
+  std::optional<Duration> ttl{};  // renewed for as long as the Grant lives
+  std::uint32_t processes = 0;
+  std::uint32_t streams = 1;
+  bool pack = false;
+  bool gate = false;  // acquire() returns once the gate is yours
+  std::optional<Duration> gate_timeout{};
+};
+
+// With the code kRefused it carries the refusal, and the message has its arithmetic.
+struct Failure : Error {
+  Failure(Error error) : Error(std::move(error)) {}
+  std::optional<Refusal> refusal;
+};
+
+struct GrantDevice {
+  std::string uuid;
+  std::uint32_t device_ordinal = 0;
+  std::uint32_t lane = 0;
+  std::uint64_t device_health_generation = 0;
+  Bytes visible_bytes = 0;
+};
+
+// Releases itself, except in a forked child. Its methods may be called from any thread.
+class Grant {
+ public:
+  Grant(Grant&& other) noexcept;
+  Grant& operator=(Grant&& other) noexcept;
+  ~Grant();
+
+  [[nodiscard]] const std::string& id() const;
+  // On each device.
+  [[nodiscard]] Bytes bytes() const;
+  [[nodiscard]] const std::vector<GrantDevice>& devices() const;
+
+  // Sets aside part of bytes(), with no call to the daemon. Nothing if that much is not left, or
+  // the grant is known to have ended.
+  [[nodiscard]] std::optional<Reservation> try_reserve(Bytes bytes) const {
+    return budget_->try_reserve(bytes);
+  }
+
+  // Free the memory before shrinking, and allocate it only after growing. Growing never waits.
+  // It fails rather than shrink below what is reserved.
+  Result<Done, Failure> resize(Bytes bytes);
+  // Lets the next grant through the start gate.
+  Result<Done, Failure> mark_ready();
+  // Called once, on a thread of the library's, if the grant ends other than through this object.
+  void on_revoked(std::function<void(const std::string& why)> callback);
+  Status release();
+
+ private:
+  friend class Client;
+  explicit Grant(std::shared_ptr<detail::Holding> holding);
+
+  std::shared_ptr<detail::Holding> holding_;
+  detail::Budget* budget_ = nullptr;
+};
+
+// Cheap to copy, and safe to share between threads. gRPC does not survive a fork: once a process
+// has made a call, its children can make their own only after exec.
+class Client {
+ public:
+  // The socket defaults to GPUADMIT_SOCKET, and then to the installed one. A call fails at once if
+  // no daemon has ever answered. If one has, the call waits for `restart_patience` for it to return.
+  explicit Client(const std::string& socket = "",
+                  Duration restart_patience = std::chrono::seconds(30));
+
+  [[nodiscard]] Result<Grant, Failure> acquire(const Request& request,
+                                               const std::stop_token& stop = {}) const;
+  [[nodiscard]] Result<std::vector<DeviceStatus>> status() const;
+
+ private:
+  std::shared_ptr<detail::Connection> connection_;
+};
+
+}  // namespace gpuadmit

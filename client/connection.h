@@ -1,0 +1,73 @@
+// The API's calls, each of which is repeated through a restart of the daemon.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <string>
+
+#include "core/units.h"
+#include "gpuadmit/v1/admission.pb.h"
+#include "gpuadmit/v1/devices.pb.h"
+
+// clang-format off
+#define GPUADMIT_PLAIN_METHODS(X) \
+  X(admission, Release) X(admission, Renew) X(admission, Resize) X(admission, MarkReady) \
+  X(devices, ListRecords) X(devices, GetStatus) X(devices, ListGrants) X(devices, ListEvents) \
+  X(devices, Drain) X(devices, Resume) X(devices, Detach) X(devices, Attach)
+// clang-format on
+
+namespace gpuadmit::detail {
+
+struct CallOptions {
+  std::stop_token stop;
+  // How long the daemon may be away. Default: the connection's.
+  std::optional<Duration> patience;
+  // How long a daemon that is there may take, beyond the call's own wait. One that starts beside a
+  // hung GPU can need most of this.
+  Duration answer_limit = std::chrono::seconds(60);
+};
+
+// Returns false if it was stopped first.
+bool sleep_for(Duration duration, const std::stop_token& stop);
+std::string random_request_id();
+
+class Connection {
+ public:
+  explicit Connection(const std::string& socket, Duration patience = std::chrono::seconds(30));
+
+  [[nodiscard]] const std::string& socket() const { return socket_; }
+
+#define GPUADMIT_DECLARE(service, Method) \
+  Result<v1::Method##Response> call(const v1::Method##Request& request, const CallOptions& options = {});
+  GPUADMIT_PLAIN_METHODS(GPUADMIT_DECLARE)
+#undef GPUADMIT_DECLARE
+
+  // Waits for the gate too, if the request asks for it. When it is stopped it leaves neither a
+  // waiter nor a grant behind.
+  Result<v1::AcquireResponse> acquire(v1::AcquireRequest request, const std::stop_token& stop);
+  // Gives `on_change` each state until it returns false or the grant ends. It outlasts any absence
+  // of the daemon.
+  Status watch(const std::string& grant_id, const std::stop_token& stop,
+               const std::function<bool(const v1::Grant&)>& on_change);
+  // Renews the lease until it is stopped, or returns why the grant has ended.
+  std::optional<std::string> keep_renewing(const std::string& grant_id, Duration ttl,
+                                           const std::stop_token& stop);
+
+ private:
+  struct Stubs;
+  struct Attempt;
+
+  Result<std::shared_ptr<Stubs>> connect();
+  Status persist(const CallOptions& options, const std::function<Status(Attempt&)>& try_once);
+  Status pass_gate(v1::AcquireResponse& response, const std::stop_token& stop);
+
+  const std::string socket_;
+  const Duration patience_;
+  std::mutex mutex_;
+  std::shared_ptr<Stubs> stubs_;
+  bool has_connected_ = false;
+};
+
+}  // namespace gpuadmit::detail

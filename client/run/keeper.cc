@@ -1,0 +1,240 @@
+#include "client/run/keeper.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "client/cli/commands.h"
+#include "client/cli/output.pb.h"
+#include "client/cli/waiting.h"
+#include "client/requests.h"
+#include "client/run/readiness.h"
+#include "core/check.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+constexpr Duration kReadinessInterval{250};
+
+// Whoever reads the command's output must see its end, though the keeper stays.
+void let_go_of_stdio() {
+  const os::Fd null(open("/dev/null", O_RDWR | O_CLOEXEC));
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    dup2(null.get(), fd);
+  }
+}
+
+// "vllm serve" says more than "gpuadmit" does.
+std::string default_label(const Words& words) {
+  constexpr std::size_t kLongest = 48;
+  std::string label = printable(words.front().substr(words.front().rfind('/') + 1)).substr(0, kLongest);
+  // Only up to the first option, whose value may be a secret.
+  for (auto word = words.begin() + 1; word != words.end() && word - words.begin() < 3; ++word) {
+    if (word->starts_with('-') || word->find_first_of("=: ") != std::string::npos || label.size() + word->size() > kLongest) {
+      break;
+    }
+    label += " " + printable(*word);
+  }
+  return is_utf8(label) ? label : "";
+}
+
+}  // namespace
+
+// A share of the total that is too large on every GPU is known to be so before the wait.
+Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
+  if (engine_ == nullptr || engine_->knob != Knob::kShareOfTotal) {
+    return Done{};
+  }
+  const Request& request = arguments_.request;
+  v1::Grant grant;
+  grant.set_bytes(request.most_bytes.value_or(request.bytes));
+  grant.add_devices();
+  std::optional<Room> smallest;
+  for (const v1::GpuBackendDeviceStartupRecord& record : selection_.value().records()) {
+    const v1::DeviceResourceProfile& profile = record.resource_profile();
+    if (profile.grantable_bytes() >= request.bytes && Selection::is_among(record, allowed) &&
+        (!smallest || profile.visible_bytes() < smallest->visible)) {
+      smallest = Room{grant.bytes(), profile.visible_bytes(), 0, profile.terms().util_ceiling()};
+    }
+  }
+  if (smallest) {
+    GPUADMIT_TRY(plan(arguments_, engine_, grant, {*smallest}));
+  }
+  return Done{};
+}
+
+Result<v1::AcquireResponse> Keeper::acquire() {
+  const std::stop_token stop = family_.called_off();
+  GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status(stop));
+  GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
+  const Selection& selection = selection_.emplace(std::move(records), status.simulated());
+
+  Request request = arguments_.request;
+  GPUADMIT_ASSIGN(request.devices, selection.allowed(request.devices));
+  GPUADMIT_TRY(check_knob_early(request.devices));
+  request.wait = arguments_.wait.value_or(kForever);
+  request.gate = request.gate || request.gate_timeout || !arguments_.ready_url.empty() ||
+                 (engine_ != nullptr && engine_->gated);
+  request.label = request.label.empty() ? default_label(arguments_.words) : request.label;
+  GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
+  message.set_dry_run(arguments_.dry_run);
+  return acquire_aloud(console_, message, stop);
+}
+
+Result<Launch> Keeper::prepare(const v1::Grant& grant) {
+  // The wait may have been long, and these engines size themselves from what is free now.
+  v1::GetStatusResponse status;
+  if (engine_ != nullptr && engine_->knob != Knob::kShareOfTotal) {
+    GPUADMIT_ASSIGN(status, console_.fresh_status(family_.called_off()));
+  }
+  std::vector<Room> rooms;
+  for (const v1::GrantDevice& device : grant.devices()) {
+    Room& room = rooms.emplace_back(Room{grant.bytes(), device.visible_bytes(), device.visible_bytes()});
+    for (const v1::DeviceStatus& one : status.devices()) {
+      room.free = one.uuid() == device.uuid() ? one.free_bytes() : room.free;
+    }
+    for (const v1::GpuBackendDeviceStartupRecord& record : selection_.value().records()) {
+      if (record.device_ordinal() == device.device_ordinal()) {
+        room.ceiling = record.resource_profile().terms().util_ceiling();
+      }
+    }
+  }
+  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, engine_, grant, rooms));
+  if (!arguments_.ready_url.empty()) {
+    GPUADMIT_TRY(parse_url(launch.ready_url));
+  }
+  auto& environment = launch.command.environment;
+  environment["CUDA_VISIBLE_DEVICES"] =
+      selection_.value().visible_devices(grant, engine_ != nullptr && engine_->wants_ordinals);
+  environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
+  environment["GPUADMIT_SOCKET"] = console_.daemon.socket();
+  return launch;
+}
+
+Result<int> Keeper::dry_run() {
+  GPUADMIT_ASSIGN(const v1::AcquireResponse response, acquire());
+  if (response.has_refusal()) {
+    std::ignore = console_.refuse(response, response.refusal());
+    return kRunFailed;
+  }
+  GPUADMIT_ASSIGN(const Launch launch, prepare(response.grant()));
+  DryRunOutput output;
+  *output.mutable_grant() = response.grant();
+  std::string text;
+  for (const auto& [name, value] : launch.command.environment) {
+    (*output.mutable_environment())[name] = value.value_or("");
+    text += cat(name, "=", shell_quoted(value.value_or("")), " \\\n");
+  }
+  for (const std::string& word : launch.command.arguments) {
+    text += cat(output.command().empty() ? "" : " ", shell_quoted(word));
+    output.add_command(word);
+  }
+  if (engine_ != nullptr) {
+    output.set_engine(engine_->name);
+  }
+  if (!launch.ready_url.empty()) {
+    output.set_ready_url(launch.ready_url);
+  }
+  console_.show(output, text + "\n");
+  return kDone;
+}
+
+// The threads end with the process, and all that they use lasts as long.
+void Keeper::watch_in_background(const v1::Grant& grant, const std::string& ready_url) {
+  std::thread([this, id = grant.id()] {
+    v1::Ending ending;
+    const Status watched = console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
+      ending = now.ending();
+      return true;
+    });
+    if (finished_.stop_requested()) {
+      return;
+    }
+    const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED || ending.reason() == v1::Ending::DEVICE_RESET;
+    const bool terminates = gpu_failed && !arguments_.keep_running;
+    say(cat("gpuadmit: grant ", id, " has ended: ", printable(watched ? ending.message() : watched.error().message),
+            terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));
+    if (terminates) {
+      family_.terminate_all();
+    }
+  }).detach();
+
+  if (const auto url = parse_url(ready_url); url && grant.gate() == v1::Grant::STARTING) {
+    std::thread([this, id = grant.id(), url = *url] {
+      while (!answers_ok(url)) {
+        std::this_thread::sleep_for(kReadinessInterval);
+      }
+      v1::MarkReadyRequest request;
+      request.set_grant_id(id);
+      std::ignore = console_.daemon.call(request, {finished_.get_token(), kForever});
+    }).detach();
+  }
+}
+
+// Returns kDone if the command runs, and otherwise the exit status.
+Result<int> Keeper::start(v1::Grant& grant) {
+  GPUADMIT_ASSIGN(const v1::AcquireResponse response, acquire());
+  if (response.has_refusal()) {
+    std::ignore = console_.refuse(response, response.refusal());
+    return kRunFailed;
+  }
+  if (!response.grant().bound_to_caller()) {
+    return failure(ErrorCode::kFailedPrecondition, "that request id already runs a command, under grant ",
+                   response.grant().id());
+  }
+  grant = response.grant();
+  GPUADMIT_ASSIGN(Launch launch, prepare(grant));
+  if (const auto url = parse_url(launch.ready_url); url && arguments_.ready_url.empty() && answers_ok(*url)) {
+    say(cat("gpuadmit: another server answers at ", launch.ready_url, ", so the start gate will wait for ",
+            "its timeout; give this one its own --port, or use --ready-url"));
+    launch.ready_url.clear();
+  }
+  if (const Status started = family_.start(launch.command); !started) {
+    if (started.error().code == ErrorCode::kCancelled) {
+      return started.error();
+    }
+    console_.fail(exit_status_of_spawn(started.error()), started.error().message);
+    return exit_status_of_spawn(started.error());
+  }
+  watch_in_background(grant, launch.ready_url);
+  return kDone;
+}
+
+// If the daemon is away, it finds this process gone when it returns.
+void Keeper::release(const v1::Grant& grant) {
+  finished_.request_stop();
+  if (!grant.id().empty()) {
+    v1::ReleaseRequest request;
+    request.set_grant_id(grant.id());
+    std::ignore = console_.daemon.call(request, {.patience = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+  }
+}
+
+void Keeper::keep(const std::function<void(int)>& report) {
+  v1::Grant grant;
+  const Result<int> started = start(grant);
+  if (!started || *started != kDone) {
+    release(grant);
+    const int signal = family_.called_off_by();
+    if (!started && signal == 0) {
+      console_.fail(kRunFailed, started.error().message);
+    }
+    report(signal != 0 ? W_EXITCODE(0, signal) : W_EXITCODE(started ? *started : kRunFailed, 0));
+    return;
+  }
+  const int status = family_.await_command();
+  if (Family::reap_descendants(false)) {
+    let_go_of_stdio();
+    report(status);
+    Family::reap_descendants(true);
+    release(grant);
+  } else {
+    release(grant);
+    report(status);
+  }
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,41 @@
+// The holder of a command's grant: it waits for the grant, starts the command, and releases the
+// grant when the last descendant has gone.
+#pragma once
+
+#include <functional>
+
+#include "client/cli/console.h"
+#include "client/run/family.h"
+#include "client/run/launch.h"
+#include "client/run/selection.h"
+
+namespace gpuadmit::cli {
+
+class Keeper {
+ public:
+  Keeper(const Arguments& arguments, const Engine* engine, Console& console, Family& family)
+      : arguments_(arguments), engine_(engine), console_(console), family_(family) {}
+
+  // Prints what would be run, and returns the exit status.
+  Result<int> dry_run();
+  // `report` is given the status, as from waitpid, with which the wrapper is to exit. This returns
+  // after that, when nothing of the command is left.
+  void keep(const std::function<void(int)>& report);
+
+ private:
+  Result<v1::AcquireResponse> acquire();
+  Status check_knob_early(const std::vector<std::string>& allowed) const;
+  Result<Launch> prepare(const v1::Grant& grant);
+  Result<int> start(v1::Grant& grant);
+  void watch_in_background(const v1::Grant& grant, const std::string& ready_url);
+  void release(const v1::Grant& grant);
+
+  const Arguments& arguments_;
+  const Engine* const engine_;
+  Console& console_;
+  Family& family_;
+  std::optional<Selection> selection_;
+  std::stop_source finished_;
+};
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,99 @@
+#include "client/run/readiness.h"
+
+#include <utility>  // Boost 1.74 uses std::exchange without it
+
+// clang-format off
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/http/empty_body.hpp>
+#include <boost/beast/http/parser.hpp>
+// clang-format on
+
+#include "core/check.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using boost::system::error_code;
+
+constexpr std::chrono::seconds kPatience{5};
+
+// One GET, as far as its status line.
+class Exchange {
+ public:
+  Exchange(const Url& url, const asio::ip::tcp::endpoint& endpoint)
+      : request_(cat("GET ", url.target, " HTTP/1.1\r\nHost: ",
+                     url.host.find(':') == std::string::npos ? url.host : cat("[", url.host, "]"), ":", url.port,
+                     "\r\nConnection: close\r\n\r\n")) {
+    socket_.async_connect(endpoint, [this](error_code error) {
+      if (!error && asio::write(socket_, asio::buffer(request_), error) > 0) {
+        read();
+      }
+    });
+    io_.run_for(kPatience);
+  }
+
+  [[nodiscard]] bool ok() const { return parser_.is_header_done() && parser_.get().result_int() / 100 == 2; }
+
+ private:
+  void read() {
+    socket_.async_read_some(asio::buffer(block_), [this](error_code error, std::size_t count) {
+      if (!error) {
+        received_.append(block_.data(), count);
+        received_.erase(0, parser_.put(asio::buffer(received_), error));
+      }
+      if (error == http::error::need_more) {
+        read();
+      }
+    });
+  }
+
+  const std::string request_;
+  asio::io_context io_;
+  asio::ip::tcp::socket socket_{io_};
+  http::response_parser<http::empty_body> parser_;
+  std::array<char, 1024> block_{};
+  std::string received_;
+};
+
+}  // namespace
+
+Result<Url> parse_url(std::string_view text) {
+  constexpr std::string_view kScheme = "http://";
+  const auto wrong = [&] { return invalid(quote(text), " is not a URL like http://127.0.0.1:8000/health"); };
+  if (!lowercase(text).starts_with(kScheme) || printable(text) != text || text.find(' ') != std::string_view::npos) {
+    return wrong();
+  }
+  const std::string_view rest = text.substr(kScheme.size());
+  std::string_view host = rest.substr(0, rest.find('/'));
+  Url url{.port = "80", .target = host.size() == rest.size() ? "/" : std::string(rest.substr(host.size()))};
+  if (const std::size_t colon = host.rfind(':'); colon != std::string_view::npos && !host.ends_with(']')) {
+    url.port = host.substr(colon + 1);
+    host = host.substr(0, colon);
+  }
+  url.host = host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+  if (url.host.empty() || parse_integer<std::uint16_t>(url.port).value_or(0) == 0) {
+    return wrong();
+  }
+  return url;
+}
+
+bool answers_ok(const Url& url) {
+  // A static program in a bare image has no way to look a name up, so this one is built in.
+  if (url.host == "localhost") {
+    return answers_ok({"127.0.0.1", url.port, url.target}) || answers_ok({"::1", url.port, url.target});
+  }
+  asio::io_context io;
+  error_code ignored;
+  for (const auto& entry : asio::ip::tcp::resolver(io).resolve(url.host, url.port,
+                                                               asio::ip::resolver_base::numeric_service, ignored)) {
+    if (Exchange(url, entry.endpoint()).ok()) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace gpuadmit::cli

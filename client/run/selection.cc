@@ -1,0 +1,103 @@
+#include "client/run/selection.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/check.h"
+#include "core/selector.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+core::DeviceName name_of(const v1::GpuBackendDeviceStartupRecord& record) {
+  return {record.uuid(), record.device_ordinal(), record.facts().pci_address()};
+}
+
+}  // namespace
+
+// A container has device files for its own GPUs only. Where no GPU has one, they tell nothing.
+Selection::Selection(v1::ListRecordsResponse records, bool simulated) : list_(std::move(records)) {
+  for (const bool needs_file : {!simulated, false}) {
+    for (const Record& record : list_.records()) {
+      const v1::DeviceFacts& facts = record.facts();
+      if (!needs_file || (facts.has_minor_number() &&
+                          access(cat("/dev/nvidia", facts.minor_number()).c_str(), R_OK | W_OK) == 0)) {
+        reachable_.push_back(&record);
+      }
+    }
+    if (!reachable_.empty()) {
+      break;
+    }
+  }
+}
+
+bool Selection::is_among(const Record& record, const std::vector<std::string>& devices) {
+  return devices.empty() || std::ranges::any_of(devices, [&](const std::string& device) {
+           const auto selector = core::Selector::parse(device);
+           return selector && selector->matches(name_of(record));
+         });
+}
+
+// As CUDA does, it stops at the first entry that names no GPU.
+std::vector<const Selection::Record*> Selection::visible(std::string_view variable) const {
+  std::vector<const Record*> found;
+  for (const std::string_view entry : split(variable, ", ")) {
+    const auto place = parse_integer<std::size_t>(entry);
+    const auto named = std::ranges::find_if(reachable_, [&](const Record* const& record) {
+      return place ? &record - reachable_.data() == static_cast<std::ptrdiff_t>(*place)
+                   : entry.size() > 4 && lowercase(record->uuid()).starts_with(lowercase(entry));
+    });
+    if (named == reachable_.end()) {
+      break;
+    }
+    found.push_back(*named);
+  }
+  return found;
+}
+
+Result<std::vector<std::string>> Selection::allowed(const std::vector<std::string>& asked) const {
+  const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (variable == nullptr && std::ssize(reachable_) == list_.records_size()) {
+    return asked;
+  }
+  std::vector<core::DeviceName> all;
+  for (const Record& record : list_.records()) {
+    all.push_back(name_of(record));
+  }
+  for (const std::string& device : asked) {
+    GPUADMIT_TRY(core::select_device(device, all));
+  }
+  std::vector<std::string> names;
+  for (const Record* record : variable == nullptr ? reachable_ : visible(variable)) {
+    if (is_among(*record, asked)) {
+      names.push_back(record->has_uuid() ? record->uuid() : cat(record->device_ordinal()));
+    }
+  }
+  if (names.empty()) {
+    return invalid(variable == nullptr ? "this container" : cat("CUDA_VISIBLE_DEVICES=", quote(variable)),
+                   " shows no GPU", asked.empty() ? "" : " that --device names");
+  }
+  return names;
+}
+
+std::string Selection::visible_devices(const v1::Grant& grant, bool prefer_ordinals) const {
+  // A GPU that CUDA leaves out, or that came late, shifts the ordinals of the others.
+  const auto address = [](const Record* record) { return record->facts().pci_address(); };
+  const bool ordinals_are_sure =
+      std::ranges::is_sorted(reachable_, {}, address) &&
+      std::ranges::all_of(reachable_, [&](const Record* record) {
+        return !record->facts().mig_mode() && !record->memory_manager_installation().retry_can_help() &&
+               record->backend_health_generation() == reachable_.front()->backend_health_generation();
+      });
+  std::vector<std::string> entries;
+  for (const v1::GrantDevice& device : grant.devices()) {
+    const auto place = std::ranges::find(reachable_, device.device_ordinal(), &Record::device_ordinal);
+    const bool by_ordinal = (prefer_ordinals && ordinals_are_sure) || !device.uuid().starts_with("GPU-");
+    entries.push_back(by_ordinal && place != reachable_.end() ? cat(place - reachable_.begin()) : device.uuid());
+  }
+  return join(entries, ",");
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,160 @@
+#include "daemon/engine/admission.h"
+
+#include "core/check.h"
+#include "daemon/engine/messages.h"
+#include "daemon/engine/requests.h"
+#include "proto/convert.h"
+
+namespace gpuadmit::daemon {
+
+// `ask` gives the ledger a ticket, which the ledger answers now or later through the relay.
+template <class Response, class Ask>
+Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
+  fleet_.notice_silence();
+  const core::Ticket ticket = relay_.expect(
+      {call, [&out] { return out.mutable_grant(); }, [&out] { return out.mutable_refusal(); }});
+  call->on_cancel = [this, ticket] {
+    relay_.forget(ticket);
+    ledger_.cancel(ticket, now());
+  };
+  Status asked = ask(ticket);
+  if (!asked) {
+    relay_.forget(ticket);
+  }
+  return asked;
+}
+
+template <class Response>
+Status Admission::answer_with(core::GrantId id, Response& out) const {
+  if (const core::Grant* grant = ledger_.grant(id)) {
+    describe(ledger_, *grant, *out.mutable_grant());
+  } else {
+    *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
+  }
+  return Done{};
+}
+
+Result<core::GrantId> Admission::known(const std::string& grant_id) const {
+  auto id = core::parse_grant_id(grant_id);
+  if (!id) {
+    return prefixed("grant_id", id.error());
+  }
+  if (!ledger_.may_have_issued(*id)) {
+    return failure(ErrorCode::kNotFound, "grant_id: there has never been a grant ", quote(grant_id));
+  }
+  return id;
+}
+
+Result<core::GrantId> Admission::own(const std::string& grant_id, const Caller& caller) const {
+  GPUADMIT_ASSIGN(const core::GrantId id, known(grant_id));
+  if (const core::Grant* grant = ledger_.grant(id)) {
+    GPUADMIT_TRY(caller.may_change(*grant));
+  }
+  return id;
+}
+
+Status Admission::bind(const v1::AcquireRequest& in, const Caller& caller, core::Request& request) {
+  std::optional<os::ProcessStat> named;
+  if (in.has_pid()) {
+    GPUADMIT_ASSIGN(named, caller.bindable(in.pid()));
+  }
+  const std::optional<os::ProcessStat>& process = named ? named : caller.process;
+  if (!process) {
+    return failure(ErrorCode::kFailedPrecondition,
+                   "the daemon cannot see the calling process, so it can grant only a lease");
+  }
+  if (const Status watched = processes_.watch(process->id); !watched) {
+    const bool is_gone = watched.error().code == ErrorCode::kNotFound;
+    return is_gone ? invalid("pid: the process to bind has exited") : watched;
+  }
+  request.process = process->id;
+  request.process_name = process->name;
+  return Done{};
+}
+
+Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out,
+                          const CallPtr& call) {
+  const Instant began = now();
+  const Caller& caller = call->caller();
+  GPUADMIT_ASSIGN(core::Request request, read_request(in, caller, settings_, fleet_));
+  // A repeat is told what became of the first request, even if that one's process has gone.
+  const bool is_repeat = !in.dry_run() && ledger_.knows_request(caller.owner.uid, in.request_id());
+  if (!in.lease_only() && !is_repeat) {
+    GPUADMIT_TRY(bind(in, caller, request));
+  }
+  Status asked = ask_ledger(out, call, [&](core::Ticket ticket) {
+    return ledger_.acquire(ticket, std::move(request), clamp_span(in.wait_ms()), began);
+  });
+  if (relay_.meter != nullptr) {
+    relay_.meter->decided(now() - began);
+  }
+  return asked;
+}
+
+Result<std::optional<core::GrantId>> Admission::withdraw(const std::string& request_id,
+                                                         const Caller& caller) {
+  if (caller.owner.contained) {
+    for (const auto& [rank, waiter] : ledger_.queue()) {
+      const core::Owner& owner = waiter.request.owner;
+      if (owner.uid == caller.owner.uid && !owner.contained &&
+          waiter.request.request_id == request_id) {
+        return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
+      }
+    }
+  }
+  return ledger_.withdraw(caller.owner.uid, request_id, now());
+}
+
+Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out,
+                          const CallPtr& call) {
+  const Caller& caller = call->caller();
+  std::optional<core::GrantId> id;
+  if (!in.request_id().empty()) {
+    GPUADMIT_ASSIGN(id, withdraw(in.request_id(), caller));
+  } else {
+    GPUADMIT_ASSIGN(id, known(in.grant_id()));
+  }
+  if (const core::Grant* grant = id ? ledger_.grant(*id) : nullptr) {
+    GPUADMIT_TRY(caller.may_change(*grant));
+    const bool by_owner = grant->request.owner.uid == caller.owner.uid;
+    ledger_.end(grant->id, {core::EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user},
+                now());
+    out.set_released(true);
+  }
+  return Done{};
+}
+
+Status Admission::renew(const v1::RenewRequest& in, v1::RenewResponse& out, const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  std::optional<Duration> ttl;
+  if (in.has_ttl_ms()) {
+    GPUADMIT_ASSIGN(ttl, read_span("ttl_ms", in.ttl_ms()));
+  }
+  ledger_.renew(id, ttl, now());
+  return answer_with(id, out);
+}
+
+Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out, const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  if (in.bytes() == 0) {
+    return invalid("bytes: must be above 0; release the grant to give all of it back");
+  }
+  return ask_ledger(out, call, [&](core::Ticket ticket) {
+    return ledger_.resize(ticket, id, in.bytes(), now());
+  });
+}
+
+Status Admission::mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyResponse& out,
+                             const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  ledger_.mark_ready(id, now());
+  return answer_with(id, out);
+}
+
+Status Admission::watch(const v1::WatchGrantRequest& in, const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, known(in.grant_id()));
+  relay_.watch(id, call);
+  return Done{};
+}
+
+}  // namespace gpuadmit::daemon

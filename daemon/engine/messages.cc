@@ -1,0 +1,97 @@
+#include "daemon/engine/messages.h"
+
+#include "daemon/engine/loop.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+static_assert(static_cast<int>(core::Gate::kTimedOut) == v1::Grant::TIMED_OUT);
+static_assert(static_cast<int>(core::EndReason::kAbandoned) == v1::Ending::ABANDONED);
+
+template <class Span>
+std::uint64_t whole_ms(Span span) {
+  return static_cast<std::uint64_t>(std::max(std::chrono::floor<Duration>(span), {}).count());
+}
+
+// What grants and waiters have in common.
+template <class Message>
+void describe_request(const core::Request& request, Message& out) {
+  out.set_label(request.label);
+  out.set_uid(request.owner.uid);
+  out.set_user(request.owner.user);
+  if (request.process) {
+    out.set_pid(request.process->pid);
+  }
+  out.set_process_name(request.process_name);
+  out.set_request_id(request.request_id);
+  out.set_priority(request.priority);
+}
+
+void describe_ending(const core::Ending& ending, v1::Ending& out) {
+  out.set_reason(static_cast<v1::Ending::Reason>(ending.reason));
+  out.set_message(core::describe(ending));
+}
+
+}  // namespace
+
+std::uint64_t unix_ms(core::Instant instant) {
+  // The two clocks are never read at quite the same time. Small changes in their distance are
+  // ignored, so that one instant always gives one time.
+  constexpr Duration kNoise{50};
+  static Duration boot{};
+  const auto seen = std::chrono::floor<Duration>(std::chrono::system_clock::now().time_since_epoch() -
+                                                 now().time_since_epoch());
+  boot = std::chrono::abs(seen - boot) > kNoise ? seen : boot;
+  return whole_ms(boot) + whole_ms(instant.time_since_epoch());
+}
+
+void describe(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) {
+  const core::Request& request = grant.request;
+  describe_request(request, out);
+  out.set_id(request.dry_run ? "" : core::format_grant_id(grant.id));
+  out.set_bytes(grant.bytes);
+  for (const core::Seat& seat : grant.seats) {
+    v1::GrantDevice& device = *out.add_devices();
+    device.set_uuid(seat.device);
+    device.set_lane(seat.lane);
+    device.set_device_health_generation(seat.generation);
+    device.set_used_bytes(seat.used_bytes);
+    device.set_peak_bytes(seat.peak_bytes);
+    const core::Record& record = *ledger.device(seat.device)->record;
+    device.set_device_ordinal(record.device_ordinal);
+    device.set_visible_bytes(record.facts.visible_bytes);
+  }
+  out.set_processes(request.processes);
+  out.set_streams(request.streams);
+  out.set_created_unix_ms(unix_ms(grant.created));
+  if (request.ttl) {
+    out.set_ttl_ms(whole_ms(*request.ttl));
+    out.set_expires_in_ms(grant.lease_deadline ? whole_ms(*grant.lease_deadline - now()) : 0);
+  }
+  out.set_overdue(grant.overdue);
+  out.set_gate(static_cast<v1::Grant::Gate>(grant.gate));
+  if (grant.ending) {
+    describe_ending(*grant.ending, *out.mutable_ending());
+  }
+}
+
+void describe_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out) {
+  out.set_id(core::format_grant_id(id));
+  out.mutable_ending()->set_message("it ended too long ago for the daemon to know why");
+  if (const core::EndedGrant* ended = ledger.ended(id)) {
+    describe_ending(ended->ending, *out.mutable_ending());
+  }
+}
+
+void describe(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out) {
+  const core::Request& request = waiter.request;
+  describe_request(request, out);
+  out.set_position(position);
+  out.set_bytes(request.least_bytes);
+  out.set_most_bytes(request.most_bytes);
+  out.set_gpu_count(request.gpu_count);
+  out.mutable_devices()->Add(request.devices.begin(), request.devices.end());
+  out.set_waited_ms(whole_ms(now() - waiter.since));
+}
+
+}  // namespace gpuadmit::daemon

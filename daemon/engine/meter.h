@@ -1,0 +1,22 @@
+// What the engine tells the metrics as it goes.
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "core/refusal.h"
+
+namespace gpuadmit::daemon {
+
+class Meter {
+ public:
+  using Seconds = std::chrono::duration<double>;
+  virtual ~Meter() = default;
+
+  // An Acquire or a Resize has its answer: a grant, or a refusal with this reason.
+  virtual void answered(std::optional<RefusalReason> refusal, Seconds waited) = 0;
+  // The ledger took this long over an Acquire, with the write of its grant.
+  virtual void decided(Seconds took) = 0;
+};
+
+}  // namespace gpuadmit::daemon

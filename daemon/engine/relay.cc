@@ -1,0 +1,85 @@
+#include "daemon/engine/relay.h"
+
+#include "core/check.h"
+#include "daemon/engine/messages.h"
+#include "proto/convert.h"
+
+namespace gpuadmit::daemon {
+
+core::Ticket Relay::expect(Reply reply) {
+  const core::Ticket ticket{++last_ticket_};
+  replies_.emplace(ticket, std::move(reply));
+  return ticket;
+}
+
+Relay::Reply Relay::take(core::Ticket ticket, std::optional<RefusalReason> refusal) {
+  auto reply = replies_.extract(ticket);
+  invariant(!reply.empty(), "a ticket is answered once");
+  if (meter != nullptr) {
+    meter->answered(refusal, now() - reply.mapped().call->began);
+  }
+  return std::move(reply.mapped());
+}
+
+void Relay::granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) {
+  const Reply reply = take(ticket, std::nullopt);
+  v1::Grant& out = *reply.grant();
+  describe(ledger_, grant, out);
+  const auto& caller = reply.call->caller().process;
+  out.set_bound_to_caller(caller && caller->id == grant.request.process);
+  outbox_.send(reply.call, Done{}, only_witness ? std::optional(grant.id) : std::nullopt);
+}
+
+void Relay::refused(core::Ticket ticket, const core::Request& request, const Refusal& refusal) {
+  const Reply reply = take(ticket, refusal.reason);
+  *reply.refusal() = to_api(refusal);
+  journal_.refused(request, refusal);
+  outbox_.send(reply.call, Done{});
+}
+
+Status Relay::store(const core::Grant& grant, bool is_new) {
+  return journal_.store_grant(grant, is_new);
+}
+
+void Relay::noticed(const core::Device& device, const Use& use) { journal_.noticed(device, use); }
+
+void Relay::changed(const core::Grant& grant, core::Change change) {
+  journal_.changed(grant, change);
+  if (change != core::Change::kPeak && watchers_.contains(grant.id)) {
+    describe(ledger_, grant, news_[grant.id] = {});
+  }
+}
+
+void Relay::watch(core::GrantId id, const CallPtr& call) {
+  v1::Grant first;
+  if (const core::Grant* grant = ledger_.grant(id)) {
+    describe(ledger_, *grant, first);
+    call->on_cancel = [this, place = watchers_.emplace(id, call)] { watchers_.erase(place); };
+  } else {
+    describe_ended(ledger_, id, first);
+  }
+  call->push(first);
+}
+
+void Relay::tell_watchers() {
+  for (const auto& [id, grant] : std::exchange(news_, {})) {
+    const auto [first, last] = watchers_.equal_range(id);
+    for (auto watcher = first; watcher != last; ++watcher) {
+      watcher->second->push(grant);
+      if (grant.has_ending()) {
+        outbox_.send(watcher->second, Done{});
+      }
+    }
+    if (grant.has_ending()) {
+      watchers_.erase(first, last);
+    }
+  }
+}
+
+void Relay::fail_watchers(const Error& error) {
+  for (const auto& [id, call] : std::exchange(watchers_, {})) {
+    outbox_.send(call, error);
+  }
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,114 @@
+#include "daemon/engine/reports.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "daemon/engine/messages.h"
+#include "daemon/store/history.h"
+#include "proto/convert.h"
+#include "version.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr std::size_t kUsesPerStatus = 256;
+
+// Where a page of ListGrants starts: at a grant, or past all of them at a place in the queue.
+struct PageStart {
+  core::GrantId grant{};
+  std::optional<core::Rank> waiter;
+};
+
+Result<PageStart> parse_token(const std::string& token) {
+  const std::vector<std::string_view> parts = split(token, ":");
+  if (token.empty()) {
+    return PageStart{};
+  }
+  const auto number = parse_integer<std::uint64_t>(parts.empty() ? "" : parts[0]);
+  if (number && parts.size() == 1) {
+    return PageStart{core::GrantId{*number}};
+  }
+  const auto priority = parse_integer<std::int32_t>(parts.size() == 2 ? parts[1] : "");
+  if (number && priority) {
+    return PageStart{.waiter = core::Rank{*priority, core::Arrival{*number}}};
+  }
+  return invalid("page_token: ", quote(token), " is not from an earlier page");
+}
+
+}  // namespace
+
+v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
+  return to_api(ledger.status(device, kUsesPerStatus));
+}
+
+void Reports::describe_status(v1::GetStatusResponse& out) const {
+  for (const auto& device : ledger_.devices()) {
+    *out.add_devices() = status_of(ledger_, *device);
+  }
+  out.set_simulated(simulated_);
+  out.set_detached(fleet_.detached());
+  out.set_backend_health_generation(fleet_.daemon_state().backend_generation);
+  out.set_grant_count(static_cast<std::uint32_t>(ledger_.grants().size()));
+  out.set_waiter_count(static_cast<std::uint32_t>(ledger_.queue().size()));
+  out.set_version(kVersion);
+  out.set_driver_problem(fleet_.driver_problem());
+  out.set_store_problem(printable(store_.problem()));
+  for (std::string& warning : fleet_.warnings()) {
+    out.add_warnings(std::move(warning));
+  }
+  out.set_config_file(printable(settings_.file));
+}
+
+Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
+                           const CallPtr& call) {
+  fleet_.notice_silence();
+  out.set_caller_is_admin(call->caller().admin);
+  const std::uint64_t round = in.fresh() ? fleet_.want_all_samples() : 0;
+  outbox_.postpone(
+      call, now() + core::kPatience, [this, round] { return fleet_.sampled(round, core::kPatience); },
+      [this, &out] {
+        describe_status(out);
+        return Done{};
+      });
+  return Done{};
+}
+
+Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
+                            const CallPtr& /*call*/) {
+  GPUADMIT_ASSIGN(const PageStart start, parse_token(in.page_token()));
+  int room = store::page_size(in.page_size());
+  const auto& grants = ledger_.grants();
+  for (auto grant = start.waiter ? grants.end() : grants.lower_bound(start.grant);
+       grant != grants.end(); ++grant) {
+    if (room-- == 0) {
+      out.set_next_page_token(cat(static_cast<std::uint64_t>(grant->first)));
+      return Done{};
+    }
+    describe(ledger_, grant->second, *out.add_grants());
+  }
+  std::uint32_t position = 0;
+  for (const auto& [rank, waiter] : ledger_.queue()) {
+    ++position;
+    if (start.waiter && rank < *start.waiter) {
+      continue;
+    }
+    if (room-- == 0) {
+      out.set_next_page_token(cat(static_cast<std::uint64_t>(rank.arrival), ":", rank.priority));
+      break;
+    }
+    describe(waiter, position, *out.add_waiters());
+  }
+  return Done{};
+}
+
+std::string Reports::summary() const {
+  const auto& devices = ledger_.devices();
+  const std::string& problem = store_.problem().empty() ? fleet_.driver_problem() : store_.problem();
+  return printable(cat(simulated_ ? "SIMULATED: " : "",
+                       std::ranges::count_if(devices, [](const auto& one) { return one->open(); }),
+                       " of ", devices.size(), " GPUs granting, ", ledger_.grants().size(),
+                       " grants, ", ledger_.queue().size(), " waiting",
+                       fleet_.detached() ? "; detached" : "", problem.empty() ? "" : "; ", problem));
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,148 @@
+#include "daemon/engine/requests.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr std::size_t kLongestLabel = 256;
+constexpr std::size_t kLongestRequestId = 128;
+constexpr int kMostNamedDevices = 256;
+constexpr std::uint32_t kMostProcesses = 4096;
+
+// FNV-1a. Fingerprints are stored, so neither it nor what goes into it may ever change.
+class Fingerprint {
+ public:
+  void add(std::uint64_t number) {
+    for (unsigned shift = 0; shift < 64; shift += 8) {
+      mix(static_cast<unsigned char>(number >> shift));
+    }
+  }
+  void add(std::string_view text) {
+    add(text.size());
+    for (const char letter : text) {
+      mix(static_cast<unsigned char>(letter));
+    }
+  }
+  [[nodiscard]] std::uint64_t value() const { return hash_; }
+
+ private:
+  void mix(unsigned char byte) { hash_ = (hash_ ^ byte) * 0x100000001b3; }
+  std::uint64_t hash_ = 0xcbf29ce484222325;
+};
+
+// A retry has less of its wait left, and may come from another process of the same job, so
+// neither the wait nor a process that is merely bound counts.
+std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequest& in) {
+  const auto span = [](const std::optional<Duration>& one) { return one ? one->count() : 0; };
+  const Capability capability = request.min_capability.value_or(Capability{});
+  Fingerprint print;
+  std::apply([&](auto... numbers) { (print.add(static_cast<std::uint64_t>(numbers)), ...); },
+             std::tuple(request.least_bytes, request.most_bytes, request.gpu_count,
+                        request.processes, request.streams, request.priority, request.pack,
+                        span(request.gate_timeout), span(request.ttl), capability.major,
+                        capability.minor, in.lease_only(), in.adopt(), in.adopt() ? in.pid() : 0,
+                        request.owner.contained));
+  print.add(request.label);
+  for (const core::DeviceId& device : request.devices) {
+    print.add(device);
+  }
+  return print.value();
+}
+
+Status check_fields(const v1::AcquireRequest& in) {
+  const auto rule = [](bool broken, const char* message) {
+    return broken ? invalid(message) : Status(Done{});
+  };
+  GPUADMIT_TRY(rule(in.bytes() == 0, "bytes: must be above 0"));
+  GPUADMIT_TRY(rule(in.has_most_bytes() && in.most_bytes() < in.bytes(),
+                    "most_bytes: must be at least bytes"));
+  GPUADMIT_TRY(rule(in.has_gpu_count() && in.gpu_count() == 0, "gpu_count: must be at least 1"));
+  GPUADMIT_TRY(rule(in.has_streams() && in.streams() == 0, "streams: must be at least 1"));
+  GPUADMIT_TRY(rule(in.has_pid() && in.pid() == 0, "pid: must be above 0"));
+  GPUADMIT_TRY(rule(in.lease_only() && !in.has_ttl_ms(), "ttl_ms: is required with lease_only"));
+  GPUADMIT_TRY(rule(in.lease_only() && (in.has_pid() || in.adopt()),
+                    "lease_only: binds no process, so it cannot go with pid or adopt"));
+  GPUADMIT_TRY(rule(in.has_gate_timeout_ms() && !in.gate(), "gate_timeout_ms: needs gate"));
+  const auto at_most = [](const char* field, auto count, auto most, const char* unit) {
+    return count > most ? invalid(field, ": has ", count, unit, ", and may have at most ", most)
+                        : Status(Done{});
+  };
+  GPUADMIT_TRY(at_most("label", in.label().size(), kLongestLabel, " bytes"));
+  GPUADMIT_TRY(at_most("request_id", in.request_id().size(), kLongestRequestId, " bytes"));
+  GPUADMIT_TRY(at_most("devices", in.devices_size(), kMostNamedDevices, " entries"));
+  return at_most("processes", in.processes(), kMostProcesses, "");
+}
+
+Status read_devices(const v1::AcquireRequest& in, Fleet& fleet, core::Request& request) {
+  if (in.devices().empty()) {
+    return Done{};
+  }
+  const std::vector<core::DeviceName> names = fleet.names();
+  std::set<core::DeviceId> chosen;
+  for (const std::string& text : in.devices()) {
+    const auto index = core::select_device(text, names);
+    if (!index) {
+      return prefixed("devices", index.error());
+    }
+    chosen.insert(names[*index].uuid);
+  }
+  request.devices = {chosen.begin(), chosen.end()};
+  return Done{};
+}
+
+}  // namespace
+
+Duration clamp_span(std::uint64_t ms) {
+  return Duration(std::min(ms, static_cast<std::uint64_t>(kForever.count())));
+}
+
+Result<Duration> read_span(std::string_view field, std::uint64_t ms) {
+  if (ms == 0) {
+    return invalid(field, ": must be above 0");
+  }
+  return clamp_span(ms);
+}
+
+Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
+                                   const Settings& settings, Fleet& fleet) {
+  constexpr Duration kDefaultGateTimeout = std::chrono::minutes(15);
+  GPUADMIT_TRY(check_fields(in));
+  core::Request request{.owner = caller.owner,
+                        .adopt = in.adopt(),
+                        .least_bytes = in.bytes(),
+                        .most_bytes = std::max(in.bytes(), in.most_bytes()),
+                        .gpu_count = std::max(1U, in.gpu_count()),
+                        .processes = in.processes(),
+                        .streams = std::max(1U, in.streams()),
+                        .priority = in.priority(),
+                        .pack = in.pack(),
+                        .dry_run = in.dry_run(),
+                        .label = in.label(),
+                        .request_id = in.request_id()};
+  GPUADMIT_TRY(read_devices(in, fleet, request));
+  if (!in.min_capability().empty()) {
+    const auto capability = parse_capability(in.min_capability());
+    if (!capability) {
+      return prefixed("min_capability", capability.error());
+    }
+    request.min_capability = *capability;
+  }
+  if (in.has_ttl_ms()) {
+    GPUADMIT_ASSIGN(request.ttl, read_span("ttl_ms", in.ttl_ms()));
+  }
+  if (in.has_gate_timeout_ms()) {
+    GPUADMIT_ASSIGN(request.gate_timeout, read_span("gate_timeout_ms", in.gate_timeout_ms()));
+  } else if (in.gate()) {
+    request.gate_timeout = kDefaultGateTimeout;
+  }
+  if (request.priority > settings.priority_ceiling) {
+    GPUADMIT_TRY(caller.require_admin(cat("ask for a priority above ", settings.priority_ceiling)));
+  }
+  request.fingerprint = fingerprint_of(request, in);
+  return request;
+}
+
+}  // namespace gpuadmit::daemon

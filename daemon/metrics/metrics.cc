@@ -1,0 +1,147 @@
+#include "daemon/metrics/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include <future>
+
+#include "core/check.h"
+#include "daemon/engine/engine.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+using prometheus::Labels;
+using prometheus::Registry;
+
+constexpr Duration kScrapePatience = std::chrono::seconds(2);
+
+// The gauges are made anew from the status at each scrape, so they cannot drift from it.
+class Gauges : public prometheus::Collectable {
+ public:
+  Gauges(Loop& loop, Engine& engine) : loop_(loop), engine_(engine) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const auto promise = std::make_shared<std::promise<v1::GetStatusResponse>>();
+    auto future = promise->get_future();
+    loop_.post([promise, &engine = engine_] {
+      v1::GetStatusResponse status;
+      engine.reports().describe_status(status);
+      promise->set_value(std::move(status));
+    });
+    Registry registry;
+    if (future.wait_for(kScrapePatience) == std::future_status::ready) {
+      describe(future.get(), registry);
+    }
+    return registry.Collect();
+  }
+
+ private:
+  template <class Number>
+  static void set(Registry& registry, const char* name, const char* help, const Labels& labels,
+                  Number value) {
+    prometheus::BuildGauge().Name(cat("gpuadmit_", name)).Help(help).Register(registry).Add(labels).Set(static_cast<double>(value));
+  }
+
+  static void describe(const v1::DeviceStatus& device, Registry& registry) {
+    const auto labels = [&](Labels more) {
+      more.insert({{"uuid", device.uuid()}, {"ordinal", cat(device.device_ordinal())}});
+      return more;
+    };
+    const std::map<std::string, Bytes> states = {
+        {"capacity", device.capacity_bytes()},   {"driver", device.driver_bytes()},
+        {"grantable", device.grantable_bytes()}, {"granted", device.granted_bytes()},
+        {"used", device.used_bytes()},           {"contexts", device.context_bytes()},
+        {"overrun", device.overrun_bytes()},     {"orphan", device.orphan_bytes()},
+        {"foreign", device.foreign_bytes()},     {"held_back", device.held_back_bytes()},
+        {"free", device.free_bytes()},           {"available", device.available_bytes()}};
+    for (const auto& [state, bytes] : states) {
+      set(registry, "device_bytes", "A device's memory by state, as in the status. States overlap.",
+          labels({{"state", state}}), bytes);
+    }
+    for (const auto health : {v1::DeviceStatus::HEALTHY, v1::DeviceStatus::DRAINING,
+                              v1::DeviceStatus::UNKNOWN, v1::DeviceStatus::FAULTED}) {
+      set(registry, "device_health", "1 for the state that the device is in.",
+          labels({{"health", v1::DeviceStatus::Health_Name(health)}}), device.health() == health);
+    }
+    set(registry, "device_health_generation", "Goes up when the device is reset.", labels({}),
+        device.device_health_generation());
+  }
+
+  void describe(const v1::GetStatusResponse& status, Registry& registry) const {
+    const auto sheet = engine_.records().read();
+    for (const v1::DeviceStatus& device : status.devices()) {
+      for (std::size_t i = 0; i < sheet->names.size(); ++i) {
+        if (sheet->names[i].uuid == device.uuid() && sheet->records[i]->install_telemetry) {
+          describe(device, registry);
+        }
+      }
+    }
+    set(registry, "info", "The daemon's version, and whether its GPUs are simulated.",
+        {{"version", status.version()}, {"simulated", status.simulated() ? "true" : "false"}}, 1);
+    set(registry, "backend_health_generation", "Goes up when the daemon starts.", {},
+        status.backend_health_generation());
+    set(registry, "grants", "Live grants.", {}, status.grant_count());
+    set(registry, "waiters", "Requests in the queue.", {}, status.waiter_count());
+    set(registry, "store_failing", "1 while the state cannot be stored.", {},
+        !status.store_problem().empty());
+  }
+
+  Loop& loop_;
+  Engine& engine_;
+};
+
+class Metrics : public Meter {
+ public:
+  Metrics(const std::string& address, Loop& loop, Engine& engine)
+      : gauges_(std::make_shared<Gauges>(loop, engine)), exposer_(address, 1) {
+    auto& family = prometheus::BuildCounter()
+                       .Name("gpuadmit_decisions_total")
+                       .Help("Answers to Acquire and Resize: GRANTED, or the refusal's reason.")
+                       .Register(*registry_);
+    for (int reason = 0; reason <= v1::Refusal::Reason_MAX; ++reason) {
+      decisions_.push_back(&family.Add({{"reason", reason == 0 ? "GRANTED" : v1::Refusal::Reason_Name(reason)}}));
+    }
+    exposer_.RegisterCollectable(registry_);
+    exposer_.RegisterCollectable(gauges_);
+  }
+
+  void answered(std::optional<RefusalReason> refusal, Seconds waited) override {
+    decisions_.at(refusal ? static_cast<std::size_t>(*refusal) : 0)->Increment();
+    waits_.Observe(waited.count());
+  }
+  void decided(Seconds took) override { decision_times_.Observe(took.count()); }
+
+ private:
+  prometheus::Histogram& histogram(const char* name, const char* help,
+                                   prometheus::Histogram::BucketBoundaries buckets) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(*registry_).Add({}, std::move(buckets));
+  }
+
+  std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
+  std::vector<prometheus::Counter*> decisions_;  // by reason
+  prometheus::Histogram& waits_ =
+      histogram("gpuadmit_wait_seconds", "From a request's arrival to its answer.",
+                {0.001, 0.01, 0.1, 1, 10, 60, 300, 900, 3600, 14400});
+  prometheus::Histogram& decision_times_ =
+      histogram("gpuadmit_decision_seconds", "The ledger's time over an Acquire, with its write.",
+                {0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.01, 0.1});
+  std::shared_ptr<Gauges> gauges_;
+  prometheus::Exposer exposer_;
+};
+
+}  // namespace
+
+Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop, Engine& engine) {
+  try {
+    return std::shared_ptr<Meter>(std::make_shared<Metrics>(address, loop, engine));
+  } catch (const std::runtime_error&) {
+    return failure(ErrorCode::kFailedPrecondition, "metrics.listen: cannot listen on ", address,
+                   "; is another program using that port?");
+  }
+}
+
+}  // namespace gpuadmit::daemon

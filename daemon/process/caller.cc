@@ -1,0 +1,93 @@
+#include "daemon/process/caller.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "daemon/process/users.h"
+#include "os/files.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+bool peer_is_in_group(int socket, gid_t gid) {
+  socklen_t length = 0;
+  getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, nullptr, &length);
+  std::vector<gid_t> groups(length / sizeof(gid_t));
+  return !groups.empty() &&
+         getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &length) == 0 &&
+         std::ranges::find(groups, gid) != groups.end();
+}
+
+std::size_t own_namespace_depth() {
+  static const auto status = os::read_status(static_cast<std::uint32_t>(getpid()));
+  return status ? status->pids.size() : 1;
+}
+
+}  // namespace
+
+Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid) {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
+    return os::system_error("SO_PEERCRED");
+  }
+  // A process that cannot be seen counts as contained, so that hiding never makes an admin.
+  Caller caller{.owner = {peer.uid, user_name(peer.uid), true}};
+  const auto pid = static_cast<std::uint32_t>(peer.pid);
+  const auto stat = os::read_stat(pid);
+  const auto status = os::read_status(pid);
+  if (!stat && stat.error().code == ErrorCode::kLimitReached) {
+    return stat.error();
+  }
+  // The user is compared because the pid may have been reused while the connection waited.
+  if (stat && status && (peer.uid == 0 || peer.uid == status->uid || peer.uid == status->real_uid)) {
+    caller.process = *stat;
+    caller.owner.contained = status->pids.size() > own_namespace_depth();
+  }
+  caller.admin = !caller.owner.contained &&
+                 (peer.uid == 0 || peer.uid == geteuid() ||
+                  (admin_gid && (peer.gid == admin_gid || peer_is_in_group(socket, *admin_gid))));
+  return caller;
+}
+
+Status Caller::require_admin(std::string_view action) const {
+  if (admin) {
+    return Done{};
+  }
+  return failure(ErrorCode::kPermissionDenied, "only an admin may ", action, ", and ", owner.user,
+                 owner.contained ? " calls from another PID namespace"
+                                 : " is not root, the daemon's user or in its admin_group");
+}
+
+Status Caller::may_change(const core::Grant& grant) const {
+  // Root in a container has root's uid, and must not reach the grants of the host's root.
+  const core::Owner& theirs = grant.request.owner;
+  if (admin || (theirs.uid == owner.uid && (theirs.contained || !owner.contained))) {
+    return Done{};
+  }
+  return failure(ErrorCode::kPermissionDenied, "grant ", core::format_grant_id(grant.id),
+                 " belongs to ", theirs.user, theirs.uid == owner.uid ? " on the host" : "",
+                 "; only its owner or an admin may change it");
+}
+
+Result<os::ProcessStat> Caller::bindable(std::uint32_t pid) const {
+  if (!process) {
+    return failure(ErrorCode::kFailedPrecondition, "pid: the daemon cannot see your processes");
+  }
+  const auto ours = owner.contained ? os::translate_pid(process->id.pid, pid) : pid;
+  const auto stat = ours ? os::read_stat(*ours) : ours.error();
+  const auto status = stat ? os::read_status(*ours) : stat.error();
+  if (!status) {
+    return status.error().code == ErrorCode::kNotFound ? invalid("pid: there is no process ", pid)
+                                                       : status.error();
+  }
+  if (status->real_uid != owner.uid && status->uid != owner.uid) {
+    GPUADMIT_TRY(require_admin(cat("bind a grant to a process of ", user_name(status->real_uid))));
+  }
+  return *stat;
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,32 @@
+#include "daemon/process/process_watch.h"
+
+#include <poll.h>
+
+#include "core/check.h"
+#include "os/procfs.h"
+#include "os/spawn.h"
+
+namespace gpuadmit::daemon {
+
+Status ProcessWatch::watch(core::ProcessId process) {
+  if (watches_.contains(process)) {
+    return Done{};
+  }
+  GPUADMIT_ASSIGN(os::Fd pidfd, os::open_pidfd(static_cast<pid_t>(process.pid)));
+  // Read after the pidfd is open, so that a match proves which process that holds.
+  GPUADMIT_ASSIGN(const os::ProcessStat stat, os::read_stat(process.pid));
+  if (pollfd exit{pidfd.get(), POLLIN, 0}; stat.id != process || poll(&exit, 1, 0) > 0) {
+    return failure(ErrorCode::kNotFound, "process ", process.pid, " has exited");
+  }
+  watches_[process] = loop_.watch(std::move(pidfd), [this, process] {
+    watches_.erase(process);
+    on_exit_(process);
+  });
+  return Done{};
+}
+
+void ProcessWatch::keep_only(const std::set<core::ProcessId>& wanted) {
+  std::erase_if(watches_, [&](const auto& entry) { return !wanted.contains(entry.first); });
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,17 @@
+// Users and groups by name and number.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace gpuadmit::daemon {
+
+// Printable, and the number where there is no name. Names are remembered, since a lookup may go
+// to a directory server.
+std::string user_name(std::uint32_t uid);
+// Each takes a name or a number.
+std::optional<std::uint32_t> find_user(const std::string& name);
+std::optional<std::uint32_t> find_group(const std::string& name);
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,86 @@
+#include "daemon/rpc/archive.h"
+
+#include <algorithm>
+
+#include "proto/convert.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+// Empty stands for every device.
+Result<std::string> resolve(const std::string& device, const RecordBoard::Sheet& sheet) {
+  if (device.empty()) {
+    return device;
+  }
+  const auto index = core::select_device(device, sheet.names);
+  if (!index) {
+    return prefixed("device", index.error());
+  }
+  return sheet.names[*index].uuid;
+}
+
+Status current_records(const RecordBoard::Sheet& sheet, const v1::ListRecordsRequest& in,
+                       v1::ListRecordsResponse& out) {
+  GPUADMIT_ASSIGN(const std::string device, resolve(in.device(), sheet));
+  GPUADMIT_ASSIGN(const std::int64_t skipped, store::parse_page_token(in.page_token()));
+  std::vector<std::shared_ptr<const core::Record>> records;
+  for (std::size_t i = 0; i < sheet.records.size(); ++i) {
+    if (device.empty() || sheet.names[i].uuid == device) {
+      records.push_back(sheet.records[i]);
+    }
+  }
+  std::ranges::stable_sort(records, {}, &core::Record::device_ordinal);
+  for (auto i = static_cast<std::size_t>(skipped); i < records.size(); ++i) {
+    if (out.records_size() == store::page_size(in.page_size())) {
+      out.set_next_page_token(cat(i));
+      break;
+    }
+    *out.add_records() = to_api(*records[i]);
+  }
+  return Done{};
+}
+
+}  // namespace
+
+Archive::Archive(std::string state_dir, const RecordBoard& board)
+    : state_dir_(std::move(state_dir)), board_(board), thread_([this] { loop_.run(); }) {}
+
+Archive::~Archive() {
+  loop_.stop();
+  thread_.join();
+}
+
+void Archive::read_history(const std::string& device, const CallPtr& call, Reader reader) {
+  const auto id = resolve(device, *board_.read());
+  const Status counted = id ? reads_.take(call->caller().owner.uid, false) : id.error();
+  if (!counted) {
+    call->finish(counted);
+    return;
+  }
+  loop_.post([this, call, id = *id, reader = std::move(reader)] {
+    auto history = store::History::open(state_dir_);
+    const Status read = history ? reader(*history, id) : history.error();
+    reads_.give_back(call->caller().owner.uid);
+    call->finish(read);
+  });
+}
+
+void Archive::list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResponse& out,
+                           const CallPtr& call) {
+  if (!in.all()) {
+    call->finish(current_records(*board_.read(), in, out));
+    return;
+  }
+  read_history(in.device(), call, [&](store::History& history, const std::string& device) {
+    return history.all_records(in, device, out);
+  });
+}
+
+void Archive::list_events(const v1::ListEventsRequest& in, v1::ListEventsResponse& out,
+                          const CallPtr& call) {
+  read_history(in.device(), call, [&](store::History& history, const std::string& device) {
+    return history.events(in, device, out);
+  });
+}
+
+}  // namespace gpuadmit::daemon

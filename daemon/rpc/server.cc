@@ -1,0 +1,171 @@
+#include "daemon/rpc/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
+
+#include "daemon/engine/engine.h"
+#include "daemon/rpc/archive.h"
+#include "daemon/rpc/connections.h"
+#include "daemon/rpc/reactors.h"
+#include "gpuadmit/v1/admission.grpc.pb.h"
+#include "gpuadmit/v1/devices.grpc.pb.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr int kLargestRequest = 64 * kKiB;
+constexpr int kMostCallsPerConnection = 4096;
+// Reflection is gRPC's own synchronous service, and each of its streams takes a thread.
+constexpr int kMostReflectionThreads = 32;
+constexpr Duration kStopPatience{500};
+
+// Finds out who calls, and hands the call on.
+struct Gateway {
+  Engine& engine;
+  Connections connections;
+  Tally watchers;
+  Archive archive;
+
+  // `begin` is given the call, unless it has been turned away.
+  template <class Kind, class Begin>
+  Kind* open(grpc::CallbackServerContext* context, Begin begin) {
+    const auto caller = connections.caller(context->peer());
+    const auto call = std::make_shared<Kind>(caller ? *caller : nullptr, *context);
+    call->self = call;
+    if (!caller) {
+      call->finish(caller.error());
+    } else if (context->IsCancelled()) {
+      call->finish(Error{ErrorCode::kCancelled});
+    } else {
+      begin(call);
+    }
+    return call.get();
+  }
+
+  template <class Kind>
+  void to_engine(const std::shared_ptr<Kind>& call, std::function<Status(const CallPtr&)> handler) {
+    call->tell_cancelled = [this](CallPtr cancelled) { engine.cancel(std::move(cancelled)); };
+    engine.serve(call, std::move(handler));
+  }
+
+  template <class Part, class In, class Out>
+  UnaryCall* unary(grpc::CallbackServerContext* context, const In* in, Out* out, Part& part,
+                   Status (Part::*handler)(const In&, Out&, const CallPtr&)) {
+    return open<UnaryCall>(context, [&](const auto& call) {
+      to_engine(call, [=, &part](const CallPtr& same) { return (part.*handler)(*in, *out, same); });
+    });
+  }
+
+  template <class In, class Out>
+  UnaryCall* unary(grpc::CallbackServerContext* context, const In* in, Out* out, Archive& part,
+                   void (Archive::*handler)(const In&, Out&, const CallPtr&)) {
+    return open<UnaryCall>(context, [&](const auto& call) { (part.*handler)(*in, *out, call); });
+  }
+
+  WatchCall* watch(grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) {
+    return open<WatchCall>(context, [&](const auto& call) {
+      const std::uint32_t uid = call->caller().owner.uid;
+      if (const Status counted = watchers.take(uid, call->caller().admin); !counted) {
+        call->finish(counted);
+        return;
+      }
+      call->tell_done = [this, uid] { watchers.give_back(uid); };
+      to_engine(call, [this, in](const CallPtr& same) { return engine.admission().watch(*in, same); });
+    });
+  }
+};
+
+#define GPUADMIT_UNARY(Method, part, handler)                                              \
+  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                   \
+                                   const v1::Method##Request* in, v1::Method##Response* out) override { \
+    return gateway.unary(context, in, out, gateway.part, handler);                         \
+  }
+
+struct AdmissionService : v1::Admission::CallbackService {
+  explicit AdmissionService(Gateway& shared) : gateway(shared) {}
+  GPUADMIT_UNARY(Acquire, engine.admission(), &Admission::acquire)
+  GPUADMIT_UNARY(Release, engine.admission(), &Admission::release)
+  GPUADMIT_UNARY(Renew, engine.admission(), &Admission::renew)
+  GPUADMIT_UNARY(Resize, engine.admission(), &Admission::resize)
+  GPUADMIT_UNARY(MarkReady, engine.admission(), &Admission::mark_ready)
+  grpc::ServerWriteReactor<v1::WatchGrantResponse>* WatchGrant(
+      grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) override {
+    return gateway.watch(context, in);
+  }
+  Gateway& gateway;
+};
+
+struct DevicesService : v1::Devices::CallbackService {
+  explicit DevicesService(Gateway& shared) : gateway(shared) {}
+  GPUADMIT_UNARY(ListRecords, archive, &Archive::list_records)
+  GPUADMIT_UNARY(ListEvents, archive, &Archive::list_events)
+  GPUADMIT_UNARY(GetStatus, engine.reports(), &Reports::get_status)
+  GPUADMIT_UNARY(ListGrants, engine.reports(), &Reports::list_grants)
+  GPUADMIT_UNARY(Drain, engine.maintenance(), &Maintenance::drain)
+  GPUADMIT_UNARY(Resume, engine.maintenance(), &Maintenance::resume)
+  GPUADMIT_UNARY(Detach, engine.maintenance(), &Maintenance::detach)
+  GPUADMIT_UNARY(Attach, engine.maintenance(), &Maintenance::attach)
+  Gateway& gateway;
+};
+
+// Left alone, both libraries write to stderr, where a client's bad message could block a thread.
+void capture_library_logs() {
+  gpr_set_log_function([](gpr_log_func_args* line) { log_debug(cat("gRPC: ", line->message)); });
+  google::protobuf::SetLogHandler(
+      [](google::protobuf::LogLevel, const char*, int, const std::string& line) {
+        log_debug(cat("protobuf: ", line));
+      });
+}
+
+}  // namespace
+
+struct Server::Impl {
+  Impl(Engine& engine, const Settings& settings, const std::string& state_dir)
+      : gateway{engine, Connections(settings), Tally("watchers", settings.watchers),
+                Archive(state_dir, engine.records())} {}
+
+  Gateway gateway;
+  AdmissionService admission{gateway};
+  DevicesService devices{gateway};
+  std::unique_ptr<grpc::Server> server;
+};
+
+Server::Server(Engine& engine, const Settings& settings, const std::string& state_dir)
+    : impl_(std::make_unique<Impl>(engine, settings, state_dir)) {
+  capture_library_logs();
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.RegisterService(&impl_->admission).RegisterService(&impl_->devices);
+  builder.SetMaxReceiveMessageSize(kLargestRequest);
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostReflectionThreads));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMostCallsPerConnection);
+  // A small compressed message can unpack to any size.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  // Neither helps on a Unix socket.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  impl_->server = builder.BuildAndStart();
+  for (const char* service : {v1::Admission::service_full_name(), v1::Devices::service_full_name()}) {
+    impl_->server->GetHealthCheckService()->SetServingStatus(service, true);
+  }
+}
+
+Server::~Server() = default;
+
+void Server::start(os::Fd listener) {
+  impl_->gateway.connections.start(
+      std::move(listener), [this](int fd) { grpc::AddInsecureChannelFromFd(impl_->server.get(), fd); });
+}
+
+void Server::stop() {
+  impl_->gateway.connections.stop();
+  impl_->server->GetHealthCheckService()->Shutdown();
+  impl_->server->Shutdown(std::chrono::system_clock::now() + kStopPatience);
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,92 @@
+#include "daemon/service/log.h"
+
+#include <spdlog/async.h>
+#include <spdlog/sinks/base_sink.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <semaphore>
+
+#include "core/text.h"
+#include "os/files.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr std::size_t kQueuedLines = 1024;
+constexpr Duration kFlushPatience{300};
+
+struct Level {
+  spdlog::level::level_enum in_spdlog;
+  const char* journal_prefix;
+};
+constexpr std::array<Level, 4> kLevels = {{{spdlog::level::debug, "<7>"},
+                                           {spdlog::level::info, "<6>"},
+                                           {spdlog::level::warn, "<4>"},
+                                           {spdlog::level::err, "<3>"}}};
+
+// Unlike spdlog's own stderr sink it holds no stdio lock while it is blocked, and tells of a flush.
+class StderrSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
+ public:
+  std::counting_semaphore<> flushed{0};
+
+ protected:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    spdlog::memory_buf_t line;
+    formatter_->format(message, line);
+    std::ignore = os::write_all(STDERR_FILENO, {line.data(), line.size()});
+  }
+  void flush_() override { flushed.release(); }
+};
+
+struct Log {
+  LogLevel least = LogLevel::kInfo;
+  bool to_journal = false;
+  std::shared_ptr<StderrSink> sink = std::make_shared<StderrSink>();
+  std::shared_ptr<spdlog::details::thread_pool> pool =
+      std::make_shared<spdlog::details::thread_pool>(kQueuedLines, 1);
+  std::shared_ptr<spdlog::logger> logger = std::make_shared<spdlog::async_logger>(
+      "", sink, pool, spdlog::async_overflow_policy::overrun_oldest);
+};
+
+// Never destroyed: that would wait for a thread that may be blocked.
+Log* the_log = nullptr;
+
+bool stderr_is_the_journal() {
+  struct stat about {};
+  return fstat(STDERR_FILENO, &about) == 0 &&
+         os::environment_variable("JOURNAL_STREAM") == cat(about.st_dev, ":", about.st_ino);
+}
+
+}  // namespace
+
+void start_log(LogLevel least) {
+  the_log = new Log{least, stderr_is_the_journal()};
+  the_log->logger->set_level(spdlog::level::debug);
+  the_log->logger->set_pattern(the_log->to_journal ? "%v" : "%Y-%m-%d %T.%e %l: %v");
+}
+
+void flush_log() {
+  if (the_log != nullptr) {
+    the_log->logger->flush();
+    std::ignore = the_log->sink->flushed.try_acquire_for(kFlushPatience);
+  }
+}
+
+void report_fatal(std::string_view text) {
+  std::ignore = os::write_all(STDERR_FILENO, cat(stderr_is_the_journal() ? kLevels.back().journal_prefix : "",
+                                                 "gpuadmitd: ", printable(text), "\n"));
+}
+
+bool logs(LogLevel level) { return the_log != nullptr && level >= the_log->least; }
+
+void log(LogLevel level, std::string_view text) {
+  if (logs(level)) {
+    const Level& named = kLevels.at(static_cast<std::size_t>(level));
+    the_log->logger->log(named.in_spdlog,
+                         cat(the_log->to_journal ? named.journal_prefix : "", printable(text)));
+  }
+}
+
+}  // namespace gpuadmit::daemon

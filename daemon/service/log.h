@@ -1,0 +1,26 @@
+// The daemon's log. It goes to stderr from a thread of its own, and drops lines rather than wait.
+#pragma once
+
+#include <string_view>
+
+namespace gpuadmit::daemon {
+
+enum class LogLevel { kDebug, kInfo, kWarning, kError };
+
+// Until this is called, nothing is logged.
+void start_log(LogLevel least);
+// Waits a short while for the last lines to be written.
+void flush_log();
+// Writes the reason for exiting straight to stderr.
+void report_fatal(std::string_view text);
+
+bool logs(LogLevel level);
+// The text is made printable, so that it stays one line whatever a label holds.
+void log(LogLevel level, std::string_view text);
+
+inline void log_debug(std::string_view text) { log(LogLevel::kDebug, text); }
+inline void log_info(std::string_view text) { log(LogLevel::kInfo, text); }
+inline void log_warning(std::string_view text) { log(LogLevel::kWarning, text); }
+inline void log_error(std::string_view text) { log(LogLevel::kError, text); }
+
+}  // namespace gpuadmit::daemon

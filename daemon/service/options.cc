@@ -1,0 +1,45 @@
+#include "daemon/service/options.h"
+
+#include <CLI/CLI.hpp>
+
+#include "core/text.h"
+#include "os/paths.h"
+#include "version.h"
+
+namespace gpuadmit::daemon {
+
+Result<Options, int> parse_options(int argc, char** argv) {
+  Options options{.socket = os::kDefaultSocket};
+  const CLI::Validator not_empty(
+      [](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
+  CLI::App app("Grants GPU memory to the workers of one host.", "gpuadmitd");
+  app.set_version_flag("--version", cat("gpuadmitd ", kVersion));
+  const auto path = [&](const char* name, auto& target, const char* type, const std::string& help) {
+    app.add_option(name, target, help)->type_name(type)->check(not_empty);
+  };
+  path("--config", options.config, "FILE", cat("Default: ", os::kDefaultConfig, ", if it exists"));
+  path("--socket", options.socket, "PATH", cat("Default: systemd's, or ", os::kDefaultSocket));
+  path("--state-dir", options.state_dir, "DIR",
+       cat("Default: ", os::kDefaultStateDir, "; with --simulate, simulated/ in it"));
+  path("--simulate", options.machine, "MACHINE",
+       "Serve a simulated machine: a TOML file, or h100, 8xh100, workstation or gb10");
+  CLI::Option* check = app.add_flag("--check-config", options.check_config,
+                                    "Check the config and the classes against the GPUs, and exit");
+  CLI::Option* print = app.add_flag("--print-records", options.print_records,
+                                    "Print every stored record as JSON, and exit");
+  app.add_flag("--start-afresh", options.start_afresh,
+               "Set the database aside, keeping only the generations, and exit")
+      ->excludes(check, print);
+  print->excludes(check);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (options.state_dir.empty()) {
+    options.state_dir = cat(os::kDefaultStateDir, options.machine ? "/simulated" : "");
+  }
+  return options;
+}
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,126 @@
+#include "daemon/service/service.h"
+
+#include <csignal>
+#include <thread>
+
+#include "core/check.h"
+#include "daemon/engine/engine.h"
+#include "daemon/metrics/metrics.h"
+#include "daemon/rpc/connections.h"
+#include "daemon/rpc/listener.h"
+#include "daemon/rpc/server.h"
+#include "daemon/service/systemd.h"
+#include "daemon/sim/description.h"
+#include "daemon/sim/environment.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr Duration kStatusPeriod = std::chrono::seconds(2);
+
+class Service {
+ public:
+  Service(const Options& options, const Settings& settings, const probe::Environment& stand_ins,
+          Listener& listener, store::Store& store, store::State stored)
+      : settings_(settings), listener_(listener), engine_(loop_, settings, stand_ins, store, stored) {
+    loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
+    loop_.dispatch([&] {
+      engine_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
+    });
+    server_.emplace(engine_, settings, options.state_dir);
+  }
+
+  Status run() {
+    if (!settings_.metrics_address.empty()) {
+      GPUADMIT_ASSIGN(meter_, serve_metrics(settings_.metrics_address, loop_, engine_));
+      engine_.set_meter(meter_.get());
+    }
+    loop_.run();
+    stopper_.join();
+    return outcome_;
+  }
+
+ private:
+  void on_ready(const Status& status) {
+    outcome_ = status;
+    loop_.post([this] {
+      if (!outcome_) {
+        stop();
+      } else if (!stopper_.joinable()) {
+        server_->start(listener_.take_socket());
+        log_info(cat("ready on ", listener_.path(), ": ", engine_.reports().summary()));
+        notify_systemd("READY=1");
+        report_to_systemd();
+      }
+    });
+  }
+
+  // On the engine's loop, so that a ledger that hangs stops feeding the watchdog.
+  void report_to_systemd() {
+    if (os::environment_variable("NOTIFY_SOCKET").empty()) {
+      return;
+    }
+    const auto period = watchdog_period();
+    notify_systemd(cat("STATUS=", engine_.reports().summary(), period ? "\nWATCHDOG=1" : ""));
+    systemd_timer_->wake_by(now() + std::min(kStatusPeriod, period.value_or(kStatusPeriod)));
+  }
+
+  void on_signal(int number) {
+    if (number == SIGHUP) {
+      log_info("SIGHUP is ignored; restart the daemon to read the config again. Grants survive that");
+    } else {
+      log_info("stopping");
+      stop();
+    }
+  }
+
+  void stop() {
+    if (stopper_.joinable()) {
+      return;
+    }
+    notify_systemd("STOPPING=1");
+    engine_.close();
+    engine_.set_meter(nullptr);
+    // The loop goes on while the server waits for its last calls.
+    stopper_ = std::thread([this] {
+      meter_.reset();
+      server_->stop();
+      loop_.post([this] { engine_.stop([this] { loop_.stop(); }); });
+    });
+  }
+
+  const Settings& settings_;
+  Listener& listener_;
+  Loop loop_;
+  Engine engine_;
+  std::optional<Server> server_;
+  std::shared_ptr<Meter> meter_;
+  std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });
+  std::thread stopper_;
+  Status outcome_ = Done{};
+};
+
+}  // namespace
+
+Status serve(const Options& options) {
+  reserve_descriptors();
+  GPUADMIT_ASSIGN(const Settings settings, load_settings(options.config));
+  std::unique_ptr<sim::State> description;
+  if (options.machine) {
+    GPUADMIT_ASSIGN(description, sim::load_description(*options.machine));
+  }
+  start_log(settings.log_level);
+  // Clients that come from here on wait in the socket's backlog until the records are frozen.
+  GPUADMIT_ASSIGN(Listener listener, Listener::open(options.socket));
+  store::State stored;
+  GPUADMIT_ASSIGN(const auto store, store::Store::open(options.state_dir, stored));
+  probe::Environment stand_ins;
+  if (description) {
+    const std::string directory = os::simulation_directory(listener.path());
+    GPUADMIT_TRY(sim::Machine::create(directory, *description));
+    stand_ins = sim::environment(directory);
+  }
+  return Service(options, settings, stand_ins, listener, *store, std::move(stored)).run();
+}
+
+}  // namespace gpuadmit::daemon

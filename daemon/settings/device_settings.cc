@@ -1,0 +1,100 @@
+#include "daemon/settings/device_settings.h"
+
+#include "core/text.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+constexpr std::uint32_t kMostLanesOrStreams = 1'000'000;
+
+template <class Target, class Value>
+void overlay(Target& target, const std::optional<Value>& value) {
+  if (value) {
+    target = *value;
+  }
+}
+
+std::optional<Bytes> positive_size(const core::TomlTable& table, std::string_view key) {
+  const auto bytes = table.size(key);
+  if (bytes == 0) {
+    table.fail(key, "must be above 0");
+  }
+  return bytes;
+}
+
+void read_limit(const core::TomlTable& table, core::MemoryLimit& limit) {
+  if (table.is_word("limit", "auto")) {
+    limit.explicit_bytes.reset();
+  } else {
+    overlay(limit.explicit_bytes, positive_size(table, "limit"));
+  }
+  overlay(limit.headroom_bytes, table.size("headroom"));
+  overlay(limit.fallback_bytes, positive_size(table, "fallback"));
+  overlay(limit.fraction, table.fraction("fraction"));
+  for (const std::string_view key : {"headroom", "fallback", "fraction"}) {
+    if (limit.explicit_bytes && table.has(key)) {
+      table.fail(key, "has no effect on an explicit limit; remove it, or set limit = \"auto\"");
+    }
+  }
+}
+
+// What is wrong whatever the device. The rest is found when its record is made.
+void check(const core::TomlTable& table, const core::DeviceSettings& settings) {
+  const auto blame = [&](std::string_view first, std::string_view second) {
+    return table.has(first) ? first : second;
+  };
+  const auto& limit = settings.limit.explicit_bytes;
+  const auto& partition = settings.ownership.partition_bytes;
+  if (limit && settings.backend_reserve_bytes > *limit) {
+    table.fail(blame("backend_reserve", "limit"),
+               cat("the backend_reserve of ", format_exact_size(settings.backend_reserve_bytes),
+                   " is above the limit of ", format_exact_size(*limit)));
+  }
+  if (limit && partition && *limit > *partition) {
+    table.fail(blame("limit", "partition"),
+               cat("the limit is above the partition; the largest value allowed is ", *partition));
+  }
+  if (settings.lane_count && *settings.lane_count < settings.max_active_attempts) {
+    table.fail(blame("lane_count", "max_active_attempts"),
+               cat("lane_count (", *settings.lane_count, ") must be at least max_active_attempts (",
+                   settings.max_active_attempts, "), since each grant has a lane"));
+  }
+}
+
+}  // namespace
+
+core::DeviceSettings read_device_settings(const core::TomlTable& table,
+                                          core::DeviceSettings inherited,
+                                          std::vector<std::string_view> own_keys,
+                                          const core::ClassCatalog& classes,
+                                          const std::string& file) {
+  own_keys.insert(own_keys.end(),
+                  {"limit", "headroom", "fallback", "fraction", "partition", "backend_reserve",
+                   "chunk_slack", "host_floor", "max_active_attempts", "lane_count",
+                   "stream_pool_size", "install_telemetry", "class", "enabled"});
+  table.allow_only(own_keys);
+  core::DeviceSettings settings = std::move(inherited);
+  read_limit(table, settings.limit);
+  overlay(settings.ownership.partition_bytes, positive_size(table, "partition"));
+  overlay(settings.backend_reserve_bytes, table.size("backend_reserve"));
+  overlay(settings.chunk_slack_bytes, table.size("chunk_slack"));
+  overlay(settings.host_floor_bytes, table.size("host_floor"));
+  overlay(settings.max_active_attempts, table.count("max_active_attempts", 1, core::kMaxAttempts));
+  overlay(settings.lane_count, table.count("lane_count", 1, kMostLanesOrStreams));
+  overlay(settings.stream_pool_size, table.count("stream_pool_size", 1, kMostLanesOrStreams));
+  overlay(settings.install_telemetry, table.boolean("install_telemetry"));
+  overlay(settings.enabled, table.boolean("enabled"));
+  if (const auto name = table.text("class")) {
+    settings.class_name = name;
+    if (const auto found = classes.named(*name); !found) {
+      table.fail("class", found.error().message);
+    }
+  }
+  check(table, settings);
+  for (const std::string& key : table.keys()) {
+    settings.origins[key] = cat(printable(file), ":", table.line(key), ": ", printable(key));
+  }
+  return settings;
+}
+
+}  // namespace gpuadmit::daemon

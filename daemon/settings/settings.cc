@@ -1,0 +1,211 @@
+#include "daemon/settings/settings.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/check.h"
+#include "daemon/process/users.h"
+#include "daemon/settings/class_files.h"
+#include "daemon/settings/device_settings.h"
+#include "os/paths.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+using core::TomlTable;
+
+constexpr const char* kDefaultClassDir = "/etc/gpuadmit/classes";
+
+// The default folder need not exist, even where the config names it.
+std::vector<core::ClassFile> admin_classes(const TomlTable& table, const std::string& file) {
+  std::string directory = table.text("class_dir").value_or(kDefaultClassDir);
+  if (!directory.starts_with('/')) {
+    directory = cat(os::parent_of(file), "/", directory);
+  }
+  if (directory == kDefaultClassDir && !os::exists(directory)) {
+    return {};
+  }
+  auto files = read_class_files(directory);
+  if (!files) {
+    table.fail("class_dir", files.error().message);
+    return {};
+  }
+  return *std::move(files);
+}
+
+void read_daemon(const TomlTable& table, Settings& settings) {
+  table.allow_only({"class_dir", "sample_interval", "log_level"});
+  settings.sample_interval = table.duration("sample_interval").value_or(settings.sample_interval);
+  if (settings.sample_interval < Duration(10) || settings.sample_interval > std::chrono::hours(1)) {
+    table.fail("sample_interval", "must be from 10ms to 1h");
+  }
+  const std::map<std::string, LogLevel> levels = {{"debug", LogLevel::kDebug},
+                                                  {"info", LogLevel::kInfo},
+                                                  {"warning", LogLevel::kWarning},
+                                                  {"error", LogLevel::kError}};
+  const auto level = levels.find(lowercase(table.text("log_level").value_or("info")));
+  if (level == levels.end()) {
+    table.fail("log_level", R"(must be "debug", "info", "warning" or "error")");
+  } else {
+    settings.log_level = level->second;
+  }
+}
+
+void read_rule(const TomlTable& table, Settings& settings) {
+  core::DeviceSettings own =
+      read_device_settings(table, settings.defaults, {"match"}, settings.classes, settings.file);
+  table.require({"match"});
+  const auto match = core::Selector::parse(table.text("match").value_or(""));
+  if (!match) {
+    table.fail("match", match.error().message);
+  } else if (match->is_ordinal()) {
+    table.fail("match", "is an ordinal, and ordinals shift; give a UUID or a PCI address");
+  } else {
+    settings.rules.push_back(
+        {*match, cat(printable(settings.file), ":", table.line("match")), std::move(own)});
+  }
+}
+
+void read_access(const TomlTable& table, Settings& settings) {
+  using Priority = std::numeric_limits<std::int32_t>;
+  table.allow_only({"priority_ceiling", "admin_group", "default_quota", "quotas"});
+  settings.priority_ceiling =
+      static_cast<std::int32_t>(table.integer("priority_ceiling", 0, Priority::max()).value_or(0));
+  if (const auto group = table.text("admin_group")) {
+    settings.admin_gid = find_group(*group);
+    if (!settings.admin_gid) {
+      table.fail("admin_group", cat("there is no group ", quote(*group)));
+    }
+  }
+  settings.limits.default_quota_bytes = table.size("default_quota");
+  const TomlTable quotas = table.table("quotas");
+  for (const std::string& user : quotas.keys()) {
+    const auto uid = find_user(user);
+    if (!uid) {
+      quotas.fail(user, "there is no such user");
+    } else if (!settings.limits.quota_bytes.emplace(*uid, quotas.size(user).value_or(0)).second) {
+      quotas.fail(user, cat("is a second quota for uid ", *uid));
+    }
+  }
+}
+
+void read_metrics(const TomlTable& table, Settings& settings) {
+  table.allow_only({"listen"});
+  const auto address = table.text("listen");
+  if (!address) {
+    return;
+  }
+  const std::size_t colon = std::min(address->rfind(':'), address->size());
+  std::string host = lowercase(address->substr(0, colon));
+  host = host == "localhost" ? "127.0.0.1" : host;
+  const auto port = parse_integer<std::uint16_t>(address->substr(std::min(colon + 1, address->size())));
+  if ((host != "127.0.0.1" && host != "[::1]") || port.value_or(0) == 0) {
+    table.fail("listen", R"(must be loopback and a port, like "127.0.0.1:9402" or "[::1]:9402")");
+  }
+  settings.metrics_address = cat(host, ":", port.value_or(0));
+}
+
+void read_health(const TomlTable& table, core::XidClasses& xids) {
+  table.allow_only({"fatal_xids", "application_xids"});
+  const auto fatal = table.counts("fatal_xids");
+  const auto application = table.counts("application_xids");
+  if (fatal) {
+    xids.fatal = {fatal->begin(), fatal->end()};
+    std::erase_if(xids.application, [&](std::uint32_t xid) { return xids.fatal.contains(xid); });
+  }
+  if (application) {
+    xids.application = {application->begin(), application->end()};
+    for (const std::uint32_t xid : *application) {
+      if (xids.fatal.erase(xid) > 0 && fatal) {
+        table.fail("application_xids", cat(xid, " is in fatal_xids too"));
+      }
+    }
+  }
+}
+
+void read_limits(const TomlTable& table, Settings& settings) {
+  core::Limits& limits = settings.limits;
+  const std::map<std::string_view, std::uint32_t*> targets = {
+      {"connections", &settings.connections.total},
+      {"connections_per_user", &settings.connections.per_user},
+      {"waiters", &limits.waiters},
+      {"waiters_per_user", &limits.waiters_per_user},
+      {"grants", &limits.grants},
+      {"grants_per_user", &limits.grants_per_user},
+      {"watchers", &settings.watchers.total},
+      {"watchers_per_user", &settings.watchers.per_user},
+      {"request_ids", &limits.request_ids},
+      {"request_ids_per_user", &limits.request_ids_per_user},
+      {"events", &settings.most_events}};
+  std::vector<std::string_view> keys;
+  for (const auto& [key, target] : targets) {
+    keys.push_back(key);
+    *target = table.count(key, 1, 1'000'000).value_or(*target);
+  }
+  table.allow_only(keys);
+}
+
+}  // namespace
+
+Result<Settings> parse_settings(const std::string& file, std::string_view text) {
+  Settings settings{.file = file};
+  const TomlTable root = TomlTable::parse(text);
+  root.allow_only({"daemon", "defaults", "device", "access", "metrics", "health", "limits"});
+  const TomlTable daemon = root.table("daemon");
+  read_daemon(daemon, settings);
+  GPUADMIT_ASSIGN(settings.classes,
+                  core::ClassCatalog::build(admin_classes(daemon, file), shipped_classes()));
+  settings.defaults = read_device_settings(root.table("defaults"), {}, {}, settings.classes, file);
+  for (const TomlTable& table : root.tables("device")) {
+    read_rule(table, settings);
+  }
+  read_access(root.table("access"), settings);
+  read_metrics(root.table("metrics"), settings);
+  read_health(root.table("health"), settings.xids);
+  read_limits(root.table("limits"), settings);
+  if (const auto& error = root.error()) {
+    return invalid(error->message(file));
+  }
+  return settings;
+}
+
+Result<Settings> load_settings(const std::optional<std::string>& file) {
+  const std::string path = file.value_or(os::kDefaultConfig);
+  const auto text = os::read_file(path, core::kMaxTomlBytes);
+  if (text) {
+    return parse_settings(os::absolute(path), *text);
+  }
+  if (!file && text.error().code == ErrorCode::kNotFound) {
+    return parse_settings("", "");
+  }
+  return text.error();
+}
+
+Result<core::Record> Settings::record_for(const core::DeviceId& id,
+                                          const core::DiscoveredDevice& device) const {
+  const DeviceRule* found = nullptr;
+  for (const DeviceRule& rule : rules) {
+    if (!rule.match.matches({id, device.ordinal, device.facts.pci_address.value_or("")})) {
+      continue;
+    }
+    if (found != nullptr) {
+      return invalid(rule.origin, ": device.match: ", id, " is matched at ", found->origin,
+                     " too; give each GPU one [[device]] table");
+    }
+    found = &rule;
+  }
+  return core::make_record(device, found == nullptr ? defaults : found->settings, classes);
+}
+
+std::vector<std::string> Settings::unmatched(const std::vector<core::DeviceName>& devices) const {
+  std::vector<std::string> warnings;
+  for (const DeviceRule& rule : rules) {
+    if (std::ranges::none_of(devices, [&](const auto& one) { return rule.match.matches(one); })) {
+      warnings.push_back(
+          cat(rule.origin, ": device.match: ", quote(rule.match.text()), " matches no GPU"));
+    }
+  }
+  return warnings;
+}
+
+}  // namespace gpuadmit::daemon

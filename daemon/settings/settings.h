@@ -1,0 +1,56 @@
+// The config file and the class files, read and checked.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/capacity.h"
+#include "core/health.h"
+#include "core/quotas.h"
+#include "core/selector.h"
+#include "daemon/service/log.h"
+
+namespace gpuadmit::daemon {
+
+// A bound on the whole, and a lower one for each user.
+struct SharedLimit {
+  std::uint32_t total = 0;
+  std::uint32_t per_user = 0;
+};
+
+// One [[device]] table, with the defaults filled in.
+struct DeviceRule {
+  core::Selector match;
+  std::string origin;  // "FILE:LINE"
+  core::DeviceSettings settings;
+};
+
+struct Settings {
+  std::string file;  // empty where there is none
+  Duration sample_interval = std::chrono::seconds(1);
+  LogLevel log_level = LogLevel::kInfo;
+  core::ClassCatalog classes;
+  core::DeviceSettings defaults;
+  std::vector<DeviceRule> rules;
+  std::int32_t priority_ceiling = 0;
+  std::optional<std::uint32_t> admin_gid;
+  std::string metrics_address;  // empty: no metrics
+  core::XidClasses xids;
+  core::Limits limits;
+  SharedLimit connections{4096, 1024};
+  SharedLimit watchers{8192, 2048};
+  std::uint32_t most_events = 50000;
+
+  [[nodiscard]] Result<core::Record> record_for(const core::DeviceId& id,
+                                                const core::DiscoveredDevice& device) const;
+  // A warning for each [[device]] table that matches none of these.
+  [[nodiscard]] std::vector<std::string> unmatched(
+      const std::vector<core::DeviceName>& devices) const;
+};
+
+Result<Settings> parse_settings(const std::string& file, std::string_view text);
+// Without a file: the default one if it exists, or else no config at all.
+Result<Settings> load_settings(const std::optional<std::string>& file);
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,208 @@
+#include "daemon/store/database.h"
+
+#include <sqlite3.h>
+#include <zlib.h>
+
+#include <system_error>
+
+#include "core/check.h"
+
+namespace gpuadmit::store {
+namespace {
+
+constexpr int kApplicationId = 0x67707561;  // "gpua"
+constexpr std::array<const char*, kTableCount> kTableNames = {
+    "daemon", "devices", "records", "attributions", "grants", "waiters", "events"};
+
+std::size_t index_of(Table table) { return static_cast<std::size_t>(table); }
+const char* name_of(Table table) { return kTableNames.at(index_of(table)); }
+
+// SQLite checks its own structure, but would not notice other bytes inside a row.
+std::int64_t checksum(std::int64_t key, std::string_view value) {
+  return static_cast<std::int64_t>(crc32_z(static_cast<std::uint32_t>(key),
+                                           reinterpret_cast<const Bytef*>(value.data()),
+                                           value.size()));
+}
+
+}  // namespace
+
+void Database::Closer::operator()(sqlite3* connection) const { sqlite3_close_v2(connection); }
+void Database::Closer::operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+
+Error Database::last_error() const {
+  sqlite3* connection = connection_.get();
+  const int code = sqlite3_errcode(connection);
+  const int number = sqlite3_system_errno(connection);
+  const bool damaged = code == SQLITE_CORRUPT || code == SQLITE_NOTADB || code == SQLITE_ERROR;
+  const bool from_system = number != 0 && (code == SQLITE_IOERR || code == SQLITE_CANTOPEN);
+  return failure(damaged ? ErrorCode::kInvalidArgument : ErrorCode::kInternal,
+                 printable(sqlite3_errmsg(connection)),
+                 from_system ? cat(" (", std::generic_category().message(number), ")") : "");
+}
+
+Result<Database::Statement> Database::prepare(const std::string& sql) {
+  sqlite3_stmt* statement = nullptr;
+  if (sqlite3_prepare_v2(connection_.get(), sql.c_str(), -1, &statement, nullptr) != SQLITE_OK) {
+    return last_error();
+  }
+  return Statement(statement);
+}
+
+Status Database::execute(const std::string& sql) {
+  if (sqlite3_exec(connection_.get(), sql.c_str(), nullptr, nullptr, nullptr) != SQLITE_OK) {
+    return last_error();
+  }
+  return Done{};
+}
+
+Result<std::string> Database::ask(const std::string& sql) {
+  GPUADMIT_ASSIGN(const Statement statement, prepare(sql));
+  if (sqlite3_step(statement.get()) != SQLITE_ROW) {
+    return last_error();
+  }
+  const unsigned char* text = sqlite3_column_text(statement.get(), 0);
+  return std::string(text == nullptr ? "" : reinterpret_cast<const char*>(text));
+}
+
+Status Database::step(const Statement& statement) {
+  Status status = sqlite3_step(statement.get()) == SQLITE_DONE ? Status(Done{}) : last_error();
+  sqlite3_reset(statement.get());
+  return status;
+}
+
+Result<Database> Database::open(const std::string& path, Mode mode) {
+  const int access = mode == Mode::kReadOnly ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE;
+  sqlite3* connection = nullptr;
+  const int opened = sqlite3_open_v2(
+      path.c_str(), &connection,
+      access | SQLITE_OPEN_NOMUTEX | (mode == Mode::kCreate ? SQLITE_OPEN_CREATE : 0), nullptr);
+  Database database;
+  database.connection_.reset(connection);
+  if (opened != SQLITE_OK) {
+    return database.last_error();
+  }
+  sqlite3_busy_timeout(connection, mode == Mode::kReadOnly ? 2000 : 100);
+  if (mode == Mode::kCreate) {
+    GPUADMIT_TRY(database.create_tables());
+  } else {
+    sqlite3_db_config(connection, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
+    GPUADMIT_TRY(database.check_identity());
+  }
+  if (mode != Mode::kReadOnly) {
+    GPUADMIT_TRY(database.prepare_writes());
+  }
+  return database;
+}
+
+// Small pages, because each commit writes whole ones and a grant is a few hundred bytes.
+Status Database::create_tables() {
+  std::string sql = cat("PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; BEGIN;",
+                        "PRAGMA application_id = ", kApplicationId, ";",
+                        "PRAGMA user_version = ", kSchemaVersion, ";");
+  for (const char* name : kTableNames) {
+    sql += cat("CREATE TABLE ", name,
+               " (key INTEGER PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL);");
+  }
+  return execute(sql + "COMMIT;");
+}
+
+Status Database::check_identity() {
+  GPUADMIT_ASSIGN(const std::string application, ask("PRAGMA application_id"));
+  GPUADMIT_ASSIGN(const std::string version, ask("PRAGMA user_version"));
+  if (application != cat(kApplicationId) || parse_integer<int>(version) < 1) {
+    return invalid("it is empty, or not gpuadmit's");
+  }
+  if (version != cat(kSchemaVersion)) {
+    return failure(ErrorCode::kFailedPrecondition, "it has schema version ", version,
+                   ", and this gpuadmitd knows only up to ", kSchemaVersion,
+                   "; run the newer gpuadmitd that wrote it");
+  }
+  return Done{};
+}
+
+// A checkpoint stalls the commit that makes it, so they are rare: one for each 8 MiB of log.
+Status Database::prepare_writes() {
+  if (sqlite3_db_readonly(connection_.get(), "main") == 1) {
+    return failure(ErrorCode::kPermissionDenied, "it is read-only for this user");
+  }
+  GPUADMIT_TRY(execute("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000;"
+                       "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
+  GPUADMIT_ASSIGN(begin_, prepare("BEGIN IMMEDIATE"));
+  GPUADMIT_ASSIGN(commit_, prepare("COMMIT"));
+  for (std::size_t i = 0; i < kTableCount; ++i) {
+    GPUADMIT_ASSIGN(puts_.at(i), prepare(cat("REPLACE INTO ", kTableNames.at(i), " VALUES (?,?,?)")));
+    GPUADMIT_ASSIGN(erases_.at(i), prepare(cat("DELETE FROM ", kTableNames.at(i), " WHERE key = ?")));
+  }
+  return Done{};
+}
+
+Status Database::verify() {
+  GPUADMIT_ASSIGN(const std::string finding, ask("PRAGMA quick_check(1)"));
+  if (finding != "ok") {
+    return invalid(printable(finding));
+  }
+  sqlite3_db_config(connection_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, nullptr);
+  return Done{};
+}
+
+Status Database::scan(Table table, std::int64_t after, Order order, const Visitor& visit) {
+  GPUADMIT_ASSIGN(const Statement statement,
+                  prepare(cat("SELECT key, value, checksum FROM ", name_of(table), " WHERE key > ",
+                              after, " ORDER BY key", order == Order::kDescending ? " DESC" : "")));
+  int stepped = SQLITE_ROW;
+  while ((stepped = sqlite3_step(statement.get())) == SQLITE_ROW) {
+    const std::int64_t key = sqlite3_column_int64(statement.get(), 0);
+    const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement.get(), 1));
+    const std::string_view value(bytes == nullptr ? "" : bytes,
+                                 static_cast<std::size_t>(sqlite3_column_bytes(statement.get(), 1)));
+    if (sqlite3_column_int64(statement.get(), 2) != checksum(key, value)) {
+      return invalid("row ", key, " of ", name_of(table), " fails its checksum");
+    }
+    GPUADMIT_ASSIGN(const bool go_on, visit(key, value));
+    if (!go_on) {
+      return Done{};
+    }
+  }
+  return stepped == SQLITE_DONE ? Status(Done{}) : last_error();
+}
+
+Result<std::int64_t> Database::last_key(Table table) {
+  GPUADMIT_ASSIGN(const std::string key, ask(cat("SELECT max(key) FROM ", name_of(table))));
+  return parse_integer<std::int64_t>(key).value_or(0);
+}
+
+Status Database::write_rows(const std::vector<const Row*>& rows) {
+  GPUADMIT_TRY(step(begin_));
+  for (const Row* row : rows) {
+    const Statement& statement = (row->value ? puts_ : erases_).at(index_of(row->table));
+    sqlite3_bind_int64(statement.get(), 1, row->key);
+    if (row->value) {
+      sqlite3_bind_blob64(statement.get(), 2, row->value->data(), row->value->size(), SQLITE_STATIC);
+      sqlite3_bind_int64(statement.get(), 3, checksum(row->key, *row->value));
+    }
+    GPUADMIT_TRY(step(statement));
+  }
+  return step(commit_);
+}
+
+Status Database::write(const std::vector<const Row*>& rows, bool durable) {
+  if (durable) {
+    GPUADMIT_TRY(execute("PRAGMA synchronous = FULL"));
+  }
+  Status written = write_rows(rows);
+  if (sqlite3_get_autocommit(connection_.get()) == 0) {
+    std::ignore = execute("ROLLBACK");
+  }
+  if (durable) {
+    std::ignore = execute("PRAGMA synchronous = NORMAL");
+  }
+  return written;
+}
+
+Status Database::erase_up_to(Table table, std::int64_t key) {
+  return execute(cat("DELETE FROM ", name_of(table), " WHERE key <= ", key));
+}
+
+void Database::shrink_log() { std::ignore = execute("PRAGMA wal_checkpoint(TRUNCATE)"); }
+
+}  // namespace gpuadmit::store

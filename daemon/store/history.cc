@@ -1,0 +1,103 @@
+#include "daemon/store/history.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/check.h"
+#include "daemon/store/state.pb.h"
+#include "daemon/store/store.h"
+
+namespace gpuadmit::store {
+namespace {
+
+// Well under the 4 MiB that gRPC clients accept by default.
+constexpr std::size_t kMostPageBytes = kMiB;
+
+// `visit` is given each row as a Message, and returns whether to go on.
+template <class Message, class Visit>
+Status scan(Database& database, Table table, std::int64_t after, Database::Order order, Visit visit) {
+  Message message;
+  const Status scanned =
+      database.scan(table, after, order, [&](std::int64_t key, std::string_view value) {
+        return !message.ParseFromArray(value.data(), static_cast<int>(value.size())) ||
+               visit(key, message);
+      });
+  return scanned ? scanned
+                 : failure(ErrorCode::kInternal, "cannot read the database: ", scanned.error().message);
+}
+
+}  // namespace
+
+Result<std::int64_t> parse_page_token(const std::string& token) {
+  const auto key = token.empty() ? 0 : parse_integer<std::int64_t>(token);
+  if (!key || *key < 0) {
+    return invalid("page_token: ", quote(token), " is not from an earlier page");
+  }
+  return *key;
+}
+
+Result<History> History::open(const std::string& directory) {
+  if (!os::exists(database_path(directory))) {
+    return os::system_error(cat("no daemon has stored anything at ", database_path(directory)));
+  }
+  auto database = Database::open(database_path(directory), Database::Mode::kReadOnly);
+  if (!database) {
+    return explain(directory, database.error());
+  }
+  return History(*std::move(database));
+}
+
+Status History::all_records(const v1::ListRecordsRequest& request, const std::string& device,
+                            v1::ListRecordsResponse& response) {
+  GPUADMIT_ASSIGN(const std::int64_t after, parse_page_token(request.page_token()));
+  return scan<state::Record>(database_, Table::kRecords, after, Database::Order::kAscending,
+                             [&](std::int64_t key, const state::Record& row) {
+                               if (!device.empty() && row.device() != device) {
+                                 return true;
+                               }
+                               if (response.records_size() == page_size(request.page_size())) {
+                                 response.set_next_page_token(cat(key - 1));
+                                 return false;
+                               }
+                               *response.add_records() = row.record();
+                               return true;
+                             });
+}
+
+Status History::events(const v1::ListEventsRequest& request, const std::string& device,
+                       v1::ListEventsResponse& response) {
+  const auto matches = [&](const v1::Event& event) {
+    const auto& named = event.devices();
+    return event.time_unix_ms() >= request.since_unix_ms() &&
+           (device.empty() || named.empty() ||
+            std::find(named.begin(), named.end(), device) != named.end());
+  };
+  GPUADMIT_ASSIGN(std::int64_t after, parse_page_token(request.page_token()));
+  after = std::max(after, static_cast<std::int64_t>(std::min<std::uint64_t>(
+                              request.after_sequence(), std::numeric_limits<std::int64_t>::max())));
+  if (std::uint32_t left = request.last(); left > 0 && request.page_token().empty()) {
+    GPUADMIT_TRY(scan<v1::Event>(database_, Table::kEvents, after, Database::Order::kDescending,
+                                 [&](std::int64_t key, const v1::Event& event) {
+                                   left -= matches(event) ? 1U : 0U;
+                                   after = left == 0 ? key - 1 : after;
+                                   return left > 0;
+                                 }));
+  }
+  std::size_t bytes = 0;
+  return scan<v1::Event>(database_, Table::kEvents, after, Database::Order::kAscending,
+                         [&](std::int64_t key, const v1::Event& event) {
+                           if (!matches(event)) {
+                             return true;
+                           }
+                           if (response.events_size() == page_size(request.page_size()) ||
+                               bytes > kMostPageBytes) {
+                             response.set_next_page_token(cat(key - 1));
+                             return false;
+                           }
+                           bytes += event.ByteSizeLong();
+                           *response.add_events() = event;
+                           return true;
+                         });
+}
+
+}  // namespace gpuadmit::store

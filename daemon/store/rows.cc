@@ -1,0 +1,264 @@
+#include "daemon/store/rows.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "daemon/store/state.pb.h"
+#include "proto/convert.h"
+
+// clang-format off
+#define GPUADMIT_REQUEST_FIELDS(X) \
+  X(process_name) X(adopt) X(least_bytes) X(most_bytes) X(gpu_count) X(processes) X(streams) \
+  X(priority) X(pack) X(label) X(request_id) X(fingerprint)
+#define GPUADMIT_SEAT_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
+#define GPUADMIT_HEALTH_FIELDS(X, OPTIONAL) \
+  X(generation) X(drained) X(drain_action) X(declared_reset) X(persistence_mode) \
+  OPTIONAL(energy_millijoules)
+// clang-format on
+
+namespace gpuadmit::store {
+namespace {
+
+std::int64_t ms_of(core::Instant instant) {
+  return std::chrono::duration_cast<Duration>(instant.time_since_epoch()).count();
+}
+core::Instant instant_of(std::int64_t ms) { return core::Instant(Duration(ms)); }
+
+void put(const core::ProcessId& in, state::Process& out) {
+  out.set_pid(in.pid);
+  out.set_start_ticks(in.start_ticks);
+}
+core::ProcessId get(const state::Process& in) { return {in.pid(), in.start_ticks()}; }
+
+void put(const core::Request& in, state::Request& out) {
+  out.set_uid(in.owner.uid);
+  out.set_user(in.owner.user);
+  out.set_contained(in.owner.contained);
+  if (in.process) {
+    put(*in.process, *out.mutable_process());
+  }
+  out.mutable_devices()->Add(in.devices.begin(), in.devices.end());
+  if (in.min_capability) {
+    out.set_min_capability(format_capability(*in.min_capability));
+  }
+  if (in.gate_timeout) {
+    out.set_gate_timeout_ms(in.gate_timeout->count());
+  }
+  if (in.ttl) {
+    out.set_ttl_ms(in.ttl->count());
+  }
+  GPUADMIT_REQUEST_FIELDS(GPUADMIT_SET)
+}
+
+core::Request get(const state::Request& in) {
+  core::Request out{.owner = {in.uid(), in.user(), in.contained()},
+                    .devices = {in.devices().begin(), in.devices().end()}};
+  if (in.has_process()) {
+    out.process = get(in.process());
+  }
+  if (in.has_min_capability()) {
+    const auto capability = parse_capability(in.min_capability());
+    out.min_capability = capability ? *capability : Capability{};
+  }
+  if (in.has_gate_timeout_ms()) {
+    out.gate_timeout = Duration(in.gate_timeout_ms());
+  }
+  if (in.has_ttl_ms()) {
+    out.ttl = Duration(in.ttl_ms());
+  }
+  GPUADMIT_REQUEST_FIELDS(GPUADMIT_READ)
+  return out;
+}
+
+void put(const core::Seat& in, state::Grant::Seat& out) { GPUADMIT_SEAT_FIELDS(GPUADMIT_SET) }
+void get(const state::Grant::Seat& in, core::Seat& out) { GPUADMIT_SEAT_FIELDS(GPUADMIT_READ) }
+
+void put(const core::DeviceHealth& in, state::Device& out) {
+  if (in.fault) {
+    out.set_fault_source(static_cast<std::uint32_t>(in.fault->source));
+    out.set_fault_cause(in.fault->cause);
+  }
+  if (in.resetter) {
+    put(*in.resetter, *out.mutable_resetter());
+  }
+  out.set_boot_id(in.incarnation.boot_id);
+  out.set_driver_version(in.incarnation.driver_version);
+  GPUADMIT_PUT(out, in.incarnation, mig_mode);
+  GPUADMIT_HEALTH_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
+}
+
+void get(const state::Device& in, core::DeviceHealth& out) {
+  if (in.fault_source() != 0) {
+    out.fault = core::Fault{static_cast<core::FaultSource>(in.fault_source()), in.fault_cause()};
+  }
+  if (in.has_resetter()) {
+    out.resetter = get(in.resetter());
+  }
+  out.incarnation = {in.boot_id(), in.driver_version(), GPUADMIT_GET(in, mig_mode)};
+  GPUADMIT_HEALTH_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)
+}
+
+void take(std::int64_t /*key*/, const state::Daemon& in, State& state) {
+  state.daemon = {in.backend_generation(), in.boot_id(), in.detached()};
+  for (const state::Process& process : in.detachers()) {
+    state.daemon.detachers.insert(get(process));
+  }
+}
+
+void take(std::int64_t key, const state::Device& in, State& state) {
+  state.devices.push_back({key, in.id(), std::make_shared<core::Record>(from_api(in.record())),
+                           in.retired(), GPUADMIT_GET(in, nvml_index)});
+  get(in, state.devices.back().health);
+}
+
+void take(std::int64_t key, const state::Attributions& in, State& state) {
+  for (const state::Attributions::One& one : in.processes()) {
+    state.attributions[key].push_back(
+        {get(one.process()), one.has_holder() ? std::optional(get(one.holder())) : std::nullopt,
+         one.orphan()});
+  }
+}
+
+void take(std::int64_t key, const state::Grant& in, State& state) {
+  const auto id = static_cast<core::GrantId>(key);
+  if (const state::Request& request = in.request(); in.end_reason() != 0) {
+    state.ended.push_back({id, request.uid(), request.request_id(), request.fingerprint(),
+                           {static_cast<core::EndReason>(in.end_reason()), in.end_detail()}});
+    return;
+  }
+  core::Grant& out = state.grants.emplace_back(core::Grant{.id = id,
+                                                           .request = get(in.request()),
+                                                           .arrival = core::Arrival{in.arrival()},
+                                                           .bytes = in.bytes(),
+                                                           .created = instant_of(in.created_ms()),
+                                                           .overdue = in.overdue(),
+                                                           .gate = static_cast<core::Gate>(in.gate())});
+  for (const state::Grant::Seat& seat : in.seats()) {
+    get(seat, out.seats.emplace_back());
+  }
+  if (in.has_gate_deadline_ms()) {
+    out.gate_deadline = instant_of(in.gate_deadline_ms());
+  }
+}
+
+void take(std::int64_t key, const state::Waiter& in, State& state) {
+  state.waiters.push_back({get(in.request()), static_cast<core::Arrival>(key),
+                           core::GrantId{in.first_later_grant()}, instant_of(in.since_ms())});
+}
+
+template <class Message>
+Status read_table(Database& database, Table table, State& state) {
+  Message message;
+  return database.scan(table, -1, Database::Order::kAscending,
+                       [&](std::int64_t key, std::string_view value) -> Result<bool> {
+                         if (!message.ParseFromArray(value.data(), static_cast<int>(value.size()))) {
+                           return invalid("row ", key, " is not a ", message.GetTypeName());
+                         }
+                         take(key, message, state);
+                         return true;
+                       });
+}
+
+Status check_seats(const State& state) {
+  for (const core::Grant& grant : state.grants) {
+    for (const core::Seat& seat : grant.seats) {
+      const auto device = std::ranges::find(state.devices, seat.device, &DeviceState::id);
+      if (device == state.devices.end() || device->retired) {
+        return invalid("grant ", core::format_grant_id(grant.id), " is on a GPU that it lacks");
+      }
+    }
+  }
+  return Done{};
+}
+
+}  // namespace
+
+Row row_of(const DaemonState& daemon) {
+  state::Daemon out;
+  out.set_backend_generation(daemon.backend_generation);
+  out.set_boot_id(daemon.boot_id);
+  out.set_detached(daemon.detached);
+  for (const core::ProcessId& process : daemon.detachers) {
+    put(process, *out.add_detachers());
+  }
+  return {Table::kDaemon, 0, out.SerializeAsString()};
+}
+
+Row row_of(const DeviceState& device) {
+  state::Device out;
+  out.set_id(device.id);
+  *out.mutable_record() = to_api(*device.record);
+  out.set_retired(device.retired);
+  GPUADMIT_PUT(out, device, nvml_index);
+  put(device.health, out);
+  return {Table::kDevices, device.key, out.SerializeAsString()};
+}
+
+Row row_of(std::int64_t key, const core::DeviceId& device, const core::Record& record) {
+  state::Record out;
+  out.set_device(device);
+  *out.mutable_record() = to_api(record);
+  return {Table::kRecords, key, out.SerializeAsString()};
+}
+
+Row row_of(std::int64_t device_key, const std::vector<core::Attribution>& attributions) {
+  state::Attributions out;
+  for (const core::Attribution& attribution : attributions) {
+    state::Attributions::One& one = *out.add_processes();
+    put(attribution.process, *one.mutable_process());
+    if (attribution.holder) {
+      put(*attribution.holder, *one.mutable_holder());
+    }
+    one.set_orphan(attribution.orphan);
+  }
+  return {Table::kAttributions, device_key, out.SerializeAsString()};
+}
+
+Row row_of(const core::Grant& grant) {
+  state::Grant out;
+  state::Request& request = *out.mutable_request();
+  if (grant.ending) {
+    request.set_uid(grant.request.owner.uid);
+    request.set_request_id(grant.request.request_id);
+    request.set_fingerprint(grant.request.fingerprint);
+    out.set_end_reason(static_cast<std::uint32_t>(grant.ending->reason));
+    out.set_end_detail(grant.ending->detail);
+  } else {
+    put(grant.request, request);
+    out.set_arrival(static_cast<std::uint64_t>(grant.arrival));
+    out.set_bytes(grant.bytes);
+    for (const core::Seat& seat : grant.seats) {
+      put(seat, *out.add_seats());
+    }
+    out.set_created_ms(ms_of(grant.created));
+    out.set_overdue(grant.overdue);
+    out.set_gate(static_cast<std::uint32_t>(grant.gate));
+    if (grant.gate_deadline) {
+      out.set_gate_deadline_ms(ms_of(*grant.gate_deadline));
+    }
+  }
+  return {Table::kGrants, static_cast<std::int64_t>(grant.id), out.SerializeAsString()};
+}
+
+Row row_of(const core::Waiter& waiter) {
+  state::Waiter out;
+  put(waiter.request, *out.mutable_request());
+  out.set_first_later_grant(static_cast<std::uint64_t>(waiter.first_later_grant));
+  out.set_since_ms(ms_of(waiter.since));
+  return {Table::kWaiters, static_cast<std::int64_t>(waiter.arrival), out.SerializeAsString()};
+}
+
+Result<State> read_state(Database& database) {
+  State state;
+  GPUADMIT_TRY(read_table<state::Daemon>(database, Table::kDaemon, state));
+  GPUADMIT_TRY(read_table<state::Device>(database, Table::kDevices, state));
+  GPUADMIT_TRY(read_table<state::Attributions>(database, Table::kAttributions, state));
+  GPUADMIT_TRY(read_table<state::Grant>(database, Table::kGrants, state));
+  GPUADMIT_TRY(read_table<state::Waiter>(database, Table::kWaiters, state));
+  GPUADMIT_ASSIGN(state.last_record, database.last_key(Table::kRecords));
+  GPUADMIT_ASSIGN(state.last_event, database.last_key(Table::kEvents));
+  GPUADMIT_TRY(check_seats(state));
+  return state;
+}
+
+}  // namespace gpuadmit::store

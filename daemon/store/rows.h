@@ -1,0 +1,59 @@
+// core's types as rows of the database, and back.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "core/account.h"
+#include "core/health.h"
+#include "core/request_log.h"
+#include "daemon/store/database.h"
+#include "daemon/store/generations.h"
+
+namespace gpuadmit::store {
+
+struct DaemonState {
+  std::uint64_t backend_generation = 0;
+  std::string boot_id;
+  bool detached = false;
+  std::set<core::ProcessId> detachers;
+};
+
+struct DeviceState {
+  std::int64_t key = 0;
+  core::DeviceId id;
+  std::shared_ptr<const core::Record> record;
+  bool retired = false;
+  std::optional<std::uint32_t> nvml_index;
+  core::DeviceHealth health;
+};
+
+// Everything that a restart recovers.
+struct State {
+  DaemonState daemon;
+  std::vector<DeviceState> devices;
+  std::map<std::int64_t, std::vector<core::Attribution>> attributions;  // by the device's key
+  std::vector<core::Grant> grants;
+  std::vector<core::EndedGrant> ended;
+  std::vector<core::Waiter> waiters;
+  std::int64_t last_record = 0;
+  std::int64_t last_event = 0;
+  Generations generations;  // from their own file
+};
+
+Row row_of(const DaemonState& daemon);
+Row row_of(const DeviceState& device);
+Row row_of(std::int64_t key, const core::DeviceId& device, const core::Record& record);
+Row row_of(std::int64_t device_key, const std::vector<core::Attribution>& attributions);
+Row row_of(const core::Grant& grant);
+Row row_of(const core::Waiter& waiter);
+inline Row erasure_of(core::GrantId id) { return {Table::kGrants, static_cast<std::int64_t>(id)}; }
+inline Row erasure_of(const core::Waiter& waiter) {
+  return {Table::kWaiters, static_cast<std::int64_t>(waiter.arrival)};
+}
+
+Result<State> read_state(Database& database);
+
+}  // namespace gpuadmit::store

@@ -1,0 +1,56 @@
+# shellcheck shell=bash
+# What the scripts share: where things are, and installing what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.deps/venv
+
+say() { printf '%s\n' "$*" >&2; }
+
+fail() {
+  say "error: $*"
+  exit 1
+}
+
+# Installs those of the Debian packages that are missing. Only that needs root.
+need_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian or Ubuntu, so install the equivalents of these yourself: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Makes the virtual environment, from the system's Python so that every user can run it.
+need_venv() {
+  [[ -x $venv/bin/pip ]] && return
+  need_packages python3 python3-venv ca-certificates
+  "$(PATH=/usr/bin:$PATH command -v python3)" -m venv "$venv"
+}
+
+pip_install() {
+  need_venv
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# Installs a requirements file, unless it has not changed since it was last installed.
+need_requirements() {
+  local stamp
+  stamp=$venv/$(basename "$1").installed
+  cmp -s "$1" "$stamp" && return
+  pip_install --requirement "$1"
+  cp "$1" "$stamp"
+}
