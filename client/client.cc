@@ -18,7 +18,8 @@ constexpr Duration kDestructorPatience = std::chrono::seconds(1);
 Failure refused(const v1::Refusal& refusal) {
   const std::string& arithmetic = refusal.arithmetic();
   Failure refused(failure(ErrorCode::kRefused, "refused: ", refusal.message(),
-                          arithmetic.empty() ? "" : "\n", arithmetic.substr(0, arithmetic.size() - 1)));
+                          arithmetic.empty() ? "" : "\n",
+                          arithmetic.substr(0, arithmetic.size() - 1)));
   refused.refusal = from_api(refusal);
   return refused;
 }
@@ -39,7 +40,10 @@ Result<Done, Failure> granted(const Result<Response>& response) {
 // What a Grant shares with the threads that renew and watch it.
 struct detail::Holding : std::enable_shared_from_this<Holding> {
   Holding(std::shared_ptr<Connection> shared, const v1::Grant& grant)
-      : connection(std::move(shared)), id(grant.id()), bytes(grant.bytes()), budget(new Budget(grant.bytes())) {
+      : connection(std::move(shared)),
+        id(grant.id()),
+        bytes(grant.bytes()),
+        budget(new Budget(grant.bytes())) {
     for (const v1::GrantDevice& device : grant.devices()) {
       devices.push_back({device.uuid(), device.device_ordinal(), device.lane(),
                          device.device_health_generation(), device.visible_bytes()});
@@ -51,7 +55,8 @@ struct detail::Holding : std::enable_shared_from_this<Holding> {
 
   // Call with the mutex held. The thread keeps this alive, so a callback may destroy the Grant.
   void in_background(std::function<void(const std::stop_token&)> work) {
-    threads.emplace_back([self = shared_from_this(), work = std::move(work)] { work(self->stop.get_token()); });
+    threads.emplace_back(
+        [self = shared_from_this(), work = std::move(work)] { work(self->stop.get_token()); });
   }
 
   void revoke(const std::string& why) {
@@ -178,8 +183,8 @@ void Grant::on_revoked(std::function<void(const std::string&)> callback) {
   detail::Holding& holding = *holding_;
   const std::scoped_lock lock(holding.mutex);
   if (holding.revocation) {
-    holding.in_background([callback = std::move(callback), why = *holding.revocation](
-                              const std::stop_token&) { callback(why); });
+    holding.in_background([callback = std::move(callback),
+                           why = *holding.revocation](const std::stop_token&) { callback(why); });
     return;
   }
   holding.callbacks.push_back(std::move(callback));

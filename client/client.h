@@ -102,7 +102,8 @@ class Grant {
 class Client {
  public:
   // The socket defaults to GPUADMIT_SOCKET, and then to the installed one. A call fails at once if
-  // no daemon has ever answered. If one has, the call waits for `restart_patience` for it to return.
+  // no daemon has ever answered. If one has, the call waits for `restart_patience` for it to
+  // return.
   explicit Client(const std::string& socket = "",
                   Duration restart_patience = std::chrono::seconds(30));
 

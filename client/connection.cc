@@ -76,7 +76,8 @@ struct Connection::Attempt {
     }
     timed_out = status.error_code() == grpc::DEADLINE_EXCEEDED;
     // Our own cancelling is noticed before this. Any other comes from a daemon that stops.
-    if (timed_out || status.error_code() == grpc::UNAVAILABLE || status.error_code() == grpc::CANCELLED) {
+    if (timed_out || status.error_code() == grpc::UNAVAILABLE ||
+        status.error_code() == grpc::CANCELLED) {
       return failure(ErrorCode::kNoDaemon, "the daemon at ", printable(socket), " does not answer");
     }
     return failure(error_code(status.error_code()), printable(status.error_message()));
@@ -90,7 +91,8 @@ Connection::Connection(const std::string& socket, Duration patience)
 // failure, and backs off for seconds.
 Result<std::shared_ptr<Connection::Stubs>> Connection::connect() {
   if (const pid_t owner = grpc_process; owner != 0 && owner != getpid()) {
-    return failure(ErrorCode::kFailedPrecondition, "gRPC cannot be used in a forked child once its ",
+    return failure(ErrorCode::kFailedPrecondition,
+                   "gRPC cannot be used in a forked child once its ",
                    "parent has used it; exec first, or acquire only in the children");
   }
   const std::scoped_lock lock(mutex_);
@@ -106,14 +108,16 @@ Result<std::shared_ptr<Connection::Stubs>> Connection::connect() {
     arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
     arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     arguments.SetMaxReceiveMessageSize(64 * kMiB);
-    const auto channel = grpc::CreateCustomInsecureChannelFromFd("gpuadmitd", fd->release(), arguments);
+    const auto channel =
+        grpc::CreateCustomInsecureChannelFromFd("gpuadmitd", fd->release(), arguments);
     stubs_ = std::make_shared<Stubs>(Stubs{{channel}, {channel}});
     has_connected_ = true;
   }
   return stubs_;
 }
 
-Status Connection::persist(const CallOptions& options, const std::function<Status(Attempt&)>& try_once) {
+Status Connection::persist(const CallOptions& options,
+                           const std::function<Status(Attempt&)>& try_once) {
   std::optional<Clock::time_point> away_since;
   for (Duration pause = kFirstRetry;; pause = std::min(2 * pause, kSlowestRetry)) {
     const auto stubs = connect();
@@ -164,7 +168,8 @@ Status Connection::persist(const CallOptions& options, const std::function<Statu
   }
 GPUADMIT_PLAIN_METHODS(GPUADMIT_DEFINE)
 
-Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request, const std::stop_token& stop) {
+Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
+                                                const std::stop_token& stop) {
   if (!is_utf8(request.label()) || !is_utf8(request.request_id()) ||
       !std::all_of(request.devices().begin(), request.devices().end(), is_utf8)) {
     return invalid("label, request_id and devices must be UTF-8");
@@ -181,7 +186,8 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request, cons
       request.set_wait_ms(static_cast<std::uint64_t>(left.count()));
     }
     attempt.limit(Duration(request.wait_ms()));
-    GPUADMIT_TRY(attempt.outcome(attempt.stubs.admission.Acquire(&attempt.context, request, &response)));
+    GPUADMIT_TRY(
+        attempt.outcome(attempt.stubs.admission.Acquire(&attempt.context, request, &response)));
     if (response.refusal().reason() == v1::Refusal::CLOSING) {
       return failure(ErrorCode::kNoDaemon, "the daemon at ", printable(socket_), " has stopped");
     }
@@ -194,7 +200,8 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request, cons
     // The grant may have been on its way.
     v1::ReleaseRequest withdrawal;
     withdrawal.set_request_id(request.request_id());
-    std::ignore = call(withdrawal, {.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit});
+    std::ignore =
+        call(withdrawal, {.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit});
   }
   GPUADMIT_TRY(status);
   return response;
@@ -211,7 +218,8 @@ Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_toke
     if (grant.has_ending()) {
       v1::Refusal& refusal = *response.mutable_refusal();
       refusal.set_reason(v1::Refusal::GRANT_ENDED);
-      refusal.set_message(cat("grant ", id, " ended at the start gate: ", grant.ending().message()));
+      refusal.set_message(
+          cat("grant ", id, " ended at the start gate: ", grant.ending().message()));
     } else {
       response.mutable_grant()->set_gate(grant.gate());
       response.mutable_grant()->set_bytes(grant.bytes());
@@ -225,7 +233,8 @@ std::optional<std::string> Connection::keep_renewing(const std::string& grant_id
   v1::RenewRequest request;
   request.set_grant_id(grant_id);
   while (sleep_for(std::max(ttl / 3, Duration(1)), stop)) {
-    if (const auto response = call(request, {stop, kForever}); response && response->has_refusal()) {
+    if (const auto response = call(request, {stop, kForever});
+        response && response->has_refusal()) {
       return response->refusal().message();
     }
   }

@@ -39,8 +39,9 @@ class Connection {
 
   [[nodiscard]] const std::string& socket() const { return socket_; }
 
-#define GPUADMIT_DECLARE(service, Method) \
-  Result<v1::Method##Response> call(const v1::Method##Request& request, const CallOptions& options = {});
+#define GPUADMIT_DECLARE(service, Method)                               \
+  Result<v1::Method##Response> call(const v1::Method##Request& request, \
+                                    const CallOptions& options = {});
   GPUADMIT_PLAIN_METHODS(GPUADMIT_DECLARE)
 #undef GPUADMIT_DECLARE
 

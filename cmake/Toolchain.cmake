@@ -18,7 +18,8 @@ file(MAKE_DIRECTORY ${GPUADMIT_GENERATED})
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # With relative paths, checkouts in different places share the cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
 endif()
 
 include_directories(${PROJECT_SOURCE_DIR})

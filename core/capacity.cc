@@ -107,11 +107,11 @@ Result<Record> make_record(const DiscoveredDevice& device, const DeviceSettings&
     return uninstalled(record, "in MIG mode, so it cannot be used whole", false);
   }
   if (profile->grantable_bytes == 0) {
-    return uninstalled(record,
-                       cat("nothing left to grant: the driver's share is ",
-                           format_size(profile->driver_bytes), " and the capacity ",
-                           format_size(profile->capacity_bytes)),
-                       false);
+    return uninstalled(
+        record,
+        cat("nothing left to grant: the driver's share is ", format_size(profile->driver_bytes),
+            " and the capacity ", format_size(profile->capacity_bytes)),
+        false);
   }
   if (!device.missing_sources.empty()) {
     record.memory_manager_installation = {InstallationStatus::kIncomplete,

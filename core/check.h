@@ -8,11 +8,11 @@
 #include "core/text.h"
 
 // Returns the error of a failed Result from the enclosing function.
-#define GPUADMIT_TRY(...)                                         \
-  do {                                                            \
+#define GPUADMIT_TRY(...)                                              \
+  do {                                                                 \
     if (const auto& gpuadmit_tried = (__VA_ARGS__); !gpuadmit_tried) { \
-      return gpuadmit_tried.error();                              \
-    }                                                             \
+      return gpuadmit_tried.error();                                   \
+    }                                                                  \
   } while (false)
 
 // As GPUADMIT_TRY, and otherwise moves the value into `target`, which may be a declaration.

@@ -57,8 +57,9 @@ Result<DriverTerms> inherit(const std::vector<Declared>& all, const Declared& st
     if (parent == nullptr || cycle) {
       const std::string problem = cycle ? cat("inheritance cycle: ", printable(join(chain, " -> ")))
                                         : cat("there is no class ", quote(*child->parent));
-      return invalid(BudgetError{child->file->name, "hardware.inherits", child->parent_line, problem}
-                         .message(child->file->path));
+      return invalid(
+          BudgetError{child->file->name, "hardware.inherits", child->parent_line, problem}.message(
+              child->file->path));
     }
     terms = terms ? terms : parent->terms;
     child = parent;

@@ -57,12 +57,14 @@ void Ledger::set_record(const DeviceId& id, std::shared_ptr<const Record> record
     devices_.back()->id = id;
   }
   Device& device = at(id);
-  if (device.record && device.record->device_health_generation != record->device_health_generation) {
+  if (device.record &&
+      device.record->device_health_generation != record->device_health_generation) {
     revoke(device, {EndReason::kDeviceReset, why});
   }
   device.record = record;
   device.account.set_record(std::move(record));
-  std::ranges::stable_sort(devices_, {}, [](const auto& one) { return one->record->device_ordinal; });
+  std::ranges::stable_sort(devices_, {},
+                           [](const auto& one) { return one->record->device_ordinal; });
   serve(now);
 }
 
@@ -138,7 +140,11 @@ Result<const Grant*> Ledger::open_grant(const Waiter& waiter, const Verdict& ver
 
 Grant Ledger::draft(const Waiter& waiter, const Verdict& verdict, Instant now) const {
   const Request& request = waiter.request;
-  Grant grant{.id = GrantId{next_grant_}, .request = request, .arrival = waiter.arrival, .bytes = verdict.bytes, .created = now};
+  Grant grant{.id = GrantId{next_grant_},
+              .request = request,
+              .arrival = waiter.arrival,
+              .bytes = verdict.bytes,
+              .created = now};
   for (const Device* device : verdict.devices) {
     grant.seats.push_back({device->id, device->record->device_ordinal, device->lanes.lowest(),
                            device->record->device_health_generation});

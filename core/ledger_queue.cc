@@ -89,11 +89,11 @@ bool Ledger::try_waiter(Waiter& waiter, Instant now) {
   }
 
   const Request& request = waiter.request;
-  Verdict verdict = grants_.size() < limits_.grants
-                        ? placement_.decide(request, waiter.rank(), GrantId{next_grant_})
-                        : Verdict{.reason = RefusalReason::kQuota,
-                                  .detail = cat("the daemon has its limit of ", limits_.grants,
-                                                " grants")};
+  Verdict verdict =
+      grants_.size() < limits_.grants
+          ? placement_.decide(request, waiter.rank(), GrantId{next_grant_})
+          : Verdict{.reason = RefusalReason::kQuota,
+                    .detail = cat("the daemon has its limit of ", limits_.grants, " grants")};
   if (!verdict.gains_from_sample) {
     waiter.patience.reset();
   } else if (!waiter.patience) {

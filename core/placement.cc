@@ -138,7 +138,8 @@ Verdict Placement::choose(const Request& request, Rank rank, const HolderId& hol
   }
 
   Bytes bytes = request.least_bytes;
-  for (addition.share.bytes = most; bytes < most; addition.share.bytes = most - (most - bytes) / 2) {
+  for (addition.share.bytes = most; bytes < most;
+       addition.share.bytes = most - (most - bytes) / 2) {
     if (may_pass_all(rank, addition)) {
       bytes = addition.share.bytes;
     } else {
@@ -167,7 +168,8 @@ Verdict Placement::decide_growth(const Grant& grant, std::vector<Device*> device
     return refused(RefusalReason::kNeverFits, false);
   }
   if (quotas_.room(grown) < more) {
-    return refused(RefusalReason::kQuota, bytes <= quotas_.quota(grown.owner.uid) / grown.gpu_count);
+    return refused(RefusalReason::kQuota,
+                   bytes <= quotas_.quota(grown.owner.uid) / grown.gpu_count);
   }
   if (!on_all([](const Device* one) { return one->open(); })) {
     return refused(RefusalReason::kDeviceUnavailable);
@@ -205,8 +207,8 @@ bool Placement::may_pass(const Waiter& waiter, const Addition& addition) const {
   const bool competes = std::ranges::any_of(addition.devices, [&](const Device* device) {
     return device->suits(request) && could_ever_hold(*device->record, request);
   });
-  return !competes || request.dry_run || !quotas_.allows(request) ||
-         would_fit(waiter, &addition) || !would_fit(waiter, nullptr);
+  return !competes || request.dry_run || !quotas_.allows(request) || would_fit(waiter, &addition) ||
+         !would_fit(waiter, nullptr);
 }
 
 // Whether the waiter would fit beside the grants that passed it and `addition`, or, without an

@@ -28,10 +28,10 @@ std::string charges(const DeviceStatus& device, UseKind kind, Bytes total, std::
 }
 
 std::string arithmetic(const DeviceStatus& device) {
-  std::string text = cat("  GPU ", device.device_ordinal, "  ", printable(device.model_name), "  ",
-                         format_size(device.grantable_bytes), " grantable (",
-                         format_size(device.capacity_bytes), " less the driver's ",
-                         format_size(device.driver_bytes), ")\n");
+  std::string text =
+      cat("  GPU ", device.device_ordinal, "  ", printable(device.model_name), "  ",
+          format_size(device.grantable_bytes), " grantable (", format_size(device.capacity_bytes),
+          " less the driver's ", format_size(device.driver_bytes), ")\n");
   if (!device.cause.empty()) {
     return text + cat("    grants nothing: ", printable(device.cause), "\n");
   }
@@ -67,8 +67,8 @@ std::string arithmetic(const DeviceStatus& device) {
 
 std::string describe(const Use& use) {
   return printable(cat(use.name.empty() ? "unnamed" : use.name, " (", use.user,
-                       use.user.empty() ? "" : ", ",
-                       use.pid == 0 ? "lease" : cat("pid ", use.pid), ")"));
+                       use.user.empty() ? "" : ", ", use.pid == 0 ? "lease" : cat("pid ", use.pid),
+                       ")"));
 }
 
 std::string describe(const std::vector<DeviceStatus>& devices) {

@@ -47,9 +47,9 @@ Result<Selector> Selector::parse(std::string_view text) {
   }
   selector.pci_address_ = normal_pci_address(selector.text_);
   selector.uuid_prefix_ = bare_uuid(selector.text_);
-  const bool is_uuid = !selector.uuid_prefix_.empty() && selector.uuid_prefix_.front() != '-' &&
-                       selector.uuid_prefix_.find_first_not_of("0123456789abcdef-") ==
-                           std::string::npos;
+  const bool is_uuid =
+      !selector.uuid_prefix_.empty() && selector.uuid_prefix_.front() != '-' &&
+      selector.uuid_prefix_.find_first_not_of("0123456789abcdef-") == std::string::npos;
   if (!selector.ordinal_ && !selector.pci_address_ && !is_uuid) {
     return invalid(quote(text), " is not an ordinal (0), a UUID or its start (GPU-6f1c), ",
                    "or a PCI address (0000:1b:00.0)");

@@ -8,7 +8,8 @@
 
 // Copy an optional member into the message's field of the same name, and back.
 #define GPUADMIT_PUT(message, from, field) \
-  if ((from).field) (message).set_##field(*(from).field)
+  if ((from).field)                        \
+  (message).set_##field(*(from).field)
 #define GPUADMIT_GET(message, field) \
   ((message).has_##field() ? std::optional((message).field()) : std::nullopt)
 // For lists of fields with the same name and type on both sides: each copies from `in` to `out`.

@@ -65,7 +65,8 @@ class Form {
   }
 
   static void add_common(CLI::App& app, Arguments& arguments) {
-    app.add_option("--socket", arguments.socket, cat("Default: GPUADMIT_SOCKET, or ", os::kDefaultSocket))
+    app.add_option("--socket", arguments.socket,
+                   cat("Default: GPUADMIT_SOCKET, or ", os::kDefaultSocket))
         ->type_name("PATH");
     app.add_flag("--json", arguments.json, "Print one JSON object");
   }
@@ -88,7 +89,10 @@ class Form {
     });
   }
   void devices(const char* name, std::vector<std::string>& target, const char* help) {
-    app_.add_option(name, target, help)->type_name("DEVICE")->delimiter(',')->allow_extra_args(false);
+    app_.add_option(name, target, help)
+        ->type_name("DEVICE")
+        ->delimiter(',')
+        ->allow_extra_args(false);
   }
   void flag(const char* name, bool& target, const char* help) { app_.add_flag(name, target, help); }
   CLI::App& app() { return app_; }
@@ -114,7 +118,8 @@ void add_request(Form& form, Arguments& arguments, const char* default_wait) {
              "Makes the request safe to repeat: one id never grants twice");
   form.value("--processes", "N", request.processes, parse_count<std::uint32_t, 0>,
              "Processes that will each make a CUDA context on a GPU. Default: 1");
-  form.value("--streams", "N", request.streams, kParsePositive, "CUDA streams to declare. Default: 1");
+  form.value("--streams", "N", request.streams, kParsePositive,
+             "CUDA streams to declare. Default: 1");
   form.value("--min-capability", "X.Y", request.min_capability, parse_capability,
              "The least compute capability");
   form.flag("--pack", request.pack, "Take the fullest GPU that fits, not the emptiest");
@@ -133,22 +138,26 @@ void add_reading_commands(CLI::App& app, Arguments& arguments) {
   std::ignore = Form(app, arguments, "grants", show_grants, "List the grants and the waiters");
   Form events(app, arguments, "events", show_events, "Show what happened, and who had the memory");
   events.value("--device", "DEVICE", arguments.device, parse_text, "Only this GPU's");
-  events.value("--since", "TIME", arguments.since, parse_span, "Only those of the last TIME, such as 2h");
+  events.value("--since", "TIME", arguments.since, parse_span,
+               "Only those of the last TIME, such as 2h");
   events.value("--last", "N", arguments.last, kParsePositive, "Only the newest N");
   events.flag("--follow", arguments.follow, "Show the newest ten, and then new ones as they come");
   Form(app, arguments, "doctor", doctor, "Check the daemon, driver, config and classes")
-      .value("--config", "FILE", arguments.config, parse_text, "Default: the one that the daemon read");
+      .value("--config", "FILE", arguments.config, parse_text,
+             "Default: the one that the daemon read");
 }
 
 void add_grant_commands(CLI::App& app, Arguments& arguments) {
-  Form ask(app, arguments, "acquire", acquire, "Ask for memory for the calling shell, and print the grant's id");
+  Form ask(app, arguments, "acquire", acquire,
+           "Ask for memory for the calling shell, and print the grant's id");
   add_request(ask, arguments, "0");
   ask.value("--pid", "PID", arguments.request.pid, kParsePositive,
             "Bind it to this process, adopting what that already uses");
   ask.value("--ttl", "TIME", arguments.request.ttl, parse_span,
             "A lease. Without --pid, the grant ends when the lease does");
 
-  Form wrap(app, arguments, "run", run, "Run a command inside a grant: run --mem SIZE -- COMMAND...");
+  Form wrap(app, arguments, "run", run,
+            "Run a command inside a grant: run --mem SIZE -- COMMAND...");
   add_request(wrap, arguments, "forever");
   wrap.value("--engine", "NAME", arguments.engine, parse_engine_name,
              cat(engine_names(), ". Default: recognised from the command"));
@@ -175,7 +184,8 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
 void add_admin_commands(CLI::App& app, Arguments& arguments) {
   const auto on_device = [&](const char* name, Command command, const char* help) {
     Form form(app, arguments, name, command, help);
-    form.value("DEVICE", "", arguments.device, parse_text, "An ordinal, a UUID or its start, or a PCI address")
+    form.value("DEVICE", "", arguments.device, parse_text,
+               "An ordinal, a UUID or its start, or a PCI address")
         ->required();
     return form;
   };
@@ -183,7 +193,8 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
   on_device("resume", resume, "End a drain")
       .flag("--clear-fault", arguments.clear_fault, "Also clear a fault known only from an Xid");
   Form form = on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
-  form.value("--wait", "TIME", arguments.wait, parse_wait, "How long to wait for that. Default: forever");
+  form.value("--wait", "TIME", arguments.wait, parse_wait,
+             "How long to wait for that. Default: forever");
   form.value("--nvidia-smi", "PATH", arguments.nvidia_smi, parse_text, "Default: the one on PATH");
   std::ignore = Form(app, arguments, "detach", detach, "Make the daemon close every driver handle");
   Form(app, arguments, "attach", attach, "Make the daemon open the driver again")
@@ -191,7 +202,8 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
 }
 
 // CLI11 would only say that a subcommand is required.
-std::string explain(const CLI::App& app, const std::vector<std::string>& words, std::string message) {
+std::string explain(const CLI::App& app, const std::vector<std::string>& words,
+                    std::string message) {
   if (!app.get_subcommands().empty()) {
     return cat(message, "; see `gpuadmit ", app.get_subcommands().front()->get_name(), " --help`");
   }
@@ -213,7 +225,8 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
   CLI::App app("Asks gpuadmitd for GPU memory, and shows who holds what.", "gpuadmit");
   app.set_version_flag("--version", cat("gpuadmit ", kVersion));
   app.set_help_all_flag("--help-all", "Print the help of every command");
-  app.footer("Exit status: 0 done, 1 error, 2 usage, 3 refused for now, 4 can never fit, 5 no daemon.");
+  app.footer(
+      "Exit status: 0 done, 1 error, 2 usage, 3 refused for now, 4 can never fit, 5 no daemon.");
   app.require_subcommand(1);
   Form::add_common(app, arguments);
   add_reading_commands(app, arguments);
@@ -237,7 +250,8 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
                              after_dashes.end());
     }
     if (arguments.is_run == arguments.words.empty()) {
-      throw CLI::ValidationError(arguments.is_run ? "the command to run is missing" : "only `run` takes a command after --");
+      throw CLI::ValidationError(arguments.is_run ? "the command to run is missing"
+                                                  : "only `run` takes a command after --");
     }
   } catch (const CLI::Success& done) {
     return app.exit(done);

@@ -35,8 +35,9 @@ int Console::refuse(const google::protobuf::Message& response, const v1::Refusal
                     std::string_view hint) const {
   show(response, "");
   if (!json) {
-    const std::string text = cat("refused: ", printable(refusal.message()),
-                                 refusal.waiting_can_help() ? hint : "", "\n", refusal.arithmetic());
+    const std::string text =
+        cat("refused: ", printable(refusal.message()), refusal.waiting_can_help() ? hint : "", "\n",
+            refusal.arithmetic());
     say(trim(text));
   }
   if (refusal.waiting_can_help()) {

@@ -25,32 +25,39 @@ class Doctor {
     if (status) {
       ok("socket", cat("gpuadmitd ", status->version(), " answers at ", socket));
     } else if (exists ? access(socket.c_str(), W_OK) != 0 : errno == EACCES) {
-      problem("permissions", cat("you may not open ", socket),
-              "Ask an admin for access to the socket and its folder; it is installed with mode 0666.");
+      problem(
+          "permissions", cat("you may not open ", socket),
+          "Ask an admin for access to the socket and its folder; it is installed with mode 0666.");
     } else {
       problem("socket", status.error().message,
               exists ? "See why the daemon stopped: journalctl -u gpuadmitd"
-                     : "Start it: systemctl enable --now gpuadmitd. In a container, mount the socket's folder.");
+                     : "Start it: systemctl enable --now gpuadmitd. In a container, mount the "
+                       "socket's folder.");
     }
   }
 
   void check_daemon(const v1::GetStatusResponse& status) {
-    ok("permissions", status.caller_is_admin() ? "you are an admin" : "you may read and acquire, but are not an admin");
+    ok("permissions", status.caller_is_admin() ? "you are an admin"
+                                               : "you may read and acquire, but are not an admin");
     if (status.version() != kVersion) {
       warn("daemon", cat("this client is ", kVersion, ", and the daemon ", status.version()),
            "After an upgrade, run: systemctl restart gpuadmitd");
     }
     if (!status.store_problem().empty()) {
-      problem("state", status.store_problem(), "Free some space on that disk. Grants resume by themselves.");
+      problem("state", status.store_problem(),
+              "Free some space on that disk. Grants resume by themselves.");
     }
     if (status.detached()) {
-      problem("driver", "the daemon is detached", "When the maintenance is over, run: gpuadmit attach");
+      problem("driver", "the daemon is detached",
+              "When the maintenance is over, run: gpuadmit attach");
     } else if (!status.driver_problem().empty()) {
-      problem("driver", status.driver_problem(),
-              "Check that nvidia-smi works; after a driver upgrade, reload the module or reboot. If it "
-              "does work, run: systemctl restart gpuadmitd");
+      problem(
+          "driver", status.driver_problem(),
+          "Check that nvidia-smi works; after a driver upgrade, reload the module or reboot. If it "
+          "does work, run: systemctl restart gpuadmitd");
     } else if (status.simulated()) {
-      warn("driver", "the GPUs are SIMULATED", "To serve real ones, start gpuadmitd without --simulate.");
+      warn("driver", "the GPUs are SIMULATED",
+           "To serve real ones, start gpuadmitd without --simulate.");
     } else {
       ok("driver", "the driver answers");
     }
@@ -62,19 +69,24 @@ class Doctor {
   void check_device(const v1::DeviceStatus& device) {
     const std::string gpu = cat(device.device_ordinal());
     if (device.health() == v1::DeviceStatus::FAULTED) {
-      problem("device", state_of(device), cat("Run: gpuadmit reset ", gpu, ". If that fails, reboot."));
+      problem("device", state_of(device),
+              cat("Run: gpuadmit reset ", gpu, ". If that fails, reboot."));
     } else if (device.health() == v1::DeviceStatus::UNKNOWN) {
       problem("device", state_of(device), "Look for NVRM lines in dmesg. The daemon keeps trying.");
     } else if (device.health() == v1::DeviceStatus::DRAINING) {
-      warn("device", state_of(device), cat("End an admin's drain with `gpuadmit resume ", gpu,
-                                           "`, and the driver's with `gpuadmit reset ", gpu, "`."));
+      warn("device", state_of(device),
+           cat("End an admin's drain with `gpuadmit resume ", gpu,
+               "`, and the driver's with `gpuadmit reset ", gpu, "`."));
     } else {
       ok("device", state_of(device));
     }
-    if (const Bytes unplanned = device.foreign_bytes() + device.orphan_bytes() + device.overrun_bytes(); unplanned > 0) {
-      warn("use", cat("GPU ", gpu, ": ", format_size(unplanned), " is used without a grant"),
-           "`gpuadmit status` says by whom. Start such jobs with `gpuadmit run`, or adopt them with "
-           "`gpuadmit acquire --pid`.");
+    if (const Bytes unplanned =
+            device.foreign_bytes() + device.orphan_bytes() + device.overrun_bytes();
+        unplanned > 0) {
+      warn(
+          "use", cat("GPU ", gpu, ": ", format_size(unplanned), " is used without a grant"),
+          "`gpuadmit status` says by whom. Start such jobs with `gpuadmit run`, or adopt them with "
+          "`gpuadmit acquire --pid`.");
     }
   }
 
@@ -83,10 +95,13 @@ class Doctor {
     for (const v1::GpuBackendDeviceStartupRecord& record : list.records()) {
       const v1::MemoryManagerInstallation& installation = record.memory_manager_installation();
       if (installation.status() != v1::MemoryManagerInstallation::OWNED) {
-        warn("device", cat("GPU ", record.device_ordinal(), " is ",
-                           v1::MemoryManagerInstallation::Status_Name(installation.status()), ": ", installation.cause()),
-             installation.retry_can_help() ? "If it lasts, check the driver and restart the daemon."
-                                           : "If that is not intended, change it and restart the daemon.");
+        warn("device",
+             cat("GPU ", record.device_ordinal(), " is ",
+                 v1::MemoryManagerInstallation::Status_Name(installation.status()), ": ",
+                 installation.cause()),
+             installation.retry_can_help()
+                 ? "If it lasts, check the driver and restart the daemon."
+                 : "If that is not intended, change it and restart the daemon.");
       }
       classes.insert(record.resource_profile().class_());
     }
@@ -109,15 +124,19 @@ class Doctor {
       command.arguments.insert(command.arguments.end(), {"--config", file});
     }
     const auto output = os::run_to_end(command);
-    const std::vector<std::string_view> lines = split(output ? std::string_view(output->text) : "", "\n");
+    const std::vector<std::string_view> lines =
+        split(output ? std::string_view(output->text) : "", "\n");
     if (lines.empty()) {
-      warn("config", "it was not checked, because gpuadmitd is not installed here", "Run this on the host.");
+      warn("config", "it was not checked, because gpuadmitd is not installed here",
+           "Run this on the host.");
     } else if (output->status != 0) {
-      problem("config", std::string(lines.back()), "Correct it, or the daemon will not start again.");
+      problem("config", std::string(lines.back()),
+              "Correct it, or the daemon will not start again.");
     } else {
       ok("config", std::string(lines.back()));
       if (!has_daemon && lines.front().starts_with("sizes were not checked")) {
-        problem("driver", std::string(lines.front()), "Install or repair NVIDIA's driver until nvidia-smi works.");
+        problem("driver", std::string(lines.front()),
+                "Install or repair NVIDIA's driver until nvidia-smi works.");
       }
     }
   }
@@ -127,7 +146,8 @@ class Doctor {
     for (const Finding& finding : output.findings()) {
       std::string head = lowercase(Finding::Level_Name(finding.level()));
       head.resize(9, ' ');
-      text += cat(head, finding.check(), ": ", finding.message(), "\n", wrap(finding.advice(), "         ", 80));
+      text += cat(head, finding.check(), ": ", finding.message(), "\n",
+                  wrap(finding.advice(), "         ", 80));
     }
     return text;
   }
@@ -136,7 +156,8 @@ class Doctor {
   bool has_problem = false;
 
  private:
-  void add(Finding::Level level, const char* check, const std::string& message, const std::string& advice) {
+  void add(Finding::Level level, const char* check, const std::string& message,
+           const std::string& advice) {
     Finding& finding = *output.add_findings();
     finding.set_level(level);
     finding.set_check(check);
@@ -167,7 +188,8 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
     GPUADMIT_ASSIGN(const v1::ListRecordsResponse records, console.list(v1::ListRecordsRequest()));
     doctor.check_records(records);
   }
-  doctor.check_config(arguments.config.empty() && status ? status->config_file() : arguments.config, status.ok());
+  doctor.check_config(arguments.config.empty() && status ? status->config_file() : arguments.config,
+                      status.ok());
   console.show(doctor.output, doctor.text());
   if (!status) {
     return kNoDaemon;

@@ -19,8 +19,10 @@ namespace {
 
 // These exit with the command, and a grant bound to one would end before it could be used.
 bool is_go_between(const os::ProcessStat& process) {
-  constexpr std::array<std::string_view, 7> kWrappers = {"sudo", "doas", "runuser", "su", "timeout", "time", "strace"};
-  constexpr std::array<std::string_view, 8> kShells = {"sh", "bash", "dash", "zsh", "ksh", "mksh", "fish", "busybox"};
+  constexpr std::array<std::string_view, 7> kWrappers = {"sudo",    "doas", "runuser", "su",
+                                                         "timeout", "time", "strace"};
+  constexpr std::array<std::string_view, 8> kShells = {"sh",  "bash", "dash", "zsh",
+                                                       "ksh", "mksh", "fish", "busybox"};
   if (std::ranges::find(kWrappers, process.name) != kWrappers.end()) {
     return true;
   }
@@ -60,7 +62,8 @@ Result<int> change_grant(Request request, const Arguments& arguments, Console& c
   if (response.has_refusal()) {
     return console.refuse(response, response.refusal());
   }
-  console.show(response, cat("grant ", response.grant().id(), ": ", summary_of(response.grant()), "\n"));
+  console.show(response,
+               cat("grant ", response.grant().id(), ": ", summary_of(response.grant()), "\n"));
   return kDone;
 }
 
@@ -86,7 +89,8 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
     interruption.request_stop();
   });
   const auto status = console.fresh_status(interruption.get_token());
-  const auto response = status ? acquire_aloud(console, message, interruption.get_token()) : status.error();
+  const auto response =
+      status ? acquire_aloud(console, message, interruption.get_token()) : status.error();
   if (!response && interrupted_by != 0) {
     die_by_signal(interrupted_by);
   }

@@ -56,7 +56,8 @@ std::string wrap(std::string_view text, std::string_view indent, std::size_t col
 std::string table(const std::vector<std::vector<std::string>>& rows) {
   const std::vector<std::string>& heading = rows.front();
   const auto cell = [&](const std::vector<std::string>& row, std::size_t column) {
-    return printable(&row == &heading && row[column].starts_with('>') ? row[column].substr(1) : row[column]);
+    return printable(&row == &heading && row[column].starts_with('>') ? row[column].substr(1)
+                                                                      : row[column]);
   };
   std::vector<std::size_t> widths(heading.size());
   for (const auto& row : rows) {
@@ -86,13 +87,15 @@ std::string ordinals_of(const v1::Grant& grant) {
 }
 
 std::string state_of(const v1::DeviceStatus& device) {
-  return cat("GPU ", device.device_ordinal(), " is ", v1::DeviceStatus::Health_Name(device.health()),
-             ", generation ", device.device_health_generation(), device.cause().empty() ? "" : ": ",
+  return cat("GPU ", device.device_ordinal(), " is ",
+             v1::DeviceStatus::Health_Name(device.health()), ", generation ",
+             device.device_health_generation(), device.cause().empty() ? "" : ": ",
              printable(device.cause()));
 }
 
 std::string size_of(const v1::Waiter& waiter) {
-  return cat(waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "", format_size(waiter.bytes()),
+  return cat(waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "",
+             format_size(waiter.bytes()),
              waiter.most_bytes() > waiter.bytes() ? ".." + format_size(waiter.most_bytes()) : "");
 }
 

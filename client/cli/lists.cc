@@ -44,7 +44,8 @@ std::vector<std::string> with_holder(std::vector<std::string> row, const Message
 }
 
 std::string grants_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {{"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", "NOTES", "USER", ">PID", "LABEL"}};
+  Rows rows = {
+      {"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", "NOTES", "USER", ">PID", "LABEL"}};
   for (const v1::Grant& grant : list.grants()) {
     Bytes used = 0;
     Bytes peak = 0;
@@ -52,9 +53,11 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
       used = std::max(used, device.used_bytes());
       peak = std::max(peak, device.peak_bytes());
     }
-    rows.push_back(with_holder({grant.id(), ordinals_of(grant), format_size(grant.bytes()), format_size(used), format_size(peak),
-                                whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())), notes_on(grant)},
-                               grant));
+    rows.push_back(with_holder(
+        {grant.id(), ordinals_of(grant), format_size(grant.bytes()), format_size(used),
+         format_size(peak), whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())),
+         notes_on(grant)},
+        grant));
   }
   return rows.size() == 1 ? "no grants\n" : table(rows);
 }
@@ -62,8 +65,9 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
 std::string waiters_table(const v1::ListGrantsResponse& list) {
   Rows rows = {{">PLACE", ">WANTS", ">PRIORITY", ">WAITED", "USER", ">PID", "LABEL"}};
   for (const v1::Waiter& waiter : list.waiters()) {
-    rows.push_back(with_holder(
-        {cat(waiter.position()), size_of(waiter), cat(waiter.priority()), whole_seconds(waiter.waited_ms())}, waiter));
+    rows.push_back(with_holder({cat(waiter.position()), size_of(waiter), cat(waiter.priority()),
+                                whole_seconds(waiter.waited_ms())},
+                               waiter));
   }
   return rows.size() == 1 ? "" : "\n" + table(rows);
 }
@@ -80,8 +84,8 @@ std::string lines_of(const v1::ListEventsResponse& list) {
     kind.resize(kKindWidth, ' ');
     text += cat(time.data(), "  ", kind, printable(event.message()), "\n");
     for (const v1::Use& use : event.holders()) {
-      text += cat("    beside ", format_size(use.bytes()), " ", lowercase(v1::Use::Kind_Name(use.kind())), ": ",
-                  describe(from_api(use)), "\n");
+      text += cat("    beside ", format_size(use.bytes()), " ",
+                  lowercase(v1::Use::Kind_Name(use.kind())), ": ", describe(from_api(use)), "\n");
     }
   }
   return text;
@@ -94,15 +98,17 @@ Result<int> show_records(const Arguments& arguments, Console& console) {
   request.set_device(arguments.device);
   request.set_all(arguments.all);
   GPUADMIT_ASSIGN(const v1::ListRecordsResponse list, console.list(request));
-  Rows rows = {{">GPU", "MODEL", "CLASS", ">CAPACITY", ">DRIVER", ">GRANTABLE", ">GEN", ">START", "STATUS", "UUID"}};
+  Rows rows = {{">GPU", "MODEL", "CLASS", ">CAPACITY", ">DRIVER", ">GRANTABLE", ">GEN", ">START",
+                "STATUS", "UUID"}};
   std::string causes;
   for (const v1::GpuBackendDeviceStartupRecord& record : list.records()) {
     const v1::DeviceResourceProfile& profile = record.resource_profile();
     const v1::MemoryManagerInstallation& installation = record.memory_manager_installation();
-    rows.push_back({cat(record.device_ordinal()), record.has_model_name() ? record.model_name() : "-",
-                    profile.class_(), format_size(record.capacity_bytes()),
-                    format_size(profile.driver_bytes()), format_size(profile.grantable_bytes()),
-                    cat(record.device_health_generation()), cat(record.backend_health_generation()),
+    rows.push_back({cat(record.device_ordinal()),
+                    record.has_model_name() ? record.model_name() : "-", profile.class_(),
+                    format_size(record.capacity_bytes()), format_size(profile.driver_bytes()),
+                    format_size(profile.grantable_bytes()), cat(record.device_health_generation()),
+                    cat(record.backend_health_generation()),
                     v1::MemoryManagerInstallation::Status_Name(installation.status()),
                     record.has_uuid() ? record.uuid() : "-"});
     if (!installation.cause().empty()) {
@@ -123,9 +129,11 @@ Result<int> show_grants(const Arguments& /*arguments*/, Console& console) {
 Result<int> show_events(const Arguments& arguments, Console& console) {
   v1::ListEventsRequest request;
   request.set_device(arguments.device);
-  request.set_last(arguments.last.value_or(arguments.follow && !arguments.since ? kFollowedFromBefore : 0));
+  request.set_last(
+      arguments.last.value_or(arguments.follow && !arguments.since ? kFollowedFromBefore : 0));
   if (arguments.since) {
-    request.set_since_unix_ms(saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(arguments.since->count())));
+    request.set_since_unix_ms(
+        saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(arguments.since->count())));
   }
   if (!arguments.follow) {
     GPUADMIT_ASSIGN(const v1::ListEventsResponse list, console.list(request));
@@ -133,7 +141,8 @@ Result<int> show_events(const Arguments& arguments, Console& console) {
     return kDone;
   }
   do {
-    GPUADMIT_ASSIGN(const v1::ListEventsResponse list, console.list(request, {.patience = kForever}));
+    GPUADMIT_ASSIGN(const v1::ListEventsResponse list,
+                    console.list(request, {.patience = kForever}));
     if (!list.events().empty()) {
       print(console.json ? to_json(list, true) + "\n" : lines_of(list));
       request.set_after_sequence(list.events().rbegin()->sequence());

@@ -21,8 +21,11 @@ std::vector<std::string> processes_with_open(const std::string& device_file) {
   for (const std::uint32_t pid : os::all_pids()) {
     const std::string folder = cat("/proc/", pid, "/fd/");
     const auto names = os::list_directory(folder);
-    const auto is_device = [&](const std::string& name) { return os::same_file(folder + name, device_file); };
-    if (const auto stat = os::read_stat(pid); names && stat && std::ranges::any_of(*names, is_device)) {
+    const auto is_device = [&](const std::string& name) {
+      return os::same_file(folder + name, device_file);
+    };
+    if (const auto stat = os::read_stat(pid);
+        names && stat && std::ranges::any_of(*names, is_device)) {
       found.push_back(cat(stat->name, " (pid ", pid, ")"));
     }
   }
@@ -42,7 +45,8 @@ class Reset {
     const v1::GpuBackendDeviceStartupRecord& record = list.records(0);
     name_ = record.has_uuid() ? record.uuid() : record.facts().pci_address();
     if (name_.empty()) {
-      return failure(ErrorCode::kFailedPrecondition, "that GPU cannot tell its UUID or address; reboot the host");
+      return failure(ErrorCode::kFailedPrecondition,
+                     "that GPU cannot tell its UUID or address; reboot the host");
     }
     std::string program = arguments_.nvidia_smi.empty() ? "nvidia-smi" : arguments_.nvidia_smi;
     std::string device_folder = "/dev";
@@ -93,7 +97,8 @@ class Reset {
         const bool remains = use.kind() == v1::Use::GRANTED ||
                              (use.kind() != v1::Use::OVERRUN && os::read_stat(use.pid()));
         if (device.uuid() == uuid && remains) {
-          names.push_back(cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "), describe(from_api(use))));
+          names.push_back(cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "),
+                              describe(from_api(use))));
         }
       }
     }
@@ -142,8 +147,9 @@ class Reset {
     const auto attached = console_.daemon.call(attach);
     GPUADMIT_TRY(done);
     if (!attached) {
-      return prefixed(cat("the GPU was reset; tell the daemon with `gpuadmit attach --was-reset ", name_, "`"),
-                      attached.error());
+      return prefixed(
+          cat("the GPU was reset; tell the daemon with `gpuadmit attach --was-reset ", name_, "`"),
+          attached.error());
     }
     return Done{};
   }

@@ -11,7 +11,8 @@ sigset_t block_signals(std::initializer_list<int> numbers) {
   sigset_t blocked;
   sigemptyset(&blocked);
   for (const int number : numbers) {
-    if (struct sigaction now{}; sigaction(number, nullptr, &now) == 0 && now.sa_handler != SIG_IGN) {
+    if (struct sigaction now{};
+        sigaction(number, nullptr, &now) == 0 && now.sa_handler != SIG_IGN) {
       sigaddset(&blocked, number);
     }
   }

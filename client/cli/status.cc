@@ -34,11 +34,13 @@ constexpr std::array<Part, 6> kParts = {{{'#', "32", "granted, used"},
 
 // In the order of kParts. Orphans and overruns have no grant, so they are drawn as foreign.
 std::array<Bytes, kParts.size()> sizes_of(const v1::DeviceStatus& device) {
-  const Bytes used = std::min(saturating_sub(device.used_bytes(), device.overrun_bytes()), device.granted_bytes());
+  const Bytes used =
+      std::min(saturating_sub(device.used_bytes(), device.overrun_bytes()), device.granted_bytes());
   const Bytes foreign = device.foreign_bytes() + device.orphan_bytes() + device.overrun_bytes();
   const Bytes driver = device.driver_bytes() + device.context_bytes() + device.own_context_bytes();
-  const Bytes withheld = saturating_sub(
-      device.capacity_bytes(), device.granted_bytes() + foreign + driver + device.available_bytes());
+  const Bytes withheld =
+      saturating_sub(device.capacity_bytes(),
+                     device.granted_bytes() + foreign + driver + device.available_bytes());
   return {used, device.granted_bytes() - used, foreign, driver, withheld, device.available_bytes()};
 }
 
@@ -76,7 +78,8 @@ class Painter {
   }
 
  private:
-  const bool coloured_ = isatty(STDOUT_FILENO) == 1 && os::environment_variable("NO_COLOR").empty() &&
+  const bool coloured_ = isatty(STDOUT_FILENO) == 1 &&
+                         os::environment_variable("NO_COLOR").empty() &&
                          os::environment_variable("TERM") != "dumb";
 };
 
@@ -87,11 +90,12 @@ std::string padded(const std::string& text, std::size_t width) {
 std::string draw_device(const v1::DeviceStatus& device, const Painter& painter) {
   const bool healthy = device.health() == v1::DeviceStatus::HEALTHY;
   std::string text = cat(
-      painter.paint("1", cat("GPU ", device.device_ordinal(), "  ", fit(device.model_name(), 40))), "  ",
-      painter.paint(healthy ? "32" : "1;31", v1::DeviceStatus::Health_Name(device.health())),
-      "  generation ", device.device_health_generation(), "\n", wrap(device.cause(), "  ", kColumns),
-      "  ", painter.bar(device), " ", format_size(device.available_bytes()), " of ",
-      format_size(device.grantable_bytes()), " left\n");
+      painter.paint("1", cat("GPU ", device.device_ordinal(), "  ", fit(device.model_name(), 40))),
+      "  ", painter.paint(healthy ? "32" : "1;31", v1::DeviceStatus::Health_Name(device.health())),
+      "  generation ", device.device_health_generation(), "\n",
+      wrap(device.cause(), "  ", kColumns), "  ", painter.bar(device), " ",
+      format_size(device.available_bytes()), " of ", format_size(device.grantable_bytes()),
+      " left\n");
   for (const v1::Use& use : device.uses()) {
     text += fit(cat(padded(format_size(use.bytes()), 12), "  ",
                     padded(lowercase(v1::Use::Kind_Name(use.kind())), 7), "  ", use.grant_id(),
@@ -106,24 +110,28 @@ std::string draw_queue(const v1::ListGrantsResponse& grants) {
   std::string text = grants.waiters().empty() ? "" : "Waiting\n";
   for (const v1::Waiter& waiter : grants.waiters()) {
     if (waiter.position() > kMostWaitersShown) {
-      return cat(text, "  and ", grants.waiters_size() - kMostWaitersShown, " more; see `gpuadmit grants`\n");
+      return cat(text, "  and ", grants.waiters_size() - kMostWaitersShown,
+                 " more; see `gpuadmit grants`\n");
     }
-    const Use who{.pid = waiter.pid(), .user = waiter.user(),
+    const Use who{.pid = waiter.pid(),
+                  .user = waiter.user(),
                   .name = waiter.label().empty() ? waiter.process_name() : waiter.label()};
-    text += fit(cat("  ", waiter.position(), ". ", size_of(waiter), " for ",
-                    format_duration(Duration(waiter.waited_ms() / 1000 * 1000)), "  ", describe(who)),
-                kColumns) +
-            "\n";
+    text +=
+        fit(cat("  ", waiter.position(), ". ", size_of(waiter), " for ",
+                format_duration(Duration(waiter.waited_ms() / 1000 * 1000)), "  ", describe(who)),
+            kColumns) +
+        "\n";
   }
   return text;
 }
 
 Result<std::string> draw(const v1::GetStatusResponse& status, Console& console) {
   const Painter painter;
-  std::string text =
-      cat("gpuadmitd ", status.version(), status.simulated() ? painter.paint("1;33", "  SIMULATED") : "",
-          status.detached() ? painter.paint("1;31", "  DETACHED") : "", "  GPUs: ", status.devices_size(),
-          "  grants: ", status.grant_count(), "  waiting: ", status.waiter_count(), "\n");
+  std::string text = cat("gpuadmitd ", status.version(),
+                         status.simulated() ? painter.paint("1;33", "  SIMULATED") : "",
+                         status.detached() ? painter.paint("1;31", "  DETACHED") : "",
+                         "  GPUs: ", status.devices_size(), "  grants: ", status.grant_count(),
+                         "  waiting: ", status.waiter_count(), "\n");
   for (const std::string& problem : {status.driver_problem(), status.store_problem()}) {
     text += problem.empty() ? "" : wrap("problem: " + problem, "", kColumns);
   }

@@ -48,9 +48,11 @@ std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& stat
 }
 
 // Empty where the request does not wait.
-Result<std::string> situation(Console& console, const std::string& request_id, const std::stop_token& stop) {
+Result<std::string> situation(Console& console, const std::string& request_id,
+                              const std::stop_token& stop) {
   const detail::CallOptions options{stop, Duration::zero()};
-  GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest(), options));
+  GPUADMIT_ASSIGN(const v1::ListGrantsResponse list,
+                  console.list(v1::ListGrantsRequest(), options));
   for (const v1::Waiter& waiter : list.waiters()) {
     if (waiter.request_id() == request_id) {
       GPUADMIT_ASSIGN(const auto status, console.daemon.call(v1::GetStatusRequest(), options));
@@ -75,8 +77,9 @@ void narrate(Console& console, const std::string& request_id, const std::stop_to
     const auto found = situation(console, request_id, stop);
     const std::string line = found ? *found : "waiting for the daemon to come back";
     if (!stop.stop_requested() && !line.empty() && std::exchange(shown, line) != line) {
-      std::ignore = os::write_all(STDERR_FILENO, terminal ? cat(kClearLine, fit("gpuadmit: " + line, 79))
-                                                          : cat("gpuadmit: ", printable(line), "\n"));
+      std::ignore =
+          os::write_all(STDERR_FILENO, terminal ? cat(kClearLine, fit("gpuadmit: " + line, 79))
+                                                : cat("gpuadmit: ", printable(line), "\n"));
     }
     pause = terminal || shown.empty() ? kTerminalInterval : kLogInterval;
   }

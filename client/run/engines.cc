@@ -15,7 +15,8 @@ const std::vector<Engine>& engines() {
        .modules = {"vllm"},
        .knob = Knob::kShareOfTotal,
        .flags = {"--gpu-memory-utilization", "--device-memory-utilization"},
-       .bypasses = {"--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override", "--device-ids"},
+       .bypasses = {"--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override",
+                    "--device-ids"},
        .gated = true,
        .port = 8000,
        .wants_ordinals = true},
@@ -47,8 +48,9 @@ namespace {
 
 // Programs that run another, which stands somewhere among their arguments.
 bool is_launcher(std::string_view program) {
-  static const Words launchers = {"env",   "nice",  "nohup", "numactl", "taskset",    "stdbuf", "time", "timeout",
-                                  "uv",    "uvx",   "pixi",  "poetry",  "micromamba", "mamba",  "conda"};
+  static const Words launchers = {"env",    "nice",   "nohup",      "numactl", "taskset",
+                                  "stdbuf", "time",   "timeout",    "uv",      "uvx",
+                                  "pixi",   "poetry", "micromamba", "mamba",   "conda"};
   return std::ranges::find(launchers, program) != launchers.end();
 }
 

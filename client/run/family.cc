@@ -25,7 +25,8 @@ int Family::await_command() {
   while (true) {
     // Reaped only under the lock, so that no signal goes to a pid that has been reused.
     siginfo_t about{};
-    invariant(TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, WEXITED | WNOWAIT)) == 0, "the command is a child");
+    invariant(TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, WEXITED | WNOWAIT)) == 0,
+              "the command is a child");
     const std::scoped_lock lock(mutex_);
     int status = 0;
     if (waitpid(about.si_pid, &status, 0) == command_) {
@@ -48,7 +49,9 @@ void Family::signal_children(int number) const {
     kill(*command_, number);
   }
   for (const std::uint32_t pid : os::all_pids()) {
-    if (siginfo_t about{}; static_cast<pid_t>(pid) != command_ && waitid(P_PID, pid, &about, WEXITED | WNOHANG | WNOWAIT) == 0 && about.si_pid == 0) {
+    if (siginfo_t about{}; static_cast<pid_t>(pid) != command_ &&
+                           waitid(P_PID, pid, &about, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+                           about.si_pid == 0) {
       kill(static_cast<pid_t>(pid), number);
     }
   }

@@ -30,10 +30,12 @@ void let_go_of_stdio() {
 // "vllm serve" says more than "gpuadmit" does.
 std::string default_label(const Words& words) {
   constexpr std::size_t kLongest = 48;
-  std::string label = printable(words.front().substr(words.front().rfind('/') + 1)).substr(0, kLongest);
+  std::string label =
+      printable(words.front().substr(words.front().rfind('/') + 1)).substr(0, kLongest);
   // Only up to the first option, whose value may be a secret.
   for (auto word = words.begin() + 1; word != words.end() && word - words.begin() < 3; ++word) {
-    if (word->starts_with('-') || word->find_first_of("=: ") != std::string::npos || label.size() + word->size() > kLongest) {
+    if (word->starts_with('-') || word->find_first_of("=: ") != std::string::npos ||
+        label.size() + word->size() > kLongest) {
       break;
     }
     label += " " + printable(*word);
@@ -92,7 +94,8 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   }
   std::vector<Room> rooms;
   for (const v1::GrantDevice& device : grant.devices()) {
-    Room& room = rooms.emplace_back(Room{grant.bytes(), device.visible_bytes(), device.visible_bytes()});
+    Room& room =
+        rooms.emplace_back(Room{grant.bytes(), device.visible_bytes(), device.visible_bytes()});
     for (const v1::DeviceStatus& one : status.devices()) {
       room.free = one.uuid() == device.uuid() ? one.free_bytes() : room.free;
     }
@@ -146,16 +149,19 @@ Result<int> Keeper::dry_run() {
 void Keeper::watch_in_background(const v1::Grant& grant, const std::string& ready_url) {
   std::thread([this, id = grant.id()] {
     v1::Ending ending;
-    const Status watched = console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
-      ending = now.ending();
-      return true;
-    });
+    const Status watched =
+        console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
+          ending = now.ending();
+          return true;
+        });
     if (finished_.stop_requested()) {
       return;
     }
-    const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED || ending.reason() == v1::Ending::DEVICE_RESET;
+    const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED ||
+                            ending.reason() == v1::Ending::DEVICE_RESET;
     const bool terminates = gpu_failed && !arguments_.keep_running;
-    say(cat("gpuadmit: grant ", id, " has ended: ", printable(watched ? ending.message() : watched.error().message),
+    say(cat("gpuadmit: grant ", id,
+            " has ended: ", printable(watched ? ending.message() : watched.error().message),
             terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));
     if (terminates) {
       family_.terminate_all();
@@ -182,13 +188,15 @@ Result<int> Keeper::start(v1::Grant& grant) {
     return kRunFailed;
   }
   if (!response.grant().bound_to_caller()) {
-    return failure(ErrorCode::kFailedPrecondition, "that request id already runs a command, under grant ",
-                   response.grant().id());
+    return failure(ErrorCode::kFailedPrecondition,
+                   "that request id already runs a command, under grant ", response.grant().id());
   }
   grant = response.grant();
   GPUADMIT_ASSIGN(Launch launch, prepare(grant));
-  if (const auto url = parse_url(launch.ready_url); url && arguments_.ready_url.empty() && answers_ok(*url)) {
-    say(cat("gpuadmit: another server answers at ", launch.ready_url, ", so the start gate will wait for ",
+  if (const auto url = parse_url(launch.ready_url);
+      url && arguments_.ready_url.empty() && answers_ok(*url)) {
+    say(cat("gpuadmit: another server answers at ", launch.ready_url,
+            ", so the start gate will wait for ",
             "its timeout; give this one its own --port, or use --ready-url"));
     launch.ready_url.clear();
   }
@@ -209,7 +217,8 @@ void Keeper::release(const v1::Grant& grant) {
   if (!grant.id().empty()) {
     v1::ReleaseRequest request;
     request.set_grant_id(grant.id());
-    std::ignore = console_.daemon.call(request, {.patience = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+    std::ignore = console_.daemon.call(
+        request, {.patience = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
   }
 }
 

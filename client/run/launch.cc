@@ -23,7 +23,9 @@ Words values_of(const Words& command, std::string_view flag) {
     std::ranges::replace(name, '_', '-');
     if (name == flag) {
       const bool is_last = word + 1 == command.end();
-      values.push_back(equals != std::string::npos ? word->substr(equals + 1) : is_last ? "" : word[1]);
+      values.push_back(equals != std::string::npos ? word->substr(equals + 1)
+                       : is_last                   ? ""
+                                                   : word[1]);
     }
   }
   return values;
@@ -45,7 +47,8 @@ const Engine* recognise_in_script(const Words& script) {
   for (auto start = script.begin(); start != script.end(); ++start) {
     const Engine* engine = recognise({start, script.end()});
     // A bare name may be that of a folder or an environment.
-    if (engine != nullptr && (*start != engine->name || (start + 1 != script.end() && start[1] == "serve"))) {
+    if (engine != nullptr &&
+        (*start != engine->name || (start + 1 != script.end() && start[1] == "serve"))) {
       return engine;
     }
   }
@@ -54,7 +57,8 @@ const Engine* recognise_in_script(const Words& script) {
 
 Status refuse_containers(const Arguments& arguments) {
   const Words& words = arguments.words;
-  const auto program = words.begin() + (words.size() > 1 && is_one_of(words.front(), {"sudo"}) ? 1 : 0);
+  const auto program =
+      words.begin() + (words.size() > 1 && is_one_of(words.front(), {"sudo"}) ? 1 : 0);
   const Words starters = {"run", "exec", "start", "up"};
   if (!is_one_of(*program, {"docker", "docker-compose", "podman", "nerdctl"}) ||
       std::ranges::find_first_of(words, starters) == words.end()) {
@@ -64,10 +68,11 @@ Status refuse_containers(const Arguments& arguments) {
   const std::string folder = shell_quoted(os::parent_of(socket));
   return invalid("a container's processes do not descend from `", printable(*program),
                  "`, so they would be charged twice. Run gpuadmit inside the container:\n  ",
-                 "docker run --gpus all -v ", folder, ":", folder, " -e GPUADMIT_SOCKET=", shell_quoted(socket),
-                 " \\\n    -v ", shell_quoted(os::read_link("/proc/self/exe")),
-                 ":/gpuadmit:ro --entrypoint /gpuadmit \\\n    IMAGE run --mem ", arguments.request.bytes / kMiB,
-                 "MiB -- COMMAND...");
+                 "docker run --gpus all -v ", folder, ":", folder,
+                 " -e GPUADMIT_SOCKET=", shell_quoted(socket), " \\\n    -v ",
+                 shell_quoted(os::read_link("/proc/self/exe")),
+                 ":/gpuadmit:ro --entrypoint /gpuadmit \\\n    IMAGE run --mem ",
+                 arguments.request.bytes / kMiB, "MiB -- COMMAND...");
 }
 
 Status refuse_bypasses(const Engine& engine, const Words& words) {
@@ -75,8 +80,10 @@ Status refuse_bypasses(const Engine& engine, const Words& words) {
     const std::vector<std::string_view> parts = split(bypass, "=");
     for (const std::string& value : values_of(words, parts[0])) {
       if (parts.size() == 1 || lowercase(value) == parts[1]) {
-        return invalid(parts[0], " ", printable(value), " takes ", engine.name, " out of gpuadmit's hands, so it could ",
-                       "exceed the grant. Leave it out, or size the engine yourself with --engine none");
+        return invalid(
+            parts[0], " ", printable(value), " takes ", engine.name,
+            " out of gpuadmit's hands, so it could ",
+            "exceed the grant. Leave it out, or size the engine yourself with --engine none");
       }
     }
   }
@@ -142,9 +149,11 @@ void limit_jax(const std::vector<Room>& rooms, os::Command& command) {
 
 std::string health_url(const Engine& engine, const Words& command) {
   const Words words = script_of(command).value_or(command);
-  const auto setting = [&](const char* flag, const std::string& variable, const std::string& otherwise) {
+  const auto setting = [&](const char* flag, const std::string& variable,
+                           const std::string& otherwise) {
     const Words values = values_of(words, flag);
-    const std::string value = values.empty() ? os::environment_variable(variable.c_str()) : values.back();
+    const std::string value =
+        values.empty() ? os::environment_variable(variable.c_str()) : values.back();
     return value.empty() ? otherwise : value;
   };
   std::string host = setting("--host", engine.host_variable, "0.0.0.0");
@@ -156,7 +165,8 @@ std::string health_url(const Engine& engine, const Words& command) {
 }  // namespace
 
 std::string shell_quoted(const std::string& word) {
-  constexpr std::string_view kPlain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
+  constexpr std::string_view kPlain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+=.,:/@%";
   if (!word.empty() && word.find_first_not_of(kPlain) == std::string::npos) {
     return word;
   }
@@ -199,10 +209,11 @@ Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::
     uuids.push_back(device.uuid());
     lanes.push_back(cat(device.lane()));
   }
-  command.environment = {{"GPUADMIT_GRANT_ID", grant.id()},        {"GPUADMIT_BYTES", figures.at("bytes")},
-                         {"GPUADMIT_MIB", figures.at("mib")},      {"GPUADMIT_FRACTION", figures.at("fraction")},
-                         {"GPUADMIT_LANE", figures.at("lane")},    {"GPUADMIT_LANES", join(lanes, ",")},
-                         {"GPUADMIT_DEVICES", join(uuids, ",")}};
+  command.environment = {
+      {"GPUADMIT_GRANT_ID", grant.id()},     {"GPUADMIT_BYTES", figures.at("bytes")},
+      {"GPUADMIT_MIB", figures.at("mib")},   {"GPUADMIT_FRACTION", figures.at("fraction")},
+      {"GPUADMIT_LANE", figures.at("lane")}, {"GPUADMIT_LANES", join(lanes, ",")},
+      {"GPUADMIT_DEVICES", join(uuids, ",")}};
   if (engine == nullptr) {
     if (arguments.engine.empty()) {
       limit_jax(rooms, command);

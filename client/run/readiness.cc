@@ -25,8 +25,8 @@ class Exchange {
  public:
   Exchange(const Url& url, const asio::ip::tcp::endpoint& endpoint)
       : request_(cat("GET ", url.target, " HTTP/1.1\r\nHost: ",
-                     url.host.find(':') == std::string::npos ? url.host : cat("[", url.host, "]"), ":", url.port,
-                     "\r\nConnection: close\r\n\r\n")) {
+                     url.host.find(':') == std::string::npos ? url.host : cat("[", url.host, "]"),
+                     ":", url.port, "\r\nConnection: close\r\n\r\n")) {
     socket_.async_connect(endpoint, [this](error_code error) {
       if (!error && asio::write(socket_, asio::buffer(request_), error) > 0) {
         read();
@@ -35,7 +35,9 @@ class Exchange {
     io_.run_for(kPatience);
   }
 
-  [[nodiscard]] bool ok() const { return parser_.is_header_done() && parser_.get().result_int() / 100 == 2; }
+  [[nodiscard]] bool ok() const {
+    return parser_.is_header_done() && parser_.get().result_int() / 100 == 2;
+  }
 
  private:
   void read() {
@@ -62,14 +64,19 @@ class Exchange {
 
 Result<Url> parse_url(std::string_view text) {
   constexpr std::string_view kScheme = "http://";
-  const auto wrong = [&] { return invalid(quote(text), " is not a URL like http://127.0.0.1:8000/health"); };
-  if (!lowercase(text).starts_with(kScheme) || printable(text) != text || text.find(' ') != std::string_view::npos) {
+  const auto wrong = [&] {
+    return invalid(quote(text), " is not a URL like http://127.0.0.1:8000/health");
+  };
+  if (!lowercase(text).starts_with(kScheme) || printable(text) != text ||
+      text.find(' ') != std::string_view::npos) {
     return wrong();
   }
   const std::string_view rest = text.substr(kScheme.size());
   std::string_view host = rest.substr(0, rest.find('/'));
-  Url url{.port = "80", .target = host.size() == rest.size() ? "/" : std::string(rest.substr(host.size()))};
-  if (const std::size_t colon = host.rfind(':'); colon != std::string_view::npos && !host.ends_with(']')) {
+  Url url{.port = "80",
+          .target = host.size() == rest.size() ? "/" : std::string(rest.substr(host.size()))};
+  if (const std::size_t colon = host.rfind(':');
+      colon != std::string_view::npos && !host.ends_with(']')) {
     url.port = host.substr(colon + 1);
     host = host.substr(0, colon);
   }
@@ -83,12 +90,13 @@ Result<Url> parse_url(std::string_view text) {
 bool answers_ok(const Url& url) {
   // A static program in a bare image has no way to look a name up, so this one is built in.
   if (url.host == "localhost") {
-    return answers_ok({"127.0.0.1", url.port, url.target}) || answers_ok({"::1", url.port, url.target});
+    return answers_ok({"127.0.0.1", url.port, url.target}) ||
+           answers_ok({"::1", url.port, url.target});
   }
   asio::io_context io;
   error_code ignored;
-  for (const auto& entry : asio::ip::tcp::resolver(io).resolve(url.host, url.port,
-                                                               asio::ip::resolver_base::numeric_service, ignored)) {
+  for (const auto& entry : asio::ip::tcp::resolver(io).resolve(
+           url.host, url.port, asio::ip::resolver_base::numeric_service, ignored)) {
     if (Exchange(url, entry.endpoint()).ok()) {
       return true;
     }

@@ -1,5 +1,6 @@
 // gpuadmit run. This process is only the wrapper: it passes signals down and the exit status up.
-// Its child, the keeper, holds the grant, so killing the wrapper never frees a running command's bytes.
+// Its child, the keeper, holds the grant, so killing the wrapper never frees a running command's
+// bytes.
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -23,7 +24,9 @@ bool is_from_terminal(const siginfo_t& about) { return about.si_code == SI_KERNE
                             const sigset_t& signals, int wrapper) {
   prctl(PR_SET_NAME, "gpuadmit-keeper");
   Family family;
-  handle_signals(signals, [&](const siginfo_t& about) { family.signal(about.si_signo, is_from_terminal(about)); });
+  handle_signals(signals, [&](const siginfo_t& about) {
+    family.signal(about.si_signo, is_from_terminal(about));
+  });
   std::thread([&] {
     char never = 0;
     TEMP_FAILURE_RETRY(recv(wrapper, &never, 1, 0));
@@ -43,7 +46,8 @@ Result<int> be_wrapper(pid_t keeper, const sigset_t& signals, int channel) {
   });
   int status = 0;
   if (TEMP_FAILURE_RETRY(recv(channel, &status, sizeof(status), MSG_WAITALL)) != sizeof(status)) {
-    return failure(ErrorCode::kInternal, "the process that held the grant was killed. If the command ",
+    return failure(ErrorCode::kInternal,
+                   "the process that held the grant was killed. If the command ",
                    "still runs, its memory is charged as an orphan's");
   }
   if (WIFSIGNALED(status)) {
@@ -61,14 +65,16 @@ Result<int> run(const Arguments& arguments, Console& console) {
     return Keeper(arguments, engine, console, unused).dry_run();
   }
   const std::string& program = arguments.words.front();
-  if (const Status found = os::check_runnable(program); !found && program.find('{') == std::string::npos) {
+  if (const Status found = os::check_runnable(program);
+      !found && program.find('{') == std::string::npos) {
     console.fail(exit_status_of_spawn(found.error()), found.error().message);
     return exit_status_of_spawn(found.error());
   }
 
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
-  const sigset_t signals = block_signals({SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT, SIGWINCH});
+  const sigset_t signals = block_signals(
+      {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT, SIGWINCH});
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return os::system_error("socketpair");

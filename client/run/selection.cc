@@ -22,8 +22,9 @@ Selection::Selection(v1::ListRecordsResponse records, bool simulated) : list_(st
   for (const bool needs_file : {!simulated, false}) {
     for (const Record& record : list_.records()) {
       const v1::DeviceFacts& facts = record.facts();
-      if (!needs_file || (facts.has_minor_number() &&
-                          access(cat("/dev/nvidia", facts.minor_number()).c_str(), R_OK | W_OK) == 0)) {
+      if (!needs_file ||
+          (facts.has_minor_number() &&
+           access(cat("/dev/nvidia", facts.minor_number()).c_str(), R_OK | W_OK) == 0)) {
         reachable_.push_back(&record);
       }
     }
@@ -76,8 +77,9 @@ Result<std::vector<std::string>> Selection::allowed(const std::vector<std::strin
     }
   }
   if (names.empty()) {
-    return invalid(variable == nullptr ? "this container" : cat("CUDA_VISIBLE_DEVICES=", quote(variable)),
-                   " shows no GPU", asked.empty() ? "" : " that --device names");
+    return invalid(
+        variable == nullptr ? "this container" : cat("CUDA_VISIBLE_DEVICES=", quote(variable)),
+        " shows no GPU", asked.empty() ? "" : " that --device names");
   }
   return names;
 }
@@ -85,17 +87,21 @@ Result<std::vector<std::string>> Selection::allowed(const std::vector<std::strin
 std::string Selection::visible_devices(const v1::Grant& grant, bool prefer_ordinals) const {
   // A GPU that CUDA leaves out, or that came late, shifts the ordinals of the others.
   const auto address = [](const Record* record) { return record->facts().pci_address(); };
-  const bool ordinals_are_sure =
-      std::ranges::is_sorted(reachable_, {}, address) &&
-      std::ranges::all_of(reachable_, [&](const Record* record) {
-        return !record->facts().mig_mode() && !record->memory_manager_installation().retry_can_help() &&
-               record->backend_health_generation() == reachable_.front()->backend_health_generation();
-      });
+  const bool ordinals_are_sure = std::ranges::is_sorted(reachable_, {}, address) &&
+                                 std::ranges::all_of(reachable_, [&](const Record* record) {
+                                   return !record->facts().mig_mode() &&
+                                          !record->memory_manager_installation().retry_can_help() &&
+                                          record->backend_health_generation() ==
+                                              reachable_.front()->backend_health_generation();
+                                 });
   std::vector<std::string> entries;
   for (const v1::GrantDevice& device : grant.devices()) {
-    const auto place = std::ranges::find(reachable_, device.device_ordinal(), &Record::device_ordinal);
-    const bool by_ordinal = (prefer_ordinals && ordinals_are_sure) || !device.uuid().starts_with("GPU-");
-    entries.push_back(by_ordinal && place != reachable_.end() ? cat(place - reachable_.begin()) : device.uuid());
+    const auto place =
+        std::ranges::find(reachable_, device.device_ordinal(), &Record::device_ordinal);
+    const bool by_ordinal =
+        (prefer_ordinals && ordinals_are_sure) || !device.uuid().starts_with("GPU-");
+    entries.push_back(by_ordinal && place != reachable_.end() ? cat(place - reachable_.begin())
+                                                              : device.uuid());
   }
   return join(entries, ",");
 }

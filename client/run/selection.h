@@ -17,11 +17,13 @@ class Selection {
 
   // The devices that a request may name: those asked for, within CUDA_VISIBLE_DEVICES and within
   // what a container can reach. Empty: any.
-  [[nodiscard]] Result<std::vector<std::string>> allowed(const std::vector<std::string>& asked) const;
+  [[nodiscard]] Result<std::vector<std::string>> allowed(
+      const std::vector<std::string>& asked) const;
   // The value of CUDA_VISIBLE_DEVICES. Ordinals, in PCI order, are used only where they are sure.
   [[nodiscard]] std::string visible_devices(const v1::Grant& grant, bool prefer_ordinals) const;
   // Whether one of these names the device, or there are none.
-  static bool is_among(const v1::GpuBackendDeviceStartupRecord& record, const std::vector<std::string>& devices);
+  static bool is_among(const v1::GpuBackendDeviceStartupRecord& record,
+                       const std::vector<std::string>& devices);
   [[nodiscard]] const auto& records() const { return list_.records(); }
 
  private:

@@ -40,7 +40,8 @@ Result<core::GrantId> Admission::known(const std::string& grant_id) const {
     return prefixed("grant_id", id.error());
   }
   if (!ledger_.may_have_issued(*id)) {
-    return failure(ErrorCode::kNotFound, "grant_id: there has never been a grant ", quote(grant_id));
+    return failure(ErrorCode::kNotFound, "grant_id: there has never been a grant ",
+                   quote(grant_id));
   }
   return id;
 }
@@ -134,7 +135,8 @@ Status Admission::renew(const v1::RenewRequest& in, v1::RenewResponse& out, cons
   return answer_with(id, out);
 }
 
-Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out, const CallPtr& call) {
+Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
+                         const CallPtr& call) {
   GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0; release the grant to give all of it back");

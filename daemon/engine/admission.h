@@ -26,7 +26,8 @@ class Admission {
   Status bind(const v1::AcquireRequest& in, const Caller& caller, core::Request& request);
   [[nodiscard]] Result<core::GrantId> known(const std::string& grant_id) const;
   [[nodiscard]] Result<core::GrantId> own(const std::string& grant_id, const Caller& caller) const;
-  Result<std::optional<core::GrantId>> withdraw(const std::string& request_id, const Caller& caller);
+  Result<std::optional<core::GrantId>> withdraw(const std::string& request_id,
+                                                const Caller& caller);
   template <class Response, class Ask>
   Status ask_ledger(Response& out, const CallPtr& call, Ask ask);
   template <class Response>

@@ -47,7 +47,8 @@ Status Engine::recover(store::State stored) {
   ++daemon.backend_generation;
   daemon.boot_id = read_boot_id();
   const std::string& last_boot = stored.daemon.boot_id;
-  const bool rebooted = !last_boot.empty() && !daemon.boot_id.empty() && last_boot != daemon.boot_id;
+  const bool rebooted =
+      !last_boot.empty() && !daemon.boot_id.empty() && last_boot != daemon.boot_id;
   journal_.note(v1::Event::STARTED, LogLevel::kInfo, "",
                 cat("gpuadmitd ", kVersion, " started, with backend generation ",
                     daemon.backend_generation, rebooted ? ", after a reboot" : ""));
@@ -59,7 +60,8 @@ Status Engine::recover(store::State stored) {
     ledger_.restore(std::move(grant));
   }
   for (const Fleet::Slot* slot : fleet_.slots()) {
-    ledger_.restore(slot->id, rebooted ? std::vector<core::Attribution>() : stored.attributions[slot->key]);
+    ledger_.restore(slot->id,
+                    rebooted ? std::vector<core::Attribution>() : stored.attributions[slot->key]);
   }
   for (core::Waiter& waiter : stored.waiters) {
     if (rebooted) {

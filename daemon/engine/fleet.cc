@@ -114,7 +114,8 @@ void Fleet::notice_silence() {
   for (Slot& slot : slots_) {
     if (slot.sampled_at && *slot.sampled_at < oldest) {
       slot.sampled_at.reset();
-      slot.problem = cat("no sample for ", format_duration(kSilentIntervals * settings_.sample_interval));
+      slot.problem =
+          cat("no sample for ", format_duration(kSilentIntervals * settings_.sample_interval));
       refresh(slot);
     }
   }
@@ -228,8 +229,8 @@ core::Condition Fleet::condition(const Slot& slot) const {
   }
   const std::string& failure = slot.failure.empty() ? driver_problem_ : slot.failure;
   const std::string problem = slot.problem.empty() ? "waiting for its first sample" : slot.problem;
-  return slot.health.condition(
-      failure.empty() || failure == problem ? problem : cat(problem, ": ", failure));
+  return slot.health.condition(failure.empty() || failure == problem ? problem
+                                                                     : cat(problem, ": ", failure));
 }
 
 void Fleet::apply_condition(Slot& slot) {
@@ -241,10 +242,11 @@ void Fleet::apply_condition(Slot& slot) {
   const bool faulted = next.health == Health::kFaulted;
   if (next.health != device->condition.health && (serving_ || faulted)) {
     const auto level = next.health == Health::kUnknown ? LogLevel::kWarning : LogLevel::kInfo;
-    journal_.note(v1::Event::HEALTH, faulted ? LogLevel::kError : level, slot.id,
-                  cat(title(slot), " is ",
-                      v1::DeviceStatus::Health_Name(static_cast<v1::DeviceStatus::Health>(next.health)),
-                      next.cause.empty() ? "" : ": ", next.cause));
+    journal_.note(
+        v1::Event::HEALTH, faulted ? LogLevel::kError : level, slot.id,
+        cat(title(slot), " is ",
+            v1::DeviceStatus::Health_Name(static_cast<v1::DeviceStatus::Health>(next.health)),
+            next.cause.empty() ? "" : ": ", next.cause));
   }
   ledger_.set_condition(slot.id, std::move(next), now());
 }
@@ -262,7 +264,8 @@ void Fleet::save(Slot& slot) {
     return;
   }
   store::DeviceState& saved = slot.saved;
-  const auto saved_energy = std::exchange(saved.health.energy_millijoules, slot.health.energy_millijoules);
+  const auto saved_energy =
+      std::exchange(saved.health.energy_millijoules, slot.health.energy_millijoules);
   const bool matters = saved.health != slot.health || saved.record != slot.record ||
                        saved.retired != slot.retired || saved.nvml_index != slot.nvml_index;
   if (matters) {
@@ -288,7 +291,8 @@ void Fleet::save_generations() {
 void Fleet::save_attributions() {
   for (const auto& device : ledger_.devices()) {
     Slot& slot = *std::ranges::find(slots_, device->id, &Slot::id);
-    if (std::exchange(slot.saved_revision, device->account.revision()) != device->account.revision()) {
+    if (std::exchange(slot.saved_revision, device->account.revision()) !=
+        device->account.revision()) {
       store_.put(store::row_of(slot.key, device->account.attributions()));
     }
   }

@@ -88,7 +88,8 @@ void Fleet::found(const probe::Inventory& inventory) {
   looked_ = true;
   // Those that can tell who they are go first, so that an index names only what is left.
   probe::Inventory ordered = inventory;
-  std::ranges::stable_partition(ordered, [](const probe::Found& one) { return one.problem.empty(); });
+  std::ranges::stable_partition(ordered,
+                                [](const probe::Found& one) { return one.problem.empty(); });
   std::vector<Slot*> listed;
   bool may_improve = false;
   for (const probe::Found& one : ordered) {
@@ -175,7 +176,8 @@ void Fleet::freeze_if_due(Slot& slot) {
   if (!slot.draft) {
     return;
   }
-  const bool was_reset = slot.record && slot.record->device_health_generation != slot.health.generation;
+  const bool was_reset =
+      slot.record && slot.record->device_health_generation != slot.health.generation;
   // The first reading brings the free figure, and perhaps a new generation.
   const bool awaits_reading = slot.open && slot.answered_round < looked_round_;
   const bool is_better = is_current(slot) && slot.open &&
@@ -195,8 +197,9 @@ void Fleet::freeze_if_due(Slot& slot) {
   save_generations();
   records_changed_ = true;
   if (was_reset) {
-    journal_.note(v1::Event::GENERATION, LogLevel::kInfo, slot.id,
-                  cat(title(slot), " has generation ", slot.health.generation, ": ", slot.reset_sign));
+    journal_.note(
+        v1::Event::GENERATION, LogLevel::kInfo, slot.id,
+        cat(title(slot), " has generation ", slot.health.generation, ": ", slot.reset_sign));
   }
   const std::string& cause = record.memory_manager_installation.cause;
   log(cause.empty() ? LogLevel::kInfo : LogLevel::kWarning,

@@ -196,7 +196,8 @@ void Journal::commit() {
 void Journal::tidy() {
   erase_forgotten();
   std::ignore = commit_with({});
-  std::erase_if(last_refusal_, [](const auto& last) { return now() - last.second > std::chrono::seconds(1); });
+  std::erase_if(last_refusal_,
+                [](const auto& last) { return now() - last.second > std::chrono::seconds(1); });
 }
 
 }  // namespace gpuadmit::daemon

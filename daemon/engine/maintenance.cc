@@ -100,7 +100,8 @@ Status Maintenance::detach(const v1::DetachRequest& in, v1::DetachResponse& out,
   note(call->caller(), "detached the daemon from the driver", nullptr);
   fleet_.set_daemon_state(std::move(state));
   outbox_.postpone(
-      call, now() + kDetachPatience, [this] { return fleet_.probes().empty() || !fleet_.detached(); },
+      call, now() + kDetachPatience,
+      [this] { return fleet_.probes().empty() || !fleet_.detached(); },
       [this, &out]() -> Status {
         if (!fleet_.detached()) {
           return failure(ErrorCode::kFailedPrecondition, "the daemon was attached again meanwhile");
@@ -137,7 +138,9 @@ Status Maintenance::attach(const v1::AttachRequest& in, v1::AttachResponse& out,
   fleet_.set_daemon_state(std::move(state));
   outbox_.postpone(
       call, now() + kSamplePatience,
-      [this, round = fleet_.want_all_samples()] { return fleet_.settled() && fleet_.sampled(round); },
+      [this, round = fleet_.want_all_samples()] {
+        return fleet_.settled() && fleet_.sampled(round);
+      },
       [this, &out] { return report_all(*out.mutable_devices()); });
   return Done{};
 }

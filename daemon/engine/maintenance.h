@@ -9,10 +9,9 @@ namespace gpuadmit::daemon {
 
 class Maintenance {
  public:
-  Maintenance(const core::Ledger& ledger, Fleet& fleet, Journal& journal,
-              Outbox& outbox, ProcessWatch& processes)
-      : ledger_(ledger), fleet_(fleet), journal_(journal), outbox_(outbox),
-        processes_(processes) {}
+  Maintenance(const core::Ledger& ledger, Fleet& fleet, Journal& journal, Outbox& outbox,
+              ProcessWatch& processes)
+      : ledger_(ledger), fleet_(fleet), journal_(journal), outbox_(outbox), processes_(processes) {}
 
   Status drain(const v1::DrainRequest& in, v1::DrainResponse& out, const CallPtr& call);
   Status resume(const v1::ResumeRequest& in, v1::ResumeResponse& out, const CallPtr& call);

@@ -39,8 +39,8 @@ std::uint64_t unix_ms(core::Instant instant) {
   // ignored, so that one instant always gives one time.
   constexpr Duration kNoise{50};
   static Duration boot{};
-  const auto seen = std::chrono::floor<Duration>(std::chrono::system_clock::now().time_since_epoch() -
-                                                 now().time_since_epoch());
+  const auto seen = std::chrono::floor<Duration>(
+      std::chrono::system_clock::now().time_since_epoch() - now().time_since_epoch());
   boot = std::chrono::abs(seen - boot) > kNoise ? seen : boot;
   return whole_ms(boot) + whole_ms(instant.time_since_epoch());
 }

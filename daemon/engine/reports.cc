@@ -65,7 +65,8 @@ Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse
   out.set_caller_is_admin(call->caller().admin);
   const std::uint64_t round = in.fresh() ? fleet_.want_all_samples() : 0;
   outbox_.postpone(
-      call, now() + core::kPatience, [this, round] { return fleet_.sampled(round, core::kPatience); },
+      call, now() + core::kPatience,
+      [this, round] { return fleet_.sampled(round, core::kPatience); },
       [this, &out] {
         describe_status(out);
         return Done{};
@@ -103,12 +104,14 @@ Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsRespo
 
 std::string Reports::summary() const {
   const auto& devices = ledger_.devices();
-  const std::string& problem = store_.problem().empty() ? fleet_.driver_problem() : store_.problem();
+  const std::string& problem =
+      store_.problem().empty() ? fleet_.driver_problem() : store_.problem();
   return printable(cat(simulated_ ? "SIMULATED: " : "",
                        std::ranges::count_if(devices, [](const auto& one) { return one->open(); }),
                        " of ", devices.size(), " GPUs granting, ", ledger_.grants().size(),
                        " grants, ", ledger_.queue().size(), " waiting",
-                       fleet_.detached() ? "; detached" : "", problem.empty() ? "" : "; ", problem));
+                       fleet_.detached() ? "; detached" : "", problem.empty() ? "" : "; ",
+                       problem));
 }
 
 }  // namespace gpuadmit::daemon

@@ -12,10 +12,15 @@ class Reports {
  public:
   Reports(const Settings& settings, bool simulated, const core::Ledger& ledger, Fleet& fleet,
           const store::Store& store, Outbox& outbox)
-      : settings_(settings), simulated_(simulated), ledger_(ledger), fleet_(fleet), store_(store),
+      : settings_(settings),
+        simulated_(simulated),
+        ledger_(ledger),
+        fleet_(fleet),
+        store_(store),
         outbox_(outbox) {}
 
-  Status get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out, const CallPtr& call);
+  Status get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
+                    const CallPtr& call);
   Status list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
                      const CallPtr& call);
 

@@ -39,12 +39,12 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
   const auto span = [](const std::optional<Duration>& one) { return one ? one->count() : 0; };
   const Capability capability = request.min_capability.value_or(Capability{});
   Fingerprint print;
-  std::apply([&](auto... numbers) { (print.add(static_cast<std::uint64_t>(numbers)), ...); },
-             std::tuple(request.least_bytes, request.most_bytes, request.gpu_count,
-                        request.processes, request.streams, request.priority, request.pack,
-                        span(request.gate_timeout), span(request.ttl), capability.major,
-                        capability.minor, in.lease_only(), in.adopt(), in.adopt() ? in.pid() : 0,
-                        request.owner.contained));
+  std::apply(
+      [&](auto... numbers) { (print.add(static_cast<std::uint64_t>(numbers)), ...); },
+      std::tuple(request.least_bytes, request.most_bytes, request.gpu_count, request.processes,
+                 request.streams, request.priority, request.pack, span(request.gate_timeout),
+                 span(request.ttl), capability.major, capability.minor, in.lease_only(), in.adopt(),
+                 in.adopt() ? in.pid() : 0, request.owner.contained));
   print.add(request.label);
   for (const core::DeviceId& device : request.devices) {
     print.add(device);

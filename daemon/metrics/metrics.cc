@@ -43,7 +43,12 @@ class Gauges : public prometheus::Collectable {
   template <class Number>
   static void set(Registry& registry, const char* name, const char* help, const Labels& labels,
                   Number value) {
-    prometheus::BuildGauge().Name(cat("gpuadmit_", name)).Help(help).Register(registry).Add(labels).Set(static_cast<double>(value));
+    prometheus::BuildGauge()
+        .Name(cat("gpuadmit_", name))
+        .Help(help)
+        .Register(registry)
+        .Add(labels)
+        .Set(static_cast<double>(value));
   }
 
   static void describe(const v1::DeviceStatus& device, Registry& registry) {
@@ -103,7 +108,8 @@ class Metrics : public Meter {
                        .Help("Answers to Acquire and Resize: GRANTED, or the refusal's reason.")
                        .Register(*registry_);
     for (int reason = 0; reason <= v1::Refusal::Reason_MAX; ++reason) {
-      decisions_.push_back(&family.Add({{"reason", reason == 0 ? "GRANTED" : v1::Refusal::Reason_Name(reason)}}));
+      decisions_.push_back(
+          &family.Add({{"reason", reason == 0 ? "GRANTED" : v1::Refusal::Reason_Name(reason)}}));
     }
     exposer_.RegisterCollectable(registry_);
     exposer_.RegisterCollectable(gauges_);
@@ -118,7 +124,11 @@ class Metrics : public Meter {
  private:
   prometheus::Histogram& histogram(const char* name, const char* help,
                                    prometheus::Histogram::BucketBoundaries buckets) {
-    return prometheus::BuildHistogram().Name(name).Help(help).Register(*registry_).Add({}, std::move(buckets));
+    return prometheus::BuildHistogram()
+        .Name(name)
+        .Help(help)
+        .Register(*registry_)
+        .Add({}, std::move(buckets));
   }
 
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
@@ -135,7 +145,8 @@ class Metrics : public Meter {
 
 }  // namespace
 
-Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop, Engine& engine) {
+Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop,
+                                             Engine& engine) {
   try {
     return std::shared_ptr<Meter>(std::make_shared<Metrics>(address, loop, engine));
   } catch (const std::runtime_error&) {

@@ -12,6 +12,7 @@ namespace gpuadmit::daemon {
 class Engine;
 
 // Serves until the meter is destroyed, which may not happen on the engine's loop.
-Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop, Engine& engine);
+Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop,
+                                             Engine& engine);
 
 }  // namespace gpuadmit::daemon

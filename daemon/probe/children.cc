@@ -57,16 +57,16 @@ Result<std::shared_ptr<Children::Child>> Children::start(std::string_view kind, 
   child->children_ = this;
   child->pid_ = pid;
   child->fd_ = ours.get();
-  child->watch_ = loop_.watch(std::move(ours), [weak = std::weak_ptr(child),
-                                                listener = std::move(listener)] {
-    const bool open = weak.lock()->inbox_.fill(weak.lock()->fd_);
-    for (Report report; !weak.expired() && weak.lock()->inbox_.take(report);) {
-      listener(&report);
-    }
-    if (!open && !weak.expired()) {
-      listener(nullptr);
-    }
-  });
+  child->watch_ =
+      loop_.watch(std::move(ours), [weak = std::weak_ptr(child), listener = std::move(listener)] {
+        const bool open = weak.lock()->inbox_.fill(weak.lock()->fd_);
+        for (Report report; !weak.expired() && weak.lock()->inbox_.take(report);) {
+          listener(&report);
+        }
+        if (!open && !weak.expired()) {
+          listener(nullptr);
+        }
+      });
   return child;
 }
 

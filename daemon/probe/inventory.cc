@@ -115,7 +115,11 @@ core::Sample sample_of(const Reading& reading) {
   core::Sample sample{reading.serial(), GPUADMIT_GET(reading, free_bytes)};
   for (const Process& process : reading.processes()) {
     core::GpuProcess& out = sample.processes.emplace_back();
-    out = {{process.pids(0), process.start_ticks(0)}, {}, process.bytes(), process.user(), process.name()};
+    out = {{process.pids(0), process.start_ticks(0)},
+           {},
+           process.bytes(),
+           process.user(),
+           process.name()};
     for (int i = 1; i < process.pids_size(); ++i) {
       out.ancestors.push_back({process.pids(i), process.start_ticks(i)});
     }

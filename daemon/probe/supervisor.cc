@@ -113,7 +113,8 @@ void Supervisor::hear(Probe& probe, const Report* report) {
 
 void Supervisor::hear_hello(Probe& probe, const Hello& hello) {
   if (!hello.problem().empty()) {
-    give_up(probe, hello.problem(), hello.library_absent() ? Loss::kLibraryAbsent : Loss::kDriverFailed);
+    give_up(probe, hello.problem(),
+            hello.library_absent() ? Loss::kLibraryAbsent : Loss::kDriverFailed);
     return;
   }
   probe.heard_at = now();

@@ -43,7 +43,8 @@ Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid)
     return stat.error();
   }
   // The user is compared because the pid may have been reused while the connection waited.
-  if (stat && status && (peer.uid == 0 || peer.uid == status->uid || peer.uid == status->real_uid)) {
+  if (stat && status &&
+      (peer.uid == 0 || peer.uid == status->uid || peer.uid == status->real_uid)) {
     caller.process = *stat;
     caller.owner.contained = status->pids.size() > own_namespace_depth();
   }

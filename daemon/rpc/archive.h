@@ -18,7 +18,8 @@ class Archive {
 
   void list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResponse& out,
                     const CallPtr& call);
-  void list_events(const v1::ListEventsRequest& in, v1::ListEventsResponse& out, const CallPtr& call);
+  void list_events(const v1::ListEventsRequest& in, v1::ListEventsResponse& out,
+                   const CallPtr& call);
 
  private:
   using Reader = std::function<Status(store::History&, const std::string& device)>;

@@ -11,8 +11,8 @@ namespace gpuadmit::daemon {
 namespace {
 
 Error taken(const std::string& path) {
-  return failure(ErrorCode::kFailedPrecondition, "another gpuadmitd, or its socket unit, listens on ",
-                 printable(path));
+  return failure(ErrorCode::kFailedPrecondition,
+                 "another gpuadmitd, or its socket unit, listens on ", printable(path));
 }
 
 Status clear_stale_socket(const std::string& path) {

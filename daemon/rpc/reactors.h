@@ -1,8 +1,8 @@
 // gRPC's callback reactors as the engine's calls. Each keeps itself alive until gRPC is done.
 #pragma once
 
-#include <grpcpp/support/server_callback.h>
 #include <grpcpp/server_context.h>
+#include <grpcpp/support/server_callback.h>
 
 #include "daemon/engine/call.h"
 #include "gpuadmit/v1/admission.pb.h"
@@ -11,7 +11,8 @@
 namespace gpuadmit::daemon {
 
 inline grpc::Status to_grpc(const Status& status) {
-  return status ? grpc::Status::OK : grpc::Status(status_code(status.error().code), status.error().message);
+  return status ? grpc::Status::OK
+                : grpc::Status(status_code(status.error().code), status.error().message);
 }
 
 template <class Reactor>

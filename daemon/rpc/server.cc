@@ -73,15 +73,17 @@ struct Gateway {
         return;
       }
       call->tell_done = [this, uid] { watchers.give_back(uid); };
-      to_engine(call, [this, in](const CallPtr& same) { return engine.admission().watch(*in, same); });
+      to_engine(call,
+                [this, in](const CallPtr& same) { return engine.admission().watch(*in, same); });
     });
   }
 };
 
-#define GPUADMIT_UNARY(Method, part, handler)                                              \
-  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                   \
-                                   const v1::Method##Request* in, v1::Method##Response* out) override { \
-    return gateway.unary(context, in, out, gateway.part, handler);                         \
+#define GPUADMIT_UNARY(Method, part, handler)                                                \
+  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                     \
+                                   const v1::Method##Request* in, v1::Method##Response* out) \
+      override {                                                                             \
+    return gateway.unary(context, in, out, gateway.part, handler);                           \
   }
 
 struct AdmissionService : v1::Admission::CallbackService {
@@ -150,7 +152,8 @@ Server::Server(Engine& engine, const Settings& settings, const std::string& stat
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   impl_->server = builder.BuildAndStart();
-  for (const char* service : {v1::Admission::service_full_name(), v1::Devices::service_full_name()}) {
+  for (const char* service :
+       {v1::Admission::service_full_name(), v1::Devices::service_full_name()}) {
     impl_->server->GetHealthCheckService()->SetServingStatus(service, true);
   }
 }
@@ -158,8 +161,9 @@ Server::Server(Engine& engine, const Settings& settings, const std::string& stat
 Server::~Server() = default;
 
 void Server::start(os::Fd listener) {
-  impl_->gateway.connections.start(
-      std::move(listener), [this](int fd) { grpc::AddInsecureChannelFromFd(impl_->server.get(), fd); });
+  impl_->gateway.connections.start(std::move(listener), [this](int fd) {
+    grpc::AddInsecureChannelFromFd(impl_->server.get(), fd);
+  });
 }
 
 void Server::stop() {

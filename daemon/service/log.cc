@@ -75,8 +75,9 @@ void flush_log() {
 }
 
 void report_fatal(std::string_view text) {
-  std::ignore = os::write_all(STDERR_FILENO, cat(stderr_is_the_journal() ? kLevels.back().journal_prefix : "",
-                                                 "gpuadmitd: ", printable(text), "\n"));
+  std::ignore =
+      os::write_all(STDERR_FILENO, cat(stderr_is_the_journal() ? kLevels.back().journal_prefix : "",
+                                       "gpuadmitd: ", printable(text), "\n"));
 }
 
 bool logs(LogLevel level) { return the_log != nullptr && level >= the_log->least; }

@@ -22,7 +22,9 @@ class Service {
  public:
   Service(const Options& options, const Settings& settings, const probe::Environment& stand_ins,
           Listener& listener, store::Store& store, store::State stored)
-      : settings_(settings), listener_(listener), engine_(loop_, settings, stand_ins, store, stored) {
+      : settings_(settings),
+        listener_(listener),
+        engine_(loop_, settings, stand_ins, store, stored) {
     loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
     loop_.dispatch([&] {
       engine_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
@@ -67,7 +69,8 @@ class Service {
 
   void on_signal(int number) {
     if (number == SIGHUP) {
-      log_info("SIGHUP is ignored; restart the daemon to read the config again. Grants survive that");
+      log_info(
+          "SIGHUP is ignored; restart the daemon to read the config again. Grants survive that");
     } else {
       log_info("stopping");
       stop();

@@ -98,7 +98,8 @@ void read_metrics(const TomlTable& table, Settings& settings) {
   const std::size_t colon = std::min(address->rfind(':'), address->size());
   std::string host = lowercase(address->substr(0, colon));
   host = host == "localhost" ? "127.0.0.1" : host;
-  const auto port = parse_integer<std::uint16_t>(address->substr(std::min(colon + 1, address->size())));
+  const auto port =
+      parse_integer<std::uint16_t>(address->substr(std::min(colon + 1, address->size())));
   if ((host != "127.0.0.1" && host != "[::1]") || port.value_or(0) == 0) {
     table.fail("listen", R"(must be loopback and a port, like "127.0.0.1:9402" or "[::1]:9402")");
   }

@@ -110,10 +110,11 @@ Status host_use(const Target& target) {
 
 Status driver(const Target& target) {
   State& state = target.machine.state();
-  GPUADMIT_ASSIGN(state.driver, choose<Driver>(target.words[0], {{"loaded", Driver::kLoaded},
-                                                                 {"absent", Driver::kNotLoaded},
-                                                                 {"mismatched", Driver::kMismatched},
-                                                                 {"hung", Driver::kHung}}));
+  GPUADMIT_ASSIGN(state.driver,
+                  choose<Driver>(target.words[0], {{"loaded", Driver::kLoaded},
+                                                   {"absent", Driver::kNotLoaded},
+                                                   {"mismatched", Driver::kMismatched},
+                                                   {"hung", Driver::kHung}}));
   if (target.words.size() > 1) {
     state.driver_version.set(target.words[1]);
   }
@@ -161,9 +162,10 @@ std::vector<Action> actions() {
 }
 
 void print_help() {
-  std::puts("Makes things happen to the machine of a `gpuadmitd --simulate`.\n"
-            "Usage: gpuadmit-sim [--socket PATH] COMMAND\n\n"
-            "A GPU is its rank in PCI order, its UUID or its PCI address.\n");
+  std::puts(
+      "Makes things happen to the machine of a `gpuadmitd --simulate`.\n"
+      "Usage: gpuadmit-sim [--socket PATH] COMMAND\n\n"
+      "A GPU is its rank in PCI order, its UUID or its PCI address.\n");
   for (const Action& action : actions()) {
     std::puts(cat("  ", action.usage, "\n      ", action.help).c_str());
   }

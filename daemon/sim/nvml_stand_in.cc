@@ -50,8 +50,8 @@ nvmlReturn_t with_machine(const char* function, Body body) {
   if (session().users == 0) {
     return NVML_ERROR_UNINITIALIZED;
   }
-  const bool unsupported =
-      std::strstr(machine->state().not_supported.characters.data(), cat(" ", function, " ").c_str());
+  const bool unsupported = std::strstr(machine->state().not_supported.characters.data(),
+                                       cat(" ", function, " ").c_str());
   return unsupported ? NVML_ERROR_NOT_SUPPORTED : body(*machine);
 }
 

@@ -49,19 +49,21 @@ int query(Machine& machine, std::string_view fields, bool processes) {
   for (const std::uint32_t index : machine.present()) {
     const Gpu& gpu = machine.state().gpus.at(index);
     if (!processes) {
-      status |= print_row({{"uuid", gpu.uuid.str()},
-                           {"name", gpu.name.str()},
-                           {"pci.bus_id", "0000" + gpu.pci_address.str()},
-                           {"memory.total", gpu.nvml_total == 0 ? "[N/A]" : cat(gpu.nvml_total / kMiB)},
-                           {"compute_cap", format_capability(gpu.capability)},
-                           {"driver_version", machine.state().driver_version.str()}},
-                          fields);
+      status |=
+          print_row({{"uuid", gpu.uuid.str()},
+                     {"name", gpu.name.str()},
+                     {"pci.bus_id", "0000" + gpu.pci_address.str()},
+                     {"memory.total", gpu.nvml_total == 0 ? "[N/A]" : cat(gpu.nvml_total / kMiB)},
+                     {"compute_cap", format_capability(gpu.capability)},
+                     {"driver_version", machine.state().driver_version.str()}},
+                    fields);
       continue;
     }
     for (const auto& [pid, context] : machine.contexts_on(index)) {
-      status |= print_row(
-          {{"gpu_uuid", gpu.uuid.str()}, {"pid", cat(pid)}, {"used_memory", cat(context.bytes / kMiB)}},
-          fields);
+      status |= print_row({{"gpu_uuid", gpu.uuid.str()},
+                           {"pid", cat(pid)},
+                           {"used_memory", cat(context.bytes / kMiB)}},
+                          fields);
     }
   }
   return status;
@@ -83,8 +85,9 @@ int run(const std::vector<std::string>& words) {
       return query(*machine, parts[1], parts[0] != "--query-gpu");
     }
   }
-  std::puts("The simulated nvidia-smi knows `--gpu-reset -i UUID`, and --query-gpu=FIELDS or\n"
-            "--query-compute-apps=FIELDS followed by --format=csv,noheader,nounits.");
+  std::puts(
+      "The simulated nvidia-smi knows `--gpu-reset -i UUID`, and --query-gpu=FIELDS or\n"
+      "--query-compute-apps=FIELDS followed by --format=csv,noheader,nounits.");
   return 2;
 }
 

@@ -19,9 +19,8 @@ const char* name_of(Table table) { return kTableNames.at(index_of(table)); }
 
 // SQLite checks its own structure, but would not notice other bytes inside a row.
 std::int64_t checksum(std::int64_t key, std::string_view value) {
-  return static_cast<std::int64_t>(crc32_z(static_cast<std::uint32_t>(key),
-                                           reinterpret_cast<const Bytef*>(value.data()),
-                                           value.size()));
+  return static_cast<std::int64_t>(crc32_z(
+      static_cast<std::uint32_t>(key), reinterpret_cast<const Bytef*>(value.data()), value.size()));
 }
 
 }  // namespace
@@ -125,13 +124,16 @@ Status Database::prepare_writes() {
   if (sqlite3_db_readonly(connection_.get(), "main") == 1) {
     return failure(ErrorCode::kPermissionDenied, "it is read-only for this user");
   }
-  GPUADMIT_TRY(execute("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000;"
-                       "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
+  GPUADMIT_TRY(
+      execute("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000;"
+              "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
   GPUADMIT_ASSIGN(begin_, prepare("BEGIN IMMEDIATE"));
   GPUADMIT_ASSIGN(commit_, prepare("COMMIT"));
   for (std::size_t i = 0; i < kTableCount; ++i) {
-    GPUADMIT_ASSIGN(puts_.at(i), prepare(cat("REPLACE INTO ", kTableNames.at(i), " VALUES (?,?,?)")));
-    GPUADMIT_ASSIGN(erases_.at(i), prepare(cat("DELETE FROM ", kTableNames.at(i), " WHERE key = ?")));
+    GPUADMIT_ASSIGN(puts_.at(i),
+                    prepare(cat("REPLACE INTO ", kTableNames.at(i), " VALUES (?,?,?)")));
+    GPUADMIT_ASSIGN(erases_.at(i),
+                    prepare(cat("DELETE FROM ", kTableNames.at(i), " WHERE key = ?")));
   }
   return Done{};
 }
@@ -153,8 +155,9 @@ Status Database::scan(Table table, std::int64_t after, Order order, const Visito
   while ((stepped = sqlite3_step(statement.get())) == SQLITE_ROW) {
     const std::int64_t key = sqlite3_column_int64(statement.get(), 0);
     const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement.get(), 1));
-    const std::string_view value(bytes == nullptr ? "" : bytes,
-                                 static_cast<std::size_t>(sqlite3_column_bytes(statement.get(), 1)));
+    const std::string_view value(
+        bytes == nullptr ? "" : bytes,
+        static_cast<std::size_t>(sqlite3_column_bytes(statement.get(), 1)));
     if (sqlite3_column_int64(statement.get(), 2) != checksum(key, value)) {
       return invalid("row ", key, " of ", name_of(table), " fails its checksum");
     }
@@ -177,7 +180,8 @@ Status Database::write_rows(const std::vector<const Row*>& rows) {
     const Statement& statement = (row->value ? puts_ : erases_).at(index_of(row->table));
     sqlite3_bind_int64(statement.get(), 1, row->key);
     if (row->value) {
-      sqlite3_bind_blob64(statement.get(), 2, row->value->data(), row->value->size(), SQLITE_STATIC);
+      sqlite3_bind_blob64(statement.get(), 2, row->value->data(), row->value->size(),
+                          SQLITE_STATIC);
       sqlite3_bind_int64(statement.get(), 3, checksum(row->key, *row->value));
     }
     GPUADMIT_TRY(step(statement));

@@ -15,15 +15,17 @@ constexpr std::size_t kMostPageBytes = kMiB;
 
 // `visit` is given each row as a Message, and returns whether to go on.
 template <class Message, class Visit>
-Status scan(Database& database, Table table, std::int64_t after, Database::Order order, Visit visit) {
+Status scan(Database& database, Table table, std::int64_t after, Database::Order order,
+            Visit visit) {
   Message message;
   const Status scanned =
       database.scan(table, after, order, [&](std::int64_t key, std::string_view value) {
         return !message.ParseFromArray(value.data(), static_cast<int>(value.size())) ||
                visit(key, message);
       });
-  return scanned ? scanned
-                 : failure(ErrorCode::kInternal, "cannot read the database: ", scanned.error().message);
+  return scanned
+             ? scanned
+             : failure(ErrorCode::kInternal, "cannot read the database: ", scanned.error().message);
 }
 
 }  // namespace
@@ -84,20 +86,20 @@ Status History::events(const v1::ListEventsRequest& request, const std::string& 
                                  }));
   }
   std::size_t bytes = 0;
-  return scan<v1::Event>(database_, Table::kEvents, after, Database::Order::kAscending,
-                         [&](std::int64_t key, const v1::Event& event) {
-                           if (!matches(event)) {
-                             return true;
-                           }
-                           if (response.events_size() == page_size(request.page_size()) ||
-                               bytes > kMostPageBytes) {
-                             response.set_next_page_token(cat(key - 1));
-                             return false;
-                           }
-                           bytes += event.ByteSizeLong();
-                           *response.add_events() = event;
-                           return true;
-                         });
+  return scan<v1::Event>(
+      database_, Table::kEvents, after, Database::Order::kAscending,
+      [&](std::int64_t key, const v1::Event& event) {
+        if (!matches(event)) {
+          return true;
+        }
+        if (response.events_size() == page_size(request.page_size()) || bytes > kMostPageBytes) {
+          response.set_next_page_token(cat(key - 1));
+          return false;
+        }
+        bytes += event.ByteSizeLong();
+        *response.add_events() = event;
+        return true;
+      });
 }
 
 }  // namespace gpuadmit::store

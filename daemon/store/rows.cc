@@ -122,17 +122,21 @@ void take(std::int64_t key, const state::Attributions& in, State& state) {
 void take(std::int64_t key, const state::Grant& in, State& state) {
   const auto id = static_cast<core::GrantId>(key);
   if (const state::Request& request = in.request(); in.end_reason() != 0) {
-    state.ended.push_back({id, request.uid(), request.request_id(), request.fingerprint(),
+    state.ended.push_back({id,
+                           request.uid(),
+                           request.request_id(),
+                           request.fingerprint(),
                            {static_cast<core::EndReason>(in.end_reason()), in.end_detail()}});
     return;
   }
-  core::Grant& out = state.grants.emplace_back(core::Grant{.id = id,
-                                                           .request = get(in.request()),
-                                                           .arrival = core::Arrival{in.arrival()},
-                                                           .bytes = in.bytes(),
-                                                           .created = instant_of(in.created_ms()),
-                                                           .overdue = in.overdue(),
-                                                           .gate = static_cast<core::Gate>(in.gate())});
+  core::Grant& out =
+      state.grants.emplace_back(core::Grant{.id = id,
+                                            .request = get(in.request()),
+                                            .arrival = core::Arrival{in.arrival()},
+                                            .bytes = in.bytes(),
+                                            .created = instant_of(in.created_ms()),
+                                            .overdue = in.overdue(),
+                                            .gate = static_cast<core::Gate>(in.gate())});
   for (const state::Grant::Seat& seat : in.seats()) {
     get(seat, out.seats.emplace_back());
   }
@@ -149,14 +153,15 @@ void take(std::int64_t key, const state::Waiter& in, State& state) {
 template <class Message>
 Status read_table(Database& database, Table table, State& state) {
   Message message;
-  return database.scan(table, -1, Database::Order::kAscending,
-                       [&](std::int64_t key, std::string_view value) -> Result<bool> {
-                         if (!message.ParseFromArray(value.data(), static_cast<int>(value.size()))) {
-                           return invalid("row ", key, " is not a ", message.GetTypeName());
-                         }
-                         take(key, message, state);
-                         return true;
-                       });
+  return database.scan(
+      table, -1, Database::Order::kAscending,
+      [&](std::int64_t key, std::string_view value) -> Result<bool> {
+        if (!message.ParseFromArray(value.data(), static_cast<int>(value.size()))) {
+          return invalid("row ", key, " is not a ", message.GetTypeName());
+        }
+        take(key, message, state);
+        return true;
+      });
 }
 
 Status check_seats(const State& state) {
