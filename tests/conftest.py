@@ -1,0 +1,19 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Host  # noqa: E402
+
+
+@pytest.fixture
+def host():
+    """A simulated host whose daemon has not been started."""
+    host = Host()
+    yield host
+    host.close()
+
+
+@pytest.fixture
+def h100(host):
+    """A host with one idle H100, whose daemon runs with the defaults."""
+    return host.start("h100")
