@@ -123,13 +123,13 @@ class Doctor {
     if (!file.empty()) {
       command.arguments.insert(command.arguments.end(), {"--config", file});
     }
-    const auto output = os::run_to_end(command);
+    const auto checked = os::run_to_end(command);
     const std::vector<std::string_view> lines =
-        split(output ? std::string_view(output->text) : "", "\n");
+        split(checked ? std::string_view(checked->text) : "", "\n");
     if (lines.empty()) {
       warn("config", "it was not checked, because gpuadmitd is not installed here",
            "Run this on the host.");
-    } else if (output->status != 0) {
+    } else if (checked->status != 0) {
       problem("config", std::string(lines.back()),
               "Correct it, or the daemon will not start again.");
     } else {

@@ -37,7 +37,7 @@ int Family::await_command() {
 }
 
 bool Family::reap_descendants(bool wait) {
-  pid_t reaped = 0;
+  long reaped = 0;
   while ((reaped = TEMP_FAILURE_RETRY(waitpid(-1, nullptr, wait ? 0 : WNOHANG))) > 0) {
   }
   return reaped == 0;

@@ -120,11 +120,12 @@ def test_without_cuda_a_device_is_incomplete_and_grants(host):
 
 
 def test_a_gpu_in_mig_mode_says_why_it_does_not_grant(host):
-    mig, whole = host.start(machine(gpu(mig=True), gpu())).records()
+    # CUDA does not list it, so it comes after those that have an ordinal there.
+    whole, mig = host.start(machine(gpu(mig=True), gpu())).records()
     assert mig["memory_manager_installation"]["status"] == "UNINSTALLED"
     assert "MIG" in mig["memory_manager_installation"]["cause"]
     assert host.grant("1GiB")["devices"][0]["uuid"] == whole["uuid"]
-    assert "MIG" in json.dumps(host.refusal("1GiB", "--device", 0, status=None))
+    assert "MIG" in json.dumps(host.refusal("1GiB", "--device", 1, status=None))
 
 
 def test_a_disabled_device_does_not_grant(host):

@@ -25,7 +25,7 @@ def methods():
 
 
 class Api:
-    """One connection. `api.Acquire(bytes=1)` is a call, and `api.future("Acquire", ...)` starts one."""
+    """One connection. `api.Acquire(bytes=1)` calls; `api.future("Acquire", ...)` starts to."""
 
     def __init__(self, socket):
         options = [
