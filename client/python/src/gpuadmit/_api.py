@@ -1,0 +1,70 @@
+"""The API's messages, made from the descriptors that were compiled with the package."""
+
+import dataclasses
+from importlib import resources
+from typing import Any, TypeAlias, TypeVar
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from gpuadmit._errors import Refused
+from gpuadmit._values import DeviceStatus, GrantDevice, Use
+
+Message: TypeAlias = Any
+Value = TypeVar("Value", DeviceStatus, GrantDevice, Use)
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    path: str
+    request: type[Message]
+    response: type[Message]
+
+
+def _load_methods() -> dict[str, Method]:
+    compiled = resources.files("gpuadmit").joinpath("api.binpb").read_bytes()
+    # Not the default pool, where a program may have its own build of the same protos.
+    pool = descriptor_pool.DescriptorPool()
+    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+        pool.AddSerializedFile(file.SerializeToString())
+    return {
+        method.name: Method(
+            f"/{service}/{method.name}",
+            message_factory.GetMessageClass(method.input_type),
+            message_factory.GetMessageClass(method.output_type),
+        )
+        for service in ("gpuadmit.v1.Admission", "gpuadmit.v1.Devices")
+        for method in pool.FindServiceByName(service).methods
+    }
+
+
+METHODS = _load_methods()
+
+
+def field(message: Message, name: str) -> Any:
+    """A field's value, with an enum by its name, and None for what is absent."""
+    about, value = message.DESCRIPTOR.fields_by_name[name], getattr(message, name)
+    if about.enum_type:
+        # A newer daemon may know more names.
+        known = about.enum_type.values_by_number.get(value)
+        return known.name if known else str(value)
+    if name == "uses":
+        return tuple(value_of(Use, use) for use in value)
+    return None if about.containing_oneof and not message.HasField(name) else value
+
+
+def value_of(kind: type[Value], message: Message) -> Value:
+    return kind(*(field(message, each.name) for each in dataclasses.fields(kind)))
+
+
+def grant_of(response: Message) -> Message:
+    """The grant in an answer. A refusal is raised."""
+    if not response.HasField("refusal"):
+        return response.grant
+    refusal = response.refusal
+    raise Refused(
+        refusal.message,
+        field(refusal, "reason"),
+        refusal.waiting_can_help,
+        tuple(value_of(DeviceStatus, device) for device in refusal.devices),
+        refusal.arithmetic,
+    )

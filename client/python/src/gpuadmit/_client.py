@@ -1,0 +1,76 @@
+"""The blocking form."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import TYPE_CHECKING
+
+from gpuadmit._acquisition import Acquisition
+from gpuadmit._api import value_of
+from gpuadmit._connection import Connection, find_socket
+from gpuadmit._grant import Grant
+from gpuadmit._request import Options, to_api
+from gpuadmit._units import Duration, Size, wait_milliseconds
+from gpuadmit._values import DeviceStatus
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+RESTART_PATIENCE = "30s"
+
+
+@functools.cache
+def _shared_connection(path: str, patience_ms: int) -> Connection:
+    return Connection(path, patience_ms / 1000)
+
+
+def connection_to(socket: str | os.PathLike[str] | None, patience: Duration) -> Connection:
+    return _shared_connection(find_socket(socket), wait_milliseconds(patience))
+
+
+def status_of(connection: Connection) -> list[DeviceStatus]:
+    return [value_of(DeviceStatus, device) for device in connection.call("GetStatus").devices]
+
+
+class Client:
+    """Cheap to make, and safe to share between threads.
+
+    The socket defaults to GPUADMIT_SOCKET, and then to the installed one. A call fails at once if
+    no daemon has ever answered there. If one has, it waits for `restart_patience` for it to return.
+    """
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        restart_patience: Duration = RESTART_PATIENCE,
+    ) -> None:
+        self._connection = connection_to(socket, restart_patience)
+
+    def acquire(self, size: Size, **options: Unpack[Options]) -> Grant:
+        """Asks for `size` on each GPU, such as "20GiB", or "8GiB..20GiB" for the most that fits.
+
+        It raises Refused if that is not granted within `wait`, by default at once. If it is
+        interrupted, it leaves neither a waiter nor a grant behind.
+        """
+        acquisition = Acquisition(self._connection, to_api(size, options))
+        try:
+            acquisition.start()
+            return Grant(acquisition.outcome.result())
+        except BaseException:
+            acquisition.abandon()
+            raise
+
+    def status(self) -> list[DeviceStatus]:
+        """Each device's health and arithmetic, by ordinal."""
+        return status_of(self._connection)
+
+
+def acquire(size: Size, **options: Unpack[Options]) -> Grant:
+    """Client.acquire, on the default socket."""
+    return Client().acquire(size, **options)
+
+
+def status() -> list[DeviceStatus]:
+    """Client.status, on the default socket."""
+    return Client().status()

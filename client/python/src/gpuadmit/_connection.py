@@ -1,0 +1,223 @@
+"""The API's calls, each of which is repeated through a restart of the daemon."""
+
+import contextlib
+import math
+import os
+import socket
+import threading
+import time
+import urllib.parse
+from collections.abc import Callable
+from typing import TypeVar
+
+import grpc
+
+from gpuadmit._api import METHODS, Message, field, grant_of
+from gpuadmit._errors import (
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    LimitReached,
+    NoDaemon,
+    NotFound,
+    PermissionDenied,
+    Refused,
+)
+from gpuadmit._threads import Stop, in_background
+
+T = TypeVar("T")
+
+DEFAULT_SOCKET = "/run/gpuadmit/gpuadmit.sock"
+# How long a daemon that is there may take, beyond the call's own wait. One that starts beside a
+# hung GPU can need most of this.
+ANSWER_LIMIT_S = 60.0
+_FIRST_RETRY_S = 0.002
+_SLOWEST_RETRY_S = 0.1
+_LONGEST_PATH = 107
+_CHANNEL_OPTIONS = [
+    ("grpc.default_authority", "localhost"),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.max_receive_message_length", 64 << 20),
+    # Or a new channel would inherit the back-off of the one that failed.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidArgument,
+    grpc.StatusCode.NOT_FOUND: NotFound,
+    grpc.StatusCode.PERMISSION_DENIED: PermissionDenied,
+    grpc.StatusCode.FAILED_PRECONDITION: FailedPrecondition,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: LimitReached,
+}
+
+# The process in which gRPC has started its threads.
+_grpc_process: int | None = None
+
+
+def check_not_forked() -> None:
+    if _grpc_process not in (None, os.getpid()):
+        raise FailedPrecondition(
+            "gRPC cannot be used in a forked child once its parent has used it; start the child "
+            'with the "spawn" or "forkserver" method, or acquire only in the children'
+        )
+
+
+def find_socket(given: str | os.PathLike[str] | None) -> str:
+    return os.path.abspath(given or os.environ.get("GPUADMIT_SOCKET") or DEFAULT_SOCKET)
+
+
+class Connection:
+    def __init__(self, path: str, patience_s: float) -> None:
+        self.path = path
+        self.patience_s = patience_s
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+        self._has_connected = False
+
+    def call(
+        self,
+        name: str,
+        stop: Stop | None = None,
+        patience_s: float | None = None,
+        limit_s: float = ANSWER_LIMIT_S,
+        **fields: object,
+    ) -> Message:
+        request = METHODS[name].request(**fields)
+        patience = self.patience_s if patience_s is None else patience_s
+        return self.persist(
+            lambda channel: self.send(channel, name, request, limit_s, stop),
+            stop,
+            lambda away_since: away_since + patience,
+        )
+
+    def send(
+        self, channel: grpc.Channel, name: str, request: Message, limit_s: float, stop: Stop | None
+    ) -> Message:
+        """One try of a call."""
+        method = METHODS[name]
+        stub = channel.unary_unary(
+            method.path, method.request.SerializeToString, method.response.FromString
+        )
+        timeout = limit_s if math.isfinite(limit_s) else None
+        if stop is None:
+            # A future needs a thread, which an atexit handler can no longer start.
+            response = stub(request, timeout)
+        else:
+            future = stub.future(request, timeout)
+            with stop.calling(future.cancel):
+                response = future.result()
+        if hasattr(response, "refusal") and field(response.refusal, "reason") == "CLOSING":
+            raise NoDaemon(f"the daemon at {self.path} has stopped")
+        return response
+
+    def persist(
+        self,
+        try_once: Callable[[grpc.Channel], T],
+        stop: Stop | None,
+        give_up_at: Callable[[float], float],
+    ) -> T:
+        """Tries until the daemon answers. `give_up_at` is given the time when it went away."""
+        stop = stop or Stop()
+        away_since, pause = None, _FIRST_RETRY_S
+        while True:
+            stop.check()
+            channel, began = None, time.monotonic()
+            try:
+                channel = self._connect()
+                return try_once(channel)
+            except NoDaemon as error:
+                problem = str(error)
+            except grpc.FutureCancelledError:
+                continue
+            except grpc.RpcError as error:
+                stop.check()
+                problem = f"the daemon at {self.path} does not answer"
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise NoDaemon(problem) from None
+                # Our own cancelling is noticed before this. Any other is a daemon that stops.
+                if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+                    raise _ERRORS.get(error.code(), Error)(error.details()) from None
+            now = time.monotonic()
+            if away_since is None or (channel and now - began > 1):
+                away_since = now  # after it was back for a while, this is a new absence
+            with self._lock:
+                # Other calls may still be on it, so it is dropped rather than closed.
+                if self._channel is channel:
+                    self._channel = None
+            if not self._has_connected or now >= give_up_at(away_since):
+                raise NoDaemon(problem)
+            stop.sleep(pause)
+            pause = min(2 * pause, _SLOWEST_RETRY_S)
+
+    def _connect(self) -> grpc.Channel:
+        global _grpc_process
+        check_not_forked()
+        with self._lock:
+            if self._channel is None:
+                self._knock()
+                _grpc_process = os.getpid()
+                target = "unix://" + urllib.parse.quote(os.fsencode(self.path))
+                self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+                self._has_connected = True
+            return self._channel
+
+    def _knock(self) -> None:
+        """gRPC's own connecting hides the cause of a failure, and backs off for seconds."""
+        if (length := len(os.fsencode(self.path))) > _LONGEST_PATH:
+            raise InvalidArgument(
+                f'the socket path "{self.path}" has {length} bytes, '
+                f"and must have 1 to {_LONGEST_PATH}"
+            )
+        try:
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                probe.connect(self.path)
+        except OSError as error:
+            raise NoDaemon(
+                f"no daemon at {self.path}: {error.strerror}; "
+                "start gpuadmitd, or name its socket with GPUADMIT_SOCKET"
+            ) from None
+
+    def release_eventually(self, **target: str) -> None:
+        """Releases whenever the daemon is back. The grant would stay until this process exits."""
+
+        def release() -> None:
+            with contextlib.suppress(Error):
+                self.call("Release", None, math.inf, math.inf, **target)
+
+        # No thread starts while the interpreter exits, and then none is needed.
+        with contextlib.suppress(RuntimeError):
+            in_background(release)
+
+    def watch(self, grant_id: str, stop: Stop, until: Callable[[Message], bool]) -> Message:
+        """The grant's first state that has ended or satisfies `until`, through any absence."""
+        method = METHODS["WatchGrant"]
+
+        def read_stream(channel: grpc.Channel) -> Message:
+            stream = channel.unary_stream(
+                method.path, method.request.SerializeToString, method.response.FromString
+            )(method.request(grant_id=grant_id))
+            with stop.calling(stream.cancel):
+                for response in stream:
+                    if response.grant.HasField("ending") or until(response.grant):
+                        return response.grant
+            raise NoDaemon(f"the daemon at {self.path} has stopped")
+
+        while True:
+            try:
+                return self.persist(read_stream, stop, lambda _: math.inf)
+            except LimitReached:
+                stop.sleep(1)  # where there is no room for a watcher now, there may be later
+
+    def keep_renewing(self, grant: Message, stop: Stop) -> str:
+        """Renews the lease until it is stopped, or returns why the grant has ended."""
+        # A repeated request id can return a grant whose lease is nearly over.
+        left_ms = grant.expires_in_ms
+        while True:
+            stop.sleep(max(left_ms / 3, 1) / 1000)
+            try:
+                left_ms = grant_of(self.call("Renew", stop, math.inf, grant_id=grant.id)).ttl_ms
+            except (Refused, NotFound) as error:
+                return str(error)
+            except Error:
+                left_ms = grant.ttl_ms

@@ -1,0 +1,73 @@
+"""The arguments of acquire() as the API's message."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+from gpuadmit._api import METHODS, Message
+from gpuadmit._errors import InvalidArgument
+from gpuadmit._units import Duration, Size, milliseconds, parse_request_size, wait_milliseconds
+
+
+class Options(TypedDict, total=False):
+    """The keywords of acquire(). None is the default.
+
+    AcquireRequest in gpuadmit/v1/admission.proto describes each.
+    """
+
+    most_bytes: Size | None
+    devices: str | int | Sequence[str | int] | None
+    min_capability: str | None
+    gpu_count: int | None
+    priority: int | None
+    label: str | None
+    wait: Duration | None
+    request_id: str | None
+    pid: int | None
+    adopt: bool | None
+    lease_only: bool | None
+    ttl: Duration | None
+    processes: int | None
+    streams: int | None
+    pack: bool | None
+    gate: bool | None
+    gate_timeout: Duration | None
+
+
+def _devices(devices: Any) -> list[str]:
+    several = [devices] if isinstance(devices, str | int) else devices
+    return [one if isinstance(one, str) else str(operator.index(one)) for one in several]
+
+
+_CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
+    "size": ("bytes", parse_request_size),
+    "most_bytes": ("most_bytes", parse_request_size),
+    "devices": ("devices", _devices),
+    "wait": ("wait_ms", wait_milliseconds),
+    "ttl": ("ttl_ms", milliseconds),
+    "gate_timeout": ("gate_timeout_ms", milliseconds),
+}
+
+
+def to_api(size: Size, options: Options) -> Message:
+    given: dict[str, object] = {"size": size}
+    if isinstance(size, str) and ".." in size:
+        given["size"], _, given["most_bytes"] = size.partition("..")
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"acquire() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            if name in given:
+                raise InvalidArgument(f"{name}: the range {size} gives it already")
+            given[name] = value
+    kind = METHODS["Acquire"].request
+    request = kind()
+    for name, value in given.items():
+        key, convert = _CONVERSIONS.get(name, (name, lambda same: same))
+        try:
+            request.MergeFrom(kind(**{key: convert(value)}))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{name}: {error}") from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InvalidArgument(f"{name}: cannot be {value!r} ({error})") from None
+    return request

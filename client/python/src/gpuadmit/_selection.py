@@ -1,0 +1,48 @@
+"""The GPUs that this process can reach, by the rules of `gpuadmit run`."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from gpuadmit._api import Message
+from gpuadmit._connection import Connection
+from gpuadmit._errors import InvalidArgument
+from gpuadmit._threads import Stop
+
+
+def _has_device_file(record: Message) -> bool:
+    facts = record.facts
+    path = f"/dev/nvidia{facts.minor_number}"
+    return facts.HasField("minor_number") and os.access(path, os.R_OK | os.W_OK)
+
+
+def _visible(variable: str, reachable: Sequence[Message]) -> list[Message]:
+    """As CUDA does, it stops at the first entry that names no GPU."""
+    found = []
+    for entry in re.findall("[^, ]+", variable.lower()):
+        named = [
+            record
+            for place, record in enumerate(reachable)
+            if entry == str(place) or (len(entry) > 4 and record.uuid.lower().startswith(entry))
+        ]
+        if not named:
+            break
+        found.append(named[0])
+    return found
+
+
+def reachable_devices(connection: Connection, stop: Stop) -> list[str]:
+    """Those within CUDA_VISIBLE_DEVICES and within a container's reach. Empty: any."""
+    records = connection.call("ListRecords", stop).records
+    # A container has device files for its own GPUs only. Where no GPU has one, they tell nothing.
+    reachable = [record for record in records if _has_device_file(record)]
+    if len(reachable) in (0, len(records)) or connection.call("GetStatus", stop).simulated:
+        reachable = list(records)
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if variable is not None and records:
+        reachable = _visible(variable, reachable)
+        if not reachable:
+            raise InvalidArgument(f'CUDA_VISIBLE_DEVICES="{variable}" shows no GPU')
+    if variable is None and len(reachable) == len(records):
+        return []
+    return [record.uuid or str(record.device_ordinal) for record in reachable]

@@ -1,0 +1,74 @@
+"""What the daemon reports, as plain values. gpuadmit/v1/types.proto describes each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Health = Literal["HEALTHY", "DRAINING", "UNKNOWN", "FAULTED"]
+UseKind = Literal["GRANTED", "OVERRUN", "ORPHAN", "FOREIGN"]
+Reason = Literal[
+    "INSUFFICIENT_MEMORY",
+    "NEVER_FITS",
+    "NO_FREE_ATTEMPT",
+    "NO_FREE_STREAMS",
+    "QUEUED_AHEAD",
+    "QUEUE_FULL",
+    "WAIT_ELAPSED",
+    "DEVICE_UNAVAILABLE",
+    "QUOTA",
+    "GRANT_ENDED",
+    "CLOSING",
+]
+
+
+@dataclass(frozen=True)
+class GrantDevice:
+    """A grant's part of one device."""
+
+    uuid: str
+    device_ordinal: int
+    lane: int
+    device_health_generation: int
+    visible_bytes: int
+
+
+@dataclass(frozen=True)
+class Use:
+    """Bytes on one device, and who has them."""
+
+    kind: UseKind
+    bytes: int
+    pid: int | None
+    user: str
+    name: str
+    grant_id: str
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    """The health and the arithmetic of one device."""
+
+    uuid: str
+    device_ordinal: int
+    model_name: str
+    health: Health
+    cause: str
+    device_health_generation: int
+    capacity_bytes: int
+    driver_bytes: int
+    grantable_bytes: int
+    granted_bytes: int
+    used_bytes: int
+    context_bytes: int
+    own_context_bytes: int
+    overrun_bytes: int
+    orphan_bytes: int
+    foreign_bytes: int
+    held_back_bytes: int
+    free_bytes: int
+    unallocated_bytes: int
+    kept_free_bytes: int
+    available_bytes: int
+    limited_by_free: bool
+    free_attempts: int
+    free_streams: int
+    uses: tuple[Use, ...]

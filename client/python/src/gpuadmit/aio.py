@@ -1,0 +1,152 @@
+"""The asyncio form.
+
+    async with gpuadmit.aio.acquire("20GiB", wait="5m") as grant:
+        await serve()
+
+The calls run on threads of their own, so a lease is renewed even while a model's loading blocks
+the event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpuadmit._acquisition import Acquisition
+from gpuadmit._client import RESTART_PATIENCE, connection_to, status_of
+from gpuadmit._grant import LocalGrant
+from gpuadmit._request import Options, to_api
+from gpuadmit._threads import in_background
+from gpuadmit._units import Duration, Size
+from gpuadmit._values import DeviceStatus
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Acquiring", "Client", "Grant", "acquire", "status"]
+
+T = TypeVar("T")
+
+# An event loop holds its tasks only weakly.
+_callback_tasks: set[asyncio.Future[object]] = set()
+
+
+def _on_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Not the loop's executor, where a release could queue behind others' work or be cancelled."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    in_background(run)
+    return asyncio.wrap_future(outcome)
+
+
+class Grant(LocalGrant):
+    """As gpuadmit.Grant. A call that is cancelled still runs to its end."""
+
+    async def resize(self, size: Size) -> None:
+        await _on_thread(lambda: self._holding.resize(size))
+
+    async def mark_ready(self) -> None:
+        await _on_thread(self._holding.mark_ready)
+
+    def on_revoked(self, callback: Callable[[str], object]) -> None:
+        """The callback runs on the current event loop, and may be a coroutine function."""
+        loop = asyncio.get_running_loop()
+
+        def on_loop(why: str) -> None:
+            if inspect.isawaitable(result := callback(why)):
+                task = asyncio.ensure_future(result)
+                _callback_tasks.add(task)
+                task.add_done_callback(_callback_tasks.discard)
+
+        def on_thread(why: str) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(on_loop, why)
+
+        self._holding.on_revoked(on_thread)
+
+    async def release(self) -> None:
+        await _on_thread(self._holding.release)
+
+    async def __aenter__(self) -> Grant:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await _on_thread(self._holding.leave)
+
+
+class Acquiring(Coroutine[Any, Any, Grant]):
+    """What acquire() returns: a coroutine that `async with` takes too."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Grant]) -> None:
+        self._coroutine = coroutine
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._coroutine.throw(*exception)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Grant]:
+        return self._coroutine.__await__()
+
+    async def __aenter__(self) -> Grant:
+        self._grant = await self._coroutine
+        return self._grant
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._grant.__aexit__(*exception)
+
+
+class Client:
+    """As gpuadmit.Client. It belongs to no event loop."""
+
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        restart_patience: Duration = RESTART_PATIENCE,
+    ) -> None:
+        self._connection = connection_to(socket, restart_patience)
+
+    def acquire(self, size: Size, **options: Unpack[Options]) -> Acquiring:
+        """If it is cancelled, it leaves neither a waiter nor a grant behind."""
+        return Acquiring(self._acquire(size, options))
+
+    async def _acquire(self, size: Size, options: Options) -> Grant:
+        acquisition = Acquisition(self._connection, to_api(size, options))
+        try:
+            acquisition.start()
+            return Grant(await asyncio.wrap_future(acquisition.outcome))
+        except asyncio.CancelledError:
+            await _on_thread(acquisition.abandon)
+            raise
+        except (GeneratorExit, KeyboardInterrupt, SystemExit):
+            acquisition.abandon()
+            raise
+
+    async def status(self) -> list[DeviceStatus]:
+        return await _on_thread(lambda: status_of(self._connection))
+
+
+def acquire(size: Size, **options: Unpack[Options]) -> Acquiring:
+    """Client.acquire, on the default socket."""
+    return Client().acquire(size, **options)
+
+
+async def status() -> list[DeviceStatus]:
+    """Client.status, on the default socket."""
+    return await Client().status()
