@@ -5,6 +5,10 @@ pytest.register_assert_rewrite("harness")
 from harness import Host  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--crash-rounds", type=int, default=50, help="kills in the crash test")
+
+
 @pytest.fixture
 def host():
     """A simulated host whose daemon has not been started."""

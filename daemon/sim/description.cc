@@ -32,9 +32,7 @@ Gpu read_gpu(const core::TomlTable& table, std::set<std::string>& taken) {
           .integrated = table.boolean("integrated").value_or(false),
           .mig = table.boolean("mig").value_or(false),
           .persistence_mode = table.boolean("persistence_mode").value_or(true),
-          .present = table.boolean("present").value_or(true),
-          // A day of running, so that a reset sends the energy counter plainly backwards.
-          .powered_at_ms = Machine::now_ms() - 86'400'000};
+          .present = table.boolean("present").value_or(true)};
   gpu.name.set(table.text("name").value_or(""));
   const std::string uuid = lowercase(table.text("uuid").value_or(""));
   if (is_uuid(uuid) && taken.insert(uuid).second) {

@@ -214,7 +214,7 @@ void Machine::reinitialise(std::uint32_t gpu) {
 }
 
 std::int64_t Machine::now_ms() {
-  return std::chrono::duration_cast<Duration>(std::chrono::steady_clock::now().time_since_epoch())
+  return std::chrono::duration_cast<Duration>(std::chrono::system_clock::now().time_since_epoch())
       .count();
 }
 

@@ -47,8 +47,10 @@ struct Gpu {
   bool reset_required = false;
   bool reset_fails = false;
   std::uint32_t recovery_action = 0;
-  std::uint32_t epoch = 0;         // handles from an earlier one stay lost
-  std::int64_t powered_at_ms = 0;  // when the energy counter was 0
+  std::uint32_t epoch = 0;  // handles from an earlier one stay lost
+  // When the energy counter was 0. It starts at the epoch, so that a machine made anew never
+  // shows less than a stored figure, which would look like a reset.
+  std::int64_t powered_at_ms = 0;
 };
 
 enum class Listing : std::uint32_t { kCompute, kComputeAndGraphics, kMps, kUnknownSize };

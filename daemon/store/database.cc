@@ -1,11 +1,13 @@
 #include "daemon/store/database.h"
 
 #include <sqlite3.h>
+#include <unistd.h>
 #include <zlib.h>
 
 #include <system_error>
 
 #include "core/check.h"
+#include "os/files.h"
 
 namespace gpuadmit::store {
 namespace {
@@ -21,6 +23,19 @@ const char* name_of(Table table) { return kTableNames.at(index_of(table)); }
 std::int64_t checksum(std::int64_t key, std::string_view value) {
   return static_cast<std::int64_t>(crc32_z(
       static_cast<std::uint32_t>(key), reinterpret_cast<const Bytef*>(value.data()), value.size()));
+}
+
+// SQLite cannot read in WAL mode where it may not make a log. Without one, nobody is writing.
+std::string uri_of(const std::string& path, Database::Mode mode) {
+  std::string uri = "file://";
+  for (const char letter : os::absolute(path)) {
+    uri += letter == '%'   ? "%25"
+           : letter == '?' ? "%3f"
+           : letter == '#' ? "%23"
+                           : std::string(1, letter);
+  }
+  const bool at_rest = mode == Database::Mode::kReadOnly && !os::exists(path + "-wal");
+  return at_rest && access(path.c_str(), W_OK) != 0 ? uri + "?immutable=1" : uri;
 }
 
 }  // namespace
@@ -72,9 +87,10 @@ Status Database::step(const Statement& statement) {
 Result<Database> Database::open(const std::string& path, Mode mode) {
   const int access = mode == Mode::kReadOnly ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE;
   sqlite3* connection = nullptr;
-  const int opened = sqlite3_open_v2(
-      path.c_str(), &connection,
-      access | SQLITE_OPEN_NOMUTEX | (mode == Mode::kCreate ? SQLITE_OPEN_CREATE : 0), nullptr);
+  const int opened = sqlite3_open_v2(uri_of(path, mode).c_str(), &connection,
+                                     access | SQLITE_OPEN_URI | SQLITE_OPEN_NOMUTEX |
+                                         (mode == Mode::kCreate ? SQLITE_OPEN_CREATE : 0),
+                                     nullptr);
   Database database;
   database.connection_.reset(connection);
   if (opened != SQLITE_OK) {

@@ -1,10 +1,11 @@
 """Discovery, and the startup record."""
 
 import json
+import shutil
 
 import pytest
 
-from harness import H100_GRANTABLE, H100_UUID, GiB, MiB, eventually, gpu, machine
+from harness import BUILD, H100_GRANTABLE, H100_UUID, GiB, MiB, eventually, gpu, machine
 
 FIELDS = {
     "device_ordinal",
@@ -150,3 +151,25 @@ def test_old_records_are_readable_with_the_daemon_stopped(h100):
     h100.stop()
     printed = h100.run("gpuadmitd", "--state-dir", h100.state, "--print-records").stdout
     assert json.loads(printed)["records"] == served
+
+
+def start_on_libraries(host, *folders):
+    """Starts the daemon without --simulate, with these folders as its library path."""
+    host.start().stop()
+    shutil.rmtree(host.state)
+    host.machine = None
+    path = ":".join(str(BUILD / folder) for folder in folders)
+    return host.start(env={"LD_LIBRARY_PATH": path, "GPUADMIT_SIM_DIR": f"{host.socket}.sim"})
+
+
+def test_the_driver_is_found_on_the_normal_search_path(host):
+    start_on_libraries(host, "lib/gpuadmit/sim")
+    assert not host.json("status")["simulated"]
+    assert host.grant(H100_GRANTABLE)["devices"][0]["uuid"] == H100_UUID
+
+
+def test_each_missing_nvml_function_leaves_only_its_fact_unknown(host):
+    (record,) = start_on_libraries(host, "tests/least_nvml", "lib/gpuadmit/sim").records()
+    assert (record["model_name"], record["uuid"], record["physical_total_bytes"]) == (None,) * 3
+    assert record["memory_manager_installation"]["status"] == "INCOMPLETE"
+    host.grant("1GiB")

@@ -45,7 +45,8 @@ class Host:
 
     def daemon_command(self, *words):
         places = ["--config", self.config, "--socket", self.socket, "--state-dir", self.state]
-        return ["gpuadmitd", *places, "--simulate", self.machine, *words]
+        simulate = ["--simulate", self.machine] if self.machine else []
+        return ["gpuadmitd", *places, *simulate, *words]
 
     def start(self, machine=None, config=None, *, interval="200ms", prefix=(), **options):
         """Starts the daemon, by default as it was last started, and waits until it serves."""

@@ -1,0 +1,7 @@
+# An NVML with only the four functions that the probe cannot do without.
+add_library(least_nvml MODULE)
+target_link_libraries(least_nvml PRIVATE nvml_stand_in_code)
+target_link_options(least_nvml PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/least_nvml.map)
+set_target_properties(least_nvml PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/least_nvml)

@@ -1,0 +1,105 @@
+"""What the CLI shows people."""
+
+import json
+import os
+import pty
+
+import pytest
+
+from harness import eventually
+
+HOSTILE = "a\x1b[2Jb\nc\u202ed\x9b"
+
+
+def on_terminal(host, *words, env=None):
+    ours, theirs = pty.openpty()
+    host.cli(*words, stdout=theirs, env={"TERM": "xterm", "NO_COLOR": ""} | (env or {}))
+    shown = os.read(ours, 65536).decode()
+    os.close(ours)
+    os.close(theirs)
+    return shown
+
+
+def test_status_draws_each_part_of_a_gpu_to_scale(h100):
+    h100.grant("40GiB", "--label", "server", holder=h100.gpu_process("20GiB"))
+    stranger = h100.gpu_process("10GiB")
+    h100.waiter("50GiB", "--label", "next")
+    shown = h100.cli("status").stdout
+    bar = shown[shown.index("[") + 1 : shown.index("]")]
+    assert [bar.count(mark) for mark in "#=x:."] == [12, 12, 7, 2, 15]
+    assert all(text in shown for text in ("SIMULATED", "server", f"pid {stranger.pid}", "next"))
+
+
+def test_status_fits_eighty_columns(host):
+    host.start("workstation", '[[device]]\nmatch = "GPU-ffff"')
+    host.grant("70GiB", "--label", "w" * 250)
+    host.waiter("70GiB", "--label", "é" * 120)
+    host.sim("xid", 1, 119)
+    host.await_device(1, health="FAULTED")
+    assert max(map(len, host.cli("status").stdout.splitlines())) <= 80
+
+
+def test_colour_is_only_for_a_terminal_that_wants_it(h100):
+    assert "\x1b[" in on_terminal(h100, "status")
+    assert "\x1b" not in on_terminal(h100, "status", env={"NO_COLOR": "1"})
+    assert "\x1b" not in h100.cli("status").stdout
+
+
+def test_a_label_stays_text_everywhere(host):
+    host.start("h100", 'log_level = "debug"')
+    host.grant("70GiB", "--label", HOSTILE)
+    outputs = [host.cli(command).stdout for command in ("status", "grants", "events")]
+    outputs += [host.cli("acquire", "--mem", "70GiB", status=3).stderr]
+    eventually(lambda: "[2J" in host.log())
+    for output in [*outputs, host.log()]:
+        assert "[2J" in output
+        assert not any(raw in output for raw in ("\x1b", "\u202e", "\x9b", "b\nc"))
+    assert host.grants()[0]["label"] == HOSTILE
+
+
+def test_a_process_name_that_is_not_utf8_breaks_nothing(h100):
+    holder = h100.spawn("bash")
+    holder.ask(r"printf 'x\377\033) (y' >/proc/$$/comm; echo")
+    assert h100.grant("1GiB", holder=holder)["process_name"].endswith(") (y")
+    assert "\x1b" not in h100.cli("status").stdout
+
+
+def test_status_watch_shows_changes(h100):
+    watch = h100.spawn("gpuadmit", "status", "--watch", "--json")
+    assert json.loads(watch.line())["grant_count"] == 0
+    h100.grant("1GiB")
+    eventually(lambda: json.loads(watch.line())["grant_count"] == 1)
+
+
+def test_events_follow_goes_on_through_a_restart(h100):
+    follow = h100.spawn("gpuadmit", "events", "--follow")
+    assert "STARTED" in follow.line()
+    h100.restart()
+    assert "generation 2" in follow.line()
+    h100.grant("1GiB", "--label", "later")
+    assert "later" in follow.line()
+
+
+def test_events_can_be_narrowed(host):
+    host.start("workstation")
+    for device in (0, 1, 1):
+        host.grant("1GiB", "--device", device)
+    events = host.json("events", "--device", 0, "--last", 1, "--since", "1h")["events"]
+    assert [event["subject"]["grant_id"] for event in events] == ["1-1"]
+
+
+@pytest.mark.parametrize(("command", "column"), [("grants", "USER"), ("records", "UUID")])
+def test_tables_are_aligned(host, command, column):
+    host.start("workstation")
+    host.grant("70GiB")
+    host.grant("1MiB")
+    header, *rows = host.cli(command).stdout.splitlines()
+    start = header.index(column)
+    assert len(rows) >= 2
+    assert all(row[start - 1] == " " != row[start] for row in rows)
+
+
+def test_every_command_has_help(host):
+    commands = "status records grants events doctor acquire run release renew resize ready"
+    for command in f"{commands} drain resume reset detach attach".split():
+        assert "--json" in host.cli(command, "--help").stdout
