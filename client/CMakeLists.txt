@@ -17,8 +17,8 @@ target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
 add_executable(gpuadmit
   cli/admin.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/grants.cc cli/layout.cc
   cli/lists.cc cli/main.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
-  run/engines.cc run/family.cc run/keeper.cc run/launch.cc run/readiness.cc run/run.cc
-  run/selection.cc)
+  run/engines.cc run/family.cc run/keeper.cc run/launch.cc run/readiness.cc run/relay.cc
+  run/run.cc run/selection.cc)
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.

@@ -32,7 +32,10 @@ const std::vector<Engine>& engines() {
        .knob = Knob::kMibToLeaveFree,
        .flags = {"--fit-target", "-fitt"},
        .variables = {"LLAMA_ARG_FIT_TARGET"},
-       .bypasses = {"--fit=off", "-fit=off"},
+       .bypasses = {"--fit=off|disabled|false|0", "-fit=off|disabled|false|0",
+                    "LLAMA_ARG_FIT=off|disabled|false|0"},
+       .pins = {"-ngl", "--gpu-layers", "--n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS", "-ts",
+                "--tensor-split", "-ot", "--override-tensor"},
        .gated = true,
        .port = 8080,
        .port_variable = "LLAMA_ARG_PORT",
@@ -44,17 +47,16 @@ const std::vector<Engine>& engines() {
   return table;
 }
 
-namespace {
-
-// Programs that run another, which stands somewhere among their arguments.
 bool is_launcher(std::string_view program) {
-  static const Words launchers = {"env",    "nice",   "nohup",      "numactl", "taskset",
-                                  "stdbuf", "time",   "timeout",    "uv",      "uvx",
-                                  "pixi",   "poetry", "micromamba", "mamba",   "conda"};
+  static const Words launchers = {"env",        "nice",    "nohup", "numactl", "taskset", "stdbuf",
+                                  "time",       "timeout", "uv",    "uvx",     "pixi",    "poetry",
+                                  "micromamba", "mamba",   "conda", "setsid",  "ionice",  "chrt"};
   return std::ranges::find(launchers, program) != launchers.end();
 }
 
 std::string base_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+namespace {
 
 const Engine* engine_with(Words Engine::*names, std::string_view name) {
   const auto found = std::ranges::find_if(engines(), [&](const Engine& engine) {

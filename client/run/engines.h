@@ -32,13 +32,18 @@ struct Engine {
   Knob knob = Knob::kShareOfTotal;
   Words flags;      // the knob's spellings; the first is ours
   Words variables;  // the same in the environment
-  Words bypasses;   // flags that size it some other way, each perhaps with "=VALUE"
+  Words bypasses;   // flags or variables that size it some other way, perhaps "=VALUE|VALUE"
+  Words pins;       // those that fix a size which the knob would have chosen, unless "auto"
   bool gated = false;
   int port = 0;  // of its /health route
   std::string port_variable;
   std::string host_variable;
   bool wants_ordinals = false;  // in CUDA_VISIBLE_DEVICES
 };
+
+std::string base_name(const std::string& path);
+// Whether it runs another program, which stands somewhere among its arguments.
+bool is_launcher(std::string_view program);
 
 const std::vector<Engine>& engines();
 // Null for "none".

@@ -21,60 +21,77 @@ Status Family::start(const os::Command& command) {
   return Done{};
 }
 
-int Family::await_command() {
-  while (true) {
-    // Reaped only under the lock, so that no signal goes to a pid that has been reused.
-    siginfo_t about{};
-    invariant(TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, WEXITED | WNOWAIT)) == 0,
-              "the command is a child");
-    const std::scoped_lock lock(mutex_);
-    int status = 0;
-    if (waitpid(about.si_pid, &status, 0) == command_) {
-      command_.reset();
-      return status;
-    }
+bool Family::reap_one(bool wait) {
+  siginfo_t about{};
+  const int options = WEXITED | WNOWAIT | (wait ? 0 : WNOHANG);
+  if (TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, options)) != 0 || about.si_pid == 0) {
+    return false;
   }
+  // Reaped only under the lock, so that no signal goes to a pid that has been reused.
+  const std::scoped_lock lock(mutex_);
+  int status = 0;
+  if (waitpid(about.si_pid, &status, 0) == command_) {
+    command_.reset();
+    command_status_ = status;
+  }
+  terminated_.erase(about.si_pid);
+  if (terminating_) {
+    terminate_new_children();
+  }
+  return true;
+}
+
+int Family::await_command() {
+  while (command_) {
+    invariant(reap_one(true), "the command is a child");
+  }
+  return command_status_;
 }
 
 bool Family::reap_descendants(bool wait) {
-  long reaped = 0;
-  while ((reaped = TEMP_FAILURE_RETRY(waitpid(-1, nullptr, wait ? 0 : WNOHANG))) > 0) {
+  while (reap_one(wait)) {
   }
-  return reaped == 0;
+  siginfo_t about{};
+  return waitid(P_ALL, 0, &about, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 // The kernel is asked whether each pid is a child, since /proc may be another namespace's.
-void Family::signal_children(int number) const {
+std::vector<pid_t> Family::children() const {
+  std::vector<pid_t> found;
   if (command_) {
-    kill(*command_, number);
+    found.push_back(*command_);
   }
   for (const std::uint32_t pid : os::all_pids()) {
     if (siginfo_t about{}; static_cast<pid_t>(pid) != command_ &&
-                           waitid(P_PID, pid, &about, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-                           about.si_pid == 0) {
-      kill(static_cast<pid_t>(pid), number);
+                           waitid(P_PID, pid, &about, WEXITED | WNOHANG | WNOWAIT) == 0) {
+      found.push_back(static_cast<pid_t>(pid));
+    }
+  }
+  return found;
+}
+
+void Family::signal(int number, bool reached_group) {
+  const std::scoped_lock lock(mutex_);
+  for (const pid_t pid : command_ ? std::vector{*command_} : children()) {
+    if (!reached_group || getpgid(pid) != getpgrp()) {
+      kill(pid, number);
     }
   }
 }
 
-void Family::signal(int number, bool has_reached_command) {
-  if (number != SIGWINCH) {
-    call_off(number);
-  }
-  const std::scoped_lock lock(mutex_);
-  if (!started_ || has_reached_command) {
-    return;
-  }
-  if (command_) {
-    kill(*command_, number);
-  } else {
-    signal_children(number);
+// A shell dies of SIGTERM without passing it on, and its children then become ours.
+void Family::terminate_new_children() {
+  for (const pid_t pid : children()) {
+    if (terminated_.insert(pid).second) {
+      kill(pid, SIGTERM);
+    }
   }
 }
 
 void Family::terminate_all() {
   const std::scoped_lock lock(mutex_);
-  signal_children(SIGTERM);
+  terminating_ = true;
+  terminate_new_children();
 }
 
 void Family::call_off(int number) {

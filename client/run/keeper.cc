@@ -30,8 +30,7 @@ void let_go_of_stdio() {
 // "vllm serve" says more than "gpuadmit" does.
 std::string default_label(const Words& words) {
   constexpr std::size_t kLongest = 48;
-  std::string label =
-      printable(words.front().substr(words.front().rfind('/') + 1)).substr(0, kLongest);
+  std::string label = printable(base_name(words.front())).substr(0, kLongest);
   // Only up to the first option, whose value may be a secret.
   for (auto word = words.begin() + 1; word != words.end() && word - words.begin() < 3; ++word) {
     if (word->starts_with('-') || word->find_first_of("=: ") != std::string::npos ||
@@ -152,6 +151,7 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
     const Status watched =
         console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
           ending = now.ending();
+          holds_gate_ = now.gate() == v1::Grant::STARTING;
           return true;
         });
     if (finished_.stop_requested()) {
@@ -172,6 +172,9 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
     std::thread([this, id = grant.id(), url = *url] {
       while (!answers_ok(url)) {
         std::this_thread::sleep_for(kReadinessInterval);
+        if (!holds_gate_) {
+          return;
+        }
       }
       v1::MarkReadyRequest request;
       request.set_grant_id(id);
@@ -235,10 +238,10 @@ void Keeper::keep(const std::function<void(int)>& report) {
     return;
   }
   const int status = family_.await_command();
-  if (Family::reap_descendants(false)) {
+  if (family_.reap_descendants(false)) {
     let_go_of_stdio();
     report(status);
-    Family::reap_descendants(true);
+    family_.reap_descendants(true);
     release(grant);
   } else {
     release(grant);

@@ -2,6 +2,7 @@
 // grant when the last descendant has gone.
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "client/cli/console.h"
@@ -36,6 +37,7 @@ class Keeper {
   Family& family_;
   std::optional<Selection> selection_;
   std::stop_source finished_;
+  std::atomic<bool> holds_gate_ = true;
 };
 
 }  // namespace gpuadmit::cli

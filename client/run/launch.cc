@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "client/cli/console.h"
+#include "client/run/readiness.h"
 #include "core/check.h"
 #include "os/paths.h"
 
@@ -10,7 +12,7 @@ namespace gpuadmit::cli {
 namespace {
 
 bool is_one_of(const std::string& path, const Words& programs) {
-  return std::ranges::find(programs, path.substr(path.rfind('/') + 1)) != programs.end();
+  return std::ranges::find(programs, base_name(path)) != programs.end();
 }
 
 // Each value that the command gives a flag, as "--flag value" or "--flag=value". Engines take
@@ -43,6 +45,34 @@ std::optional<Words> script_of(const Words& command) {
   return Words(words.begin(), words.end());
 }
 
+// The words among which the command may set a variable or start another program.
+Words shell_words(const Words& command) {
+  const bool launches =
+      is_launcher(base_name(command.front())) || is_one_of(command.front(), {"sudo", "doas"});
+  return script_of(command).value_or(launches ? command : Words{command.front()});
+}
+
+// As in `env NAME=VALUE program`.
+std::optional<std::string> assigned(const Words& command, const std::string& variable) {
+  std::optional<std::string> value;
+  for (const std::string& word : shell_words(command)) {
+    if (word.starts_with(variable + "=")) {
+      value = word.substr(variable.size() + 1);
+    }
+  }
+  return value;
+}
+
+// Each value that the engine would see for one of its flags or variables.
+Words settings_of(const Words& command, const std::string& name) {
+  if (name.starts_with('-')) {
+    return values_of(script_of(command).value_or(command), name);
+  }
+  const std::string value =
+      assigned(command, name).value_or(os::environment_variable(name.c_str()));
+  return value.empty() ? Words() : Words{value};
+}
+
 const Engine* recognise_in_script(const Words& script) {
   for (auto start = script.begin(); start != script.end(); ++start) {
     const Engine* engine = recognise({start, script.end()});
@@ -57,11 +87,15 @@ const Engine* recognise_in_script(const Words& script) {
 
 Status refuse_containers(const Arguments& arguments) {
   const Words& words = arguments.words;
-  const auto program =
-      words.begin() + (words.size() > 1 && is_one_of(words.front(), {"sudo"}) ? 1 : 0);
+  const Words candidates = shell_words(words);
+  const auto program = std::ranges::find_if(candidates, [](const std::string& word) {
+    return is_one_of(word, {"docker", "docker-compose", "podman", "nerdctl"});
+  });
   const Words starters = {"run", "exec", "start", "up"};
-  if (!is_one_of(*program, {"docker", "docker-compose", "podman", "nerdctl"}) ||
-      std::ranges::find_first_of(words, starters) == words.end()) {
+  const Words all = script_of(words).value_or(words);
+  if (program == candidates.end() ||
+      std::find_first_of(std::ranges::find(all, *program), all.end(), starters.begin(),
+                         starters.end()) == all.end()) {
     return Done{};
   }
   const std::string socket = os::absolute(os::find_socket(arguments.socket));
@@ -75,11 +109,32 @@ Status refuse_containers(const Arguments& arguments) {
                  arguments.request.bytes / kMiB, "MiB -- COMMAND...");
 }
 
+Status refuse_own_selection(const Words& command) {
+  const auto value = assigned(command, "CUDA_VISIBLE_DEVICES");
+  // One that the shell works out may well come from ours.
+  if (value && !value->empty() && value->find('$') == std::string::npos) {
+    return invalid("CUDA_VISIBLE_DEVICES=", printable(*value),
+                   " in the command could select a GPU that is not the granted one. Set it before "
+                   "`gpuadmit run`, or use --device");
+  }
+  return Done{};
+}
+
+void warn_of_pins(const Engine& engine, const Words& command) {
+  for (const std::string& pin : engine.pins) {
+    if (const Words values = settings_of(command, pin);
+        !values.empty() && values.back() != "auto") {
+      say(cat("gpuadmit: with ", pin, " ", printable(values.back()), ", ", engine.name,
+              " cannot fit the model to the grant; make sure that --mem covers it"));
+    }
+  }
+}
+
 Status refuse_bypasses(const Engine& engine, const Words& words) {
   for (const std::string& bypass : engine.bypasses) {
     const std::vector<std::string_view> parts = split(bypass, "=");
-    for (const std::string& value : values_of(words, parts[0])) {
-      if (parts.size() == 1 || lowercase(value) == parts[1]) {
+    for (const std::string& value : settings_of(words, std::string(parts[0]))) {
+      if (parts.size() == 1 || std::ranges::count(split(parts[1], "|"), lowercase(value)) > 0) {
         return invalid(
             parts[0], " ", printable(value), " takes ", engine.name,
             " out of gpuadmit's hands, so it could ",
@@ -104,20 +159,15 @@ std::string substitute(std::string text, const std::map<std::string, std::string
 }
 
 Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Command& command) {
-  const std::optional<Words> script = script_of(command.arguments);
   bool is_set = false;
-  for (const std::string& flag : engine.flags) {
-    for (const std::string& value : values_of(script.value_or(command.arguments), flag)) {
-      is_set = true;
-      if (value.find("GPUADMIT_FRACTION") == std::string::npos) {
-        GPUADMIT_TRY(check_knob(engine.knob, rooms, flag, value));
+  for (const Words* names : {&engine.flags, &engine.variables}) {
+    for (const std::string& name : *names) {
+      for (const std::string& value : settings_of(command.arguments, name)) {
+        is_set = true;
+        if (value.find("GPUADMIT_FRACTION") == std::string::npos) {
+          GPUADMIT_TRY(check_knob(engine.knob, rooms, name, value));
+        }
       }
-    }
-  }
-  for (const std::string& variable : engine.variables) {
-    if (const std::string value = os::environment_variable(variable.c_str()); !value.empty()) {
-      is_set = true;
-      GPUADMIT_TRY(check_knob(engine.knob, rooms, variable, value));
     }
   }
   if (is_set) {
@@ -126,7 +176,7 @@ Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Comman
   const std::string value = knob_value(engine.knob, rooms);
   if (!engine.variables.empty()) {
     command.environment[engine.variables.front()] = value;
-  } else if (!script) {
+  } else if (!script_of(command.arguments)) {
     command.arguments.insert(command.arguments.end(), {engine.flags.front(), value});
   } else {
     return invalid("a flag cannot be added to a shell's script; write ", engine.flags.front(),
@@ -136,25 +186,23 @@ Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Comman
 }
 
 // Nothing in a command shows that it is JAX, so any command gets JAX's variable. JAX refuses to
-// start when both of its spellings are set.
+// start when both of its spellings have a value.
 void limit_jax(const std::vector<Room>& rooms, os::Command& command) {
   const Engine& jax = *engine_named("jax");
   if (!set_knob(jax, rooms, command)) {
     for (const std::string& variable : jax.variables) {
-      command.environment[variable] = std::nullopt;
+      command.environment[variable] = "";
     }
     command.environment[jax.variables.front()] = knob_value(jax.knob, rooms);
   }
 }
 
 std::string health_url(const Engine& engine, const Words& command) {
-  const Words words = script_of(command).value_or(command);
   const auto setting = [&](const char* flag, const std::string& variable,
                            const std::string& otherwise) {
-    const Words values = values_of(words, flag);
-    const std::string value =
-        values.empty() ? os::environment_variable(variable.c_str()) : values.back();
-    return value.empty() ? otherwise : value;
+    Words values = settings_of(command, flag);
+    values = values.empty() && !variable.empty() ? settings_of(command, variable) : values;
+    return values.empty() ? otherwise : values.back();
   };
   std::string host = setting("--host", engine.host_variable, "0.0.0.0");
   host = host == "0.0.0.0" ? "127.0.0.1" : host == "::" ? "::1" : host;
@@ -179,13 +227,23 @@ std::string shell_quoted(const std::string& word) {
 
 Result<const Engine*> examine(const Arguments& arguments) {
   GPUADMIT_TRY(refuse_containers(arguments));
+  GPUADMIT_TRY(refuse_own_selection(arguments.words));
+  if (const auto url = parse_url(substitute(arguments.ready_url, {{"lane", "1"}}));
+      !url && !arguments.ready_url.empty()) {
+    return invalid("--ready-url: ", url.error().message);
+  }
   const std::optional<Words> script = script_of(arguments.words);
   const Engine* engine = script ? recognise_in_script(*script) : recognise(arguments.words);
+  for (const std::string& variable : engine_named("jax")->variables) {
+    engine =
+        engine == nullptr && assigned(arguments.words, variable) ? engine_named("jax") : engine;
+  }
   if (!arguments.engine.empty()) {
     engine = engine_named(arguments.engine);
   }
   if (engine != nullptr) {
-    GPUADMIT_TRY(refuse_bypasses(*engine, script.value_or(arguments.words)));
+    GPUADMIT_TRY(refuse_bypasses(*engine, arguments.words));
+    warn_of_pins(*engine, arguments.words);
   }
   return engine;
 }

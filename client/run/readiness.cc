@@ -1,5 +1,7 @@
 #include "client/run/readiness.h"
 
+#include <nss.h>
+
 #include <utility>  // Boost 1.74 uses std::exchange without it
 
 // clang-format off
@@ -88,7 +90,10 @@ Result<Url> parse_url(std::string_view text) {
 }
 
 bool answers_ok(const Url& url) {
-  // A static program in a bare image has no way to look a name up, so this one is built in.
+  // These two sources are built into glibc. Any other that the image's nsswitch.conf names would
+  // load the image's C library, if it has one, into this static program.
+  [[maybe_unused]] static const int configured = __nss_configure_lookup("hosts", "files dns");
+  // A bare image has no /etc/hosts.
   if (url.host == "localhost") {
     return answers_ok({"127.0.0.1", url.port, url.target}) ||
            answers_ok({"::1", url.port, url.target});

@@ -1,49 +1,58 @@
 // gpuadmit run. This process is only the wrapper: it passes signals down and the exit status up.
 // Its child, the keeper, holds the grant, so killing the wrapper never frees a running command's
 // bytes.
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
-#include <thread>
 
 #include "client/cli/commands.h"
 #include "client/cli/signals.h"
 #include "client/run/keeper.h"
+#include "client/run/relay.h"
 #include "core/check.h"
 
 namespace gpuadmit::cli {
 namespace {
 
-// A terminal signals the whole process group, and so the command, by itself.
-bool is_from_terminal(const siginfo_t& about) { return about.si_code == SI_KERNEL; }
+// Our own descriptors must not take the place of a stream that the caller closed. The command
+// still finds it closed.
+void occupy_closed_streams() {
+  for (os::Fd filler;
+       (filler = os::Fd(open("/", O_PATH | O_CLOEXEC))) && filler.get() <= STDERR_FILENO;) {
+    filler.release();
+  }
+}
+
+// If `pkill -f` found the keeper as well as the wrapper, its signal would pass for one that the
+// command has got too.
+void take_keepers_name() {
+  constexpr std::string_view kName = "grant-keeper";
+  prctl(PR_SET_NAME, kName.data());
+  if (const auto words = os::read_file("/proc/self/cmdline", 16 * kMiB);
+      words && words->size() > kName.size() && words->starts_with(program_invocation_name) &&
+      std::equal(words->begin(), words->end(), program_invocation_name)) {
+    std::fill_n(program_invocation_name, words->size(), '\0');
+    std::ranges::copy(kName, program_invocation_name);
+  }
+}
 
 [[noreturn]] void be_keeper(const Arguments& arguments, const Engine* engine, Console& console,
                             const sigset_t& signals, int wrapper) {
-  prctl(PR_SET_NAME, "gpuadmit-keeper");
+  take_keepers_name();
   Family family;
-  handle_signals(signals, [&](const siginfo_t& about) {
-    family.signal(about.si_signo, is_from_terminal(about));
-  });
-  std::thread([&] {
-    char never = 0;
-    TEMP_FAILURE_RETRY(recv(wrapper, &never, 1, 0));
-    family.call_off(SIGKILL);
-  }).detach();
+  relay_to_family(signals, wrapper, family);
   Keeper keeper(arguments, engine, console, family);
   keeper.keep([&](int status) { send(wrapper, &status, sizeof(status), MSG_NOSIGNAL); });
   _exit(0);
 }
 
-Result<int> be_wrapper(pid_t keeper, const sigset_t& signals, int channel) {
-  handle_signals(signals, [keeper](const siginfo_t& about) {
-    // But for a hang-up, which only the session's leader is told of.
-    if (!is_from_terminal(about) || (about.si_signo == SIGHUP && getsid(0) == getpid())) {
-      kill(keeper, about.si_signo);
-    }
-  });
+Result<int> be_wrapper(const sigset_t& signals, int channel) {
+  relay_to_keeper(signals, channel);
   int status = 0;
   if (TEMP_FAILURE_RETRY(recv(channel, &status, sizeof(status), MSG_WAITALL)) != sizeof(status)) {
     return failure(ErrorCode::kInternal,
@@ -73,8 +82,8 @@ Result<int> run(const Arguments& arguments, Console& console) {
 
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
-  const sigset_t signals = block_signals(
-      {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT, SIGWINCH});
+  const sigset_t signals = block_relayed_signals();
+  occupy_closed_streams();
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return os::system_error("socketpair");
@@ -88,7 +97,7 @@ Result<int> run(const Arguments& arguments, Console& console) {
   if (keeper == 0) {
     be_keeper(arguments, engine, console, signals, ends[1]);
   }
-  return be_wrapper(keeper, signals, ends[0]);
+  return be_wrapper(signals, ends[0]);
 }
 
 }  // namespace gpuadmit::cli

@@ -1,0 +1,74 @@
+"""`gpuadmit run` belongs inside a container, as its entry point."""
+
+import os
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, H100_UUID, eventually
+from harness.commands import Health, dry_run, refused
+from harness.container import in_container
+
+COMMAND = ["--", "/bin/sh", "-c", "echo $PPID $CUDA_VISIBLE_DEVICES; read line; exit 5"]
+
+
+def start_inside(host, *words, files=None):
+    mounts = {BIN / "gpuadmit": "/gpuadmit", host.folder: "/run/gpuadmit"}
+    container = in_container(host, mounts, "/gpuadmit", files)
+    env = {"GPUADMIT_SOCKET": "/run/gpuadmit/socket"}
+    return host.spawn(*container, "run", "--mem", "8GiB", *words, env=env)
+
+
+def test_wrapping_a_container_engine_is_refused_with_the_recipe(h100):
+    for line in [
+        "docker run --gpus all image",
+        "sudo -E /usr/bin/docker container run image",
+        "podman run image",
+        "docker compose up",
+        "env A=b docker exec name command",
+        "sh -c 'cd /srv && docker run image'",
+    ]:
+        message = refused(h100, "--", *shlex.split(line))
+        assert "charged twice" in message
+        assert f"-v {h100.folder}:{h100.folder} -e GPUADMIT_SOCKET={h100.socket}" in message
+        assert f"-v {BIN}/gpuadmit:/gpuadmit:ro --entrypoint /gpuadmit" in message
+        assert "IMAGE run --mem 8192MiB -- COMMAND" in message
+
+
+def test_a_command_that_only_mentions_docker_is_not_refused(h100):
+    for command in (["echo", "docker", "run"], ["uv", "run", "train.py", "docker"]):
+        assert dry_run(h100, "--", *command)["command"] == command
+
+
+def test_the_one_file_is_an_entry_point_in_a_root_without_a_c_library(h100):
+    process = start_inside(h100, *COMMAND)
+    keeper, gpus = process.line().split()
+    assert (int(keeper) < 20, gpus) == (True, H100_UUID)
+    assert len(h100.grants()) == 1
+    done = process.finish()
+    assert (done.returncode, done.stderr) == (5, "")
+    assert h100.grants() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_stopping_the_container_ends_the_command_and_the_grant(h100, number):
+    process = start_inside(h100, *COMMAND)
+    process.line()
+    first = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+    os.kill(first, number)
+    status = process.wait(30)
+    assert number == signal.SIGKILL or status == 128 + signal.SIGTERM
+    eventually(lambda: h100.grants() == [])
+
+
+@pytest.mark.parametrize("name", ["127.0.0.1", "localhost", "engine"])
+def test_readiness_needs_nothing_from_the_images_c_library(h100, name):
+    # The only source that this image names is a module that a static program could not load.
+    files = {"etc/hosts": "127.0.0.1 engine\n", "etc/nsswitch.conf": "hosts: myhostname\n"}
+    with Health(status=200) as health:
+        url = f"http://{name}:{health.port}/"
+        process = start_inside(h100, "--ready-url", url, *COMMAND, files=files)
+        process.line()
+        eventually(lambda: h100.grants()[0]["gate"] == "READY")

@@ -1,0 +1,126 @@
+"""Engines start one at a time, and `gpuadmit run` finds out when each is ready."""
+
+import socket
+
+import pytest
+
+from harness import GiB, eventually, gpu, machine
+from harness.commands import Health, dry_run, is_silent, program, refused, run
+
+
+def gates(host):
+    return [grant["gate"] for grant in host.grants()]
+
+
+@pytest.fixture
+def health():
+    with Health() as server:
+        yield server
+
+
+@pytest.mark.parametrize("ending", ["ready", "dead", "timed out"])
+def test_the_second_of_two_vllm_servers_starts_only_after_the_first(host, health, ending):
+    host.start(machine(gpu("4090")))
+    vllm = program(host, "vllm")
+    timeout = "3s" if ending == "timed out" else "15m"
+    with Health() as other_health:
+        first = run(
+            host, "--gate-timeout", timeout, "--", vllm, "serve", "--port", health.port, mem="11GiB"
+        )
+        eventually(host.grants)
+        second = run(host, "--", vllm, "serve", "--port", other_health.port, mem="6GiB")
+        assert first.line().endswith("--gpu-memory-utilization 0.4677")
+        if ending != "timed out":
+            assert "at the start gate for grant 1-1 vllm serve" in second.line(second.stderr)
+            assert gates(host) == ["STARTING", "WAITING"]
+            assert host.device()["granted_bytes"] == 17 * GiB
+            assert is_silent(second)
+        if ending == "ready":
+            health.status = 200
+        elif ending == "dead":
+            first.end()
+        assert second.line().endswith("--gpu-memory-utilization 0.2551")
+        before = {"ready": ["READY"], "dead": [], "timed out": ["TIMED_OUT"]}[ending]
+        assert gates(host) == [*before, "STARTING"]
+        assert set(health.paths) == {"/health"}
+
+
+def test_an_ordinary_command_does_not_wait_at_the_gate(h100):
+    h100.grant("1GiB", "--gate")
+    assert h100.cli("run", "--mem", "1GiB", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_each_engines_health_route_follows_its_own_settings(h100):
+    def url(*command, **env):
+        return dry_run(h100, "--", *command, env=env)["ready_url"]
+
+    assert url("vllm", "serve") == "http://127.0.0.1:8000/health"
+    assert url("sglang", "serve", "--host", "::") == "http://[::1]:30000/health"
+    assert url("llama-server") == "http://127.0.0.1:8080/health"
+    assert url("llama-server", LLAMA_ARG_PORT="9") == "http://127.0.0.1:9/health"
+    assert url("vllm", "--host=127.0.0.2", "--port=810{lane}") == "http://127.0.0.2:8100/health"
+
+
+@pytest.mark.parametrize(("address", "name"), [("127.0.0.1", "localhost"), ("::1", "[::1]")])
+def test_a_ready_url_gates_any_command_until_it_answers(h100, address, name):
+    try:
+        server = Health(address)
+    except OSError:
+        pytest.skip(f"this machine has no {address}")
+    with server:
+        run(h100, "--ready-url", f"http://{name}:{server.port}/up?lane={{lane}}", "--", "cat")
+        eventually(lambda: len(server.paths) > 1)
+        assert gates(h100) == ["STARTING"]
+        server.status = 200
+        eventually(lambda: gates(h100) == ["READY"])
+        assert set(server.paths) == {"/up?lane=0"}
+
+
+def test_a_server_that_is_not_listening_yet_or_talks_nonsense_is_not_ready(h100):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        server.settimeout(30)
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        run(h100, "--ready-url", url, "--", "cat").ask("started")
+        server.listen()
+        for answer in (b"", b"200 OK\r\n\r\n", b"HTTP/1.1 302 Found\r\n\r\n", b"x" * 20000):
+            with server.accept()[0] as connection:
+                assert gates(h100) == ["STARTING"]
+                assert connection.recv(4096).startswith(b"GET / HTTP/1.1\r\n")
+                connection.sendall(answer)
+        with server.accept()[0] as connection:
+            assert gates(h100) == ["STARTING"]
+            connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+            eventually(lambda: gates(h100) == ["READY"])
+
+
+def test_a_bad_ready_url_is_refused_before_the_wait(h100):
+    h100.grant("76GiB")
+    for url in ("localhost:1", "https://localhost:1", "http://localhost:99999", "http://:1"):
+        assert "is not a URL like" in refused(h100, "--ready-url", url, "--", "true")
+
+
+def test_another_servers_answer_does_not_open_the_gate(h100, health):
+    health.status = 200
+    process = run(h100, "--", program(h100, "vllm"), "serve", "--port", health.port)
+    assert "another server answers" in process.line(process.stderr)
+    process.line()
+    assert (gates(h100), len(health.paths)) == (["STARTING"], 1)
+
+
+def test_readiness_that_comes_while_the_daemon_is_away_is_reported_later(h100, health):
+    run(h100, "--", program(h100, "sglang"), "--port", health.port).line()
+    second = run(h100, "--gate", "--", "echo", "ran")
+    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    h100.crash()
+    asked = len(health.paths)
+    health.status = 200
+    eventually(lambda: len(health.paths) > asked)
+    h100.start()
+    assert second.line() == "ran"
+
+
+def test_a_command_can_report_ready_itself(h100):
+    script = "gpuadmit ready $GPUADMIT_GRANT_ID; exec cat"
+    run(h100, "--gate", "--", "sh", "-c", script).line()
+    assert gates(h100) == ["READY"]

@@ -1,0 +1,228 @@
+"""What the command is handed: its GPUs, the grant's figures, and its engine's knob."""
+
+import shlex
+
+import pytest
+
+from harness import H100_UUID, GiB, MiB, gpu, machine
+from harness.commands import dry_run, program, refused, run
+
+H100_VISIBLE = 85017755648
+
+
+def environment(host, *words, mem="8GiB", **options):
+    lines = host.cli("run", "--mem", mem, *words, "--", "env", "-0", **options).stdout.split("\0")
+    return dict(line.split("=", 1) for line in lines if line)
+
+
+def uuids(host):
+    return [record["uuid"] for record in host.records()]
+
+
+def test_any_command_gets_the_grants_figures_as_variables(h100):
+    h100.grant("1GiB")
+    found = environment(h100)
+    assert {name: value for name, value in found.items() if h100.env.get(name) != value} == {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": H100_UUID,
+        "GPUADMIT_BYTES": "8589934592",
+        "GPUADMIT_DEVICES": H100_UUID,
+        "GPUADMIT_FRACTION": "0.101",
+        "GPUADMIT_GRANT_ID": "1-2",
+        "GPUADMIT_LANE": "1",
+        "GPUADMIT_LANES": "1",
+        "GPUADMIT_MIB": "8192",
+        "XLA_CLIENT_MEM_FRACTION": "0.101",
+    }
+
+
+def test_placeholders_stand_for_what_was_really_granted(h100):
+    words = ["{bytes}", "--cap={mib}M", "{fraction}", "80{lane}{lane}", "${mib}", "{size}"]
+    done = h100.cli("run", "--mem", "1GiB..200GiB", "--", "echo", *words)
+    assert done.stdout == "81747155019 --cap=77960M 0.9615 8000 ${mib} {size}\n"
+
+
+def test_a_tiny_grants_fraction_is_not_rounded_to_zero(h100):
+    assert environment(h100, mem="1MiB")["GPUADMIT_FRACTION"] == "0.00001"
+
+
+def test_the_grant_is_chosen_within_cuda_visible_devices(host):
+    host.start("8xh100")
+    all_gpus = uuids(host)
+    host.grant("70GiB", "--device", 2)
+
+    def chosen(visible, *words):
+        found = environment(host, *words, env={"CUDA_VISIBLE_DEVICES": visible})
+        return [all_gpus.index(uuid) for uuid in found["CUDA_VISIBLE_DEVICES"].split(",")]
+
+    assert chosen("2,5") == [5]
+    assert chosen("5,5") == [5]
+    assert chosen(f"{all_gpus[6][:12]},{all_gpus[2]}") == [6]
+    assert chosen("7,2,4", "--gpus", 2) == [4, 7]
+    assert chosen("3,4", "--device", 4, "--device", 0) == [4]
+    for visible, words in [("", []), ("-1,0", []), ("8", []), ("3", ["--device", 4])]:
+        message = refused(host, *words, "--", "true", env={"CUDA_VISIBLE_DEVICES": visible})
+        assert f"CUDA_VISIBLE_DEVICES='{visible}' shows no GPU" in message.replace('"', "'")
+    hidden = {"CUDA_VISIBLE_DEVICES": "2,-1,5"}
+    assert "refused" in refused(host, "--wait", 0, "--", "true", env=hidden)
+
+
+def test_vllm_gets_its_gpu_as_an_ordinal_in_pci_order(host):
+    host.start("workstation")
+    found = dry_run(host, "--device", "GPU-4090", "--", "vllm", "serve", "m")["environment"]
+    assert (found["CUDA_VISIBLE_DEVICES"], found["CUDA_DEVICE_ORDER"]) == ("1", "PCI_BUS_ID")
+
+
+def test_vllm_gets_a_uuid_where_a_mig_gpu_makes_ordinals_unsure(host):
+    host.start(machine(gpu(mig=True), gpu()))
+    found = dry_run(host, "--", "vllm", "serve", "m")["environment"]
+    assert found["CUDA_VISIBLE_DEVICES"] == "GPU-20000000-0000-4000-8000-000000000000"
+
+
+def test_a_command_that_selects_its_own_gpu_is_refused(h100):
+    for words in (["env", "CUDA_VISIBLE_DEVICES=1", "x"], ["sh", "-c", "CUDA_VISIBLE_DEVICES=1 x"]):
+        assert "Set it before `gpuadmit run`" in refused(h100, "--", *words)
+
+
+def test_vllm_gets_the_grants_share_and_never_its_default(h100):
+    vllm = program(h100, "vllm")
+    done = h100.cli("run", "--mem", "8GiB", "--", vllm, "serve", "m", "--port", "0")
+    assert done.stdout == "started serve m --port 0 --gpu-memory-utilization 0.101\n"
+    assert 8 * GiB - 8 * MiB < 0.101 * H100_VISIBLE <= 8 * GiB
+
+
+def test_engines_are_recognised_however_they_are_started(h100):
+    commands = {
+        "/opt/venv/bin/vllm serve m": "vllm",
+        "python3 -u -m vllm.entrypoints.openai.api_server": "vllm",
+        "python /opt/venv/bin/vllm serve m": "vllm",
+        "env A=b uv run --frozen vllm serve m": "vllm",
+        "python -m sglang.launch_server": "sglang",
+        "sglang serve": "sglang",
+        "numactl -N 0 ./llama-server": "llama.cpp",
+        "sh -c 'cd vllm && llama-server'": "llama.cpp",
+        "conda run -n vllm python train.py": None,
+        "python bench.py -m vllm": None,
+        "pip install vllm": None,
+        "python -m vllm_tools": None,
+    }
+    found = {line: dry_run(h100, "--", *shlex.split(line)).get("engine") for line in commands}
+    assert found == commands
+
+
+def test_an_engine_can_be_named_or_denied(h100):
+    named = dry_run(h100, "--engine", "vLLM", "--", "./serve.sh")
+    assert named["command"] == ["./serve.sh", "--gpu-memory-utilization", "0.101"]
+    denied = dry_run(h100, "--engine", "none", "--", "vllm", "--gpu-memory-utilization", "0.9")
+    assert denied["command"] == ["vllm", "--gpu-memory-utilization", "0.9"]
+    assert "vllm, sglang, llama.cpp, jax, or none" in refused(h100, "--engine", "x", "--", "true")
+
+
+def test_sglang_gets_a_share_of_free_memory_with_a_margin(h100):
+    h100.gpu_process("30GiB")
+    # Four fifths of 20 GiB, over what the other process leaves of the device.
+    assert 0.3253 <= 16 * GiB / (H100_VISIBLE - 30 * GiB) < 0.3254
+    command = dry_run(h100, "--", "sglang", "serve", mem="20GiB")["command"]
+    assert command == ["sglang", "serve", "--mem-fraction-static", "0.3253"]
+
+
+def test_a_share_never_exceeds_the_classs_ceiling(host):
+    host.start("gb10")
+    assert dry_run(host, "--", "vllm", mem="1GiB..200GiB")["command"][-1] == "0.8239"
+    assert float(dry_run(host, "--", "sglang", mem="1GiB..200GiB")["command"][-1]) <= 0.85
+
+
+def test_llama_cpp_is_told_to_leave_the_rest_of_each_gpu_free(host):
+    host.start(machine(gpu("4090"), gpu("t4")))
+    launch = dry_run(host, "--gpus", 2, "--", "llama-server")
+    # 24080.875 and 14917.6875 MiB are free.
+    assert launch["environment"]["LLAMA_ARG_FIT_TARGET"] == "15889,6726"
+    assert launch["command"] == ["llama-server"]
+
+
+def test_free_memory_is_read_after_the_wait(h100):
+    neighbour = h100.gpu_process("75GiB")
+    server = program(h100, "llama-server", "#!/bin/sh\necho $LLAMA_ARG_FIT_TARGET\n")
+    process = run(h100, "--", server, "--port", "0", mem="8GiB")
+    assert "waiting" in process.line(process.stderr)
+    neighbour.die()
+    assert process.line() == "72888"
+
+
+def test_on_unlike_gpus_a_share_fits_the_largest(host):
+    host.start(machine(gpu("t4"), gpu("h100")))
+    assert dry_run(host, "--gpus", 2, "--", "vllm", "serve")["command"][-1] == "0.101"
+
+
+@pytest.mark.parametrize(
+    ("line", "allowed"),
+    [
+        ("vllm serve --gpu-memory-utilization {}", "0.101"),
+        ("vllm serve --gpu_memory_utilization={}", "0.101"),
+        ("sh -c 'vllm serve --gpu-memory-utilization {}'", "0.101"),
+        ("sglang serve --mem-fraction-static {}", "0.0757"),
+        ("env XLA_PYTHON_CLIENT_MEM_FRACTION={} python train.py", "0.101"),
+        ("llama-server -fitt {}", "72888"),
+        ("env LLAMA_ARG_FIT_TARGET={} llama-server", "72888"),
+    ],
+)
+def test_the_users_own_setting_is_kept_if_it_fits_and_else_refused(h100, line, allowed):
+    h100.env["PATH"] += f":{h100.folder}/bin"
+    for name in ("vllm", "sglang", "llama-server"):
+        program(h100, name)
+    excess = "72887" if "llama" in line else "0.102"
+    message = refused(h100, "--", *shlex.split(line.format(excess)))
+    assert f"{excess} would exceed the grant of 8.0 GiB" in message
+    assert f"value allowed is {allowed}." in message
+    fitting = shlex.split(line.format(allowed))
+    assert dry_run(h100, "--", *fitting)["command"] == fitting
+
+
+def test_a_setting_that_can_never_fit_is_refused_before_the_wait(h100):
+    h100.grant("76GiB")
+    vllm = ["--", program(h100, "vllm"), "serve"]
+    assert "allowed is 0.101" in refused(h100, *vllm, "--gpu-memory-utilization", "0.9")
+    for value in ("nan", "0", "-1", "half", ""):
+        assert "not a fraction" in refused(h100, *vllm, "--gpu-memory-utilization", value)
+
+
+def test_settings_that_bypass_the_knob_are_refused(h100):
+    assert "--engine none" in refused(h100, "--", "vllm", "serve", "--kv-cache-memory-bytes=9G")
+    assert "--engine none" in refused(h100, "--", "llama-server", "--fit", "off")
+    assert "LLAMA_ARG_FIT 0" in refused(h100, "--", "llama-server", env={"LLAMA_ARG_FIT": "0"})
+
+
+def test_fixing_llama_cpps_layers_draws_a_warning(h100):
+    def warning(*words):
+        return h100.cli("run", "--dry-run", "--mem", "8GiB", "--", "llama-server", *words).stderr
+
+    assert "with -ngl 99, llama.cpp cannot fit the model to the grant" in warning("-ngl", "99")
+    assert warning("-ngl", "auto", "--fit", "on") == ""
+
+
+def test_an_engine_in_a_shell_script_needs_the_placeholder(h100):
+    assert "--gpu-memory-utilization {fraction}" in refused(h100, "--", "sh", "-c", "vllm serve m")
+    script = "vllm serve m --gpu-memory-utilization {fraction}"
+    assert dry_run(h100, "--", "sh", "-c", script)["command"][-1].endswith("utilization 0.101")
+
+
+def test_an_inherited_jax_fraction_is_lowered_to_the_grant(h100):
+    old, new = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+    found = environment(h100, env={old: "0.75"})
+    assert (found[old], found[new]) == ("", "0.101")
+    found = environment(h100, env={old: "0.05"})
+    assert (found[old], found.get(new)) == ("0.05", None)
+    assert "allowed is 0.101" in refused(h100, "--engine", "jax", "--", "true", env={new: "0.75"})
+
+
+def test_a_dry_run_prints_a_command_line_that_does_what_run_would(h100):
+    command = ["--", "sh", "-c", 'echo "it\'s {mib}" $CUDA_VISIBLE_DEVICES $GPUADMIT_FRACTION']
+    printed = h100.cli("run", "--mem", "8GiB", "--dry-run", *command).stdout
+    assert h100.events("GRANTED") == []
+    really = h100.cli("run", "--mem", "8GiB", *command).stdout
+    assert h100.run("sh", "-c", printed).stdout == really == f"it's 8192 {H100_UUID} 0.101\n"
+
+
+def test_a_dry_run_never_waits(h100):
+    h100.grant("70GiB")
+    assert "does not fit now" in refused(h100, "--dry-run", "--", "true", mem="20GiB")
