@@ -149,9 +149,43 @@ Bytes Account::most(const Claim& claim, Bytes cap, View view) const {
   return holds ? bytes : 0;
 }
 
-bool Account::fits_beside(std::vector<Share> staying, const Claim& claim, Bytes bytes) const {
-  const Outlook with = outlook(claim, View::kNow);
-  staying.push_back({claim.holder, bytes, claim.processes});
+bool Account::fits_beside(std::vector<Share> staying, const Prospect* passer,
+                          const Prospect& waiter) const {
+  const std::map<const Tracked*, HolderId> moved = claimed_in_turn(passer, waiter);
+  Outlook left{.orphans = orphans_, .foreign = foreign_};
+  Bytes room = free_ + sums_[index(View::kNow)].measured;
+  for (const auto& [tracked, to] : moved) {
+    if (!tracked->holder) {
+      (tracked->orphan ? left.orphans : left.foreign) -= tracked->process.bytes;
+      room += tracked->process.bytes;
+    }
+  }
+  if (record_->memory_ownership.partition_bytes) {
+    left.foreign = 0;
+  }
+
+  const std::array<const Prospect*, 2> prospects = {passer, &waiter};
+  // What a holder uses beyond all its grants stays for as long as one of them does.
+  const auto overrun_then = [&](const HolderId& holder) {
+    const auto found = holdings_.find(holder);
+    Holding holding = found == holdings_.end() ? Holding{} : found->second;
+    for (const Prospect* one : prospects) {
+      if (one != nullptr && one->claim.holder == holder) {
+        holding.live = {holding.live.bytes + one->bytes,
+                        holding.live.processes + one->claim.processes, holding.live.count + 1};
+      }
+    }
+    for (const auto& [tracked, to] : moved) {
+      holding.measured += to == holder ? tracked->process.bytes : 0;
+      holding.measured -= tracked->holder == holder ? tracked->process.bytes : 0;
+    }
+    return charge(holding, View::kNow).overrun;
+  };
+  for (const Prospect* one : prospects) {
+    if (one != nullptr) {
+      staying.push_back({one->claim.holder, one->bytes, one->claim.processes});
+    }
+  }
   std::ranges::sort(staying, {}, &Share::holder);
   Sums sums;
   Bytes needed = 0;
@@ -162,12 +196,12 @@ bool Account::fits_beside(std::vector<Share> staying, const Claim& claim, Bytes 
       part.bytes += share->bytes;
       part.processes += share->processes;
     }
-    const Bytes over = holder == claim.holder ? 0 : overrun(holder);
+    const Bytes over = overrun_then(holder);
     sums += {part.bytes, std::max<std::uint64_t>(1, part.processes), over};
     needed += need(part.bytes, part.processes) + over;
   }
-  return ledger_charge(sums, with) <= record_->resource_profile.grantable_bytes &&
-         needed + kept_free() <= free_ + with.others.measured + with.own.measured;
+  return ledger_charge(sums, left) <= record_->resource_profile.grantable_bytes &&
+         needed + kept_free() <= room;
 }
 
 void Account::explain(const Claim& claim, DeviceStatus& status) const {

@@ -30,6 +30,12 @@ struct Claim {
   bool adopt = false;
 };
 
+// A claim with its size, not yet granted.
+struct Prospect {
+  Claim claim;
+  Bytes bytes = 0;
+};
+
 struct Share {
   HolderId holder;
   Bytes bytes = 0;
@@ -58,8 +64,9 @@ class Account {
 
   // The most, up to `cap`, that both rules allow the claim to add. 0 if nothing.
   [[nodiscard]] Bytes most(const Claim& claim, Bytes cap, View view) const;
-  // Whether `bytes` would fit once every grant but `staying` had ended.
-  [[nodiscard]] bool fits_beside(std::vector<Share> staying, const Claim& claim, Bytes bytes) const;
+  // Whether `waiter` would fit once every grant but `staying` and `passer`, if any, had ended.
+  [[nodiscard]] bool fits_beside(std::vector<Share> staying, const Prospect* passer,
+                                 const Prospect& waiter) const;
   // Fills in the byte figures as this claim sees them, and the strangers among `uses`.
   void explain(const Claim& claim, DeviceStatus& status) const;
 
@@ -68,7 +75,8 @@ class Account {
   void hold_back(const Share& share, std::uint32_t grants);
 
   std::uint64_t begin_sample() { return ++begun_; }
-  // Returns the strangers that came, went or changed much. One that went has 0 bytes.
+  // Returns the strangers that came, went or changed much. One that went has 0 bytes. A sample
+  // that a later one has overtaken is ignored.
   std::vector<Use> apply(Sample sample);
 
   [[nodiscard]] bool holds_back() const { return !held_back_.empty(); }
@@ -143,6 +151,8 @@ class Account {
   [[nodiscard]] Outlook outlook(const Claim& claim, View view) const;
   [[nodiscard]] Bytes ledger_charge(const Sums& sums, const Outlook& outlook) const;
   [[nodiscard]] std::vector<const Tracked*> claimed(const Claim& claim) const;
+  [[nodiscard]] std::map<const Tracked*, HolderId> claimed_in_turn(const Prospect* first,
+                                                                   const Prospect& second) const;
   [[nodiscard]] Tracked attribute(GpuProcess process) const;
   static Use use_of(const Tracked& tracked);
   void leave_behind(const HolderId& holder);
@@ -160,6 +170,7 @@ class Account {
   Bytes foreign_ = 0;
   Bytes free_ = 0;
   std::uint64_t begun_ = 0;
+  std::uint64_t applied_ = 0;
   std::uint64_t revision_ = 0;
 };
 

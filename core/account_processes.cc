@@ -11,6 +11,13 @@ namespace {
 // A stranger is news again once it has moved this far from what was last reported.
 constexpr Bytes kNotableChange = kGiB;
 
+// Whether `holder` lies above `claimant` among the process's ancestors.
+bool is_farther(const HolderId& holder, const ProcessId& claimant, const GpuProcess& process) {
+  const std::vector<ProcessId>& ancestors = process.ancestors;
+  return std::find(std::ranges::find(ancestors, claimant), ancestors.end(), holder.process) !=
+         ancestors.end();
+}
+
 }  // namespace
 
 Use Account::use_of(const Tracked& tracked) {
@@ -34,18 +41,32 @@ std::vector<const Account::Tracked*> Account::claimed(const Claim& claim) const 
   }
   for (const auto& [pid, tracked] : processes_) {
     const std::vector<ProcessId>& ancestors = tracked.process.ancestors;
-    const auto claimant = std::ranges::find(ancestors, self);
-    if (claimant == ancestors.end() || is_own(tracked)) {
-      continue;
-    }
-    const bool has_nearer_holder =
-        tracked.holder && !tracked.orphan &&
-        std::find(claimant, ancestors.end(), tracked.holder->process) == ancestors.end();
-    if (!has_nearer_holder) {
+    if (std::ranges::find(ancestors, self) != ancestors.end() && !is_own(tracked) &&
+        (!tracked.holder || tracked.orphan || is_farther(*tracked.holder, self, tracked.process))) {
       found.push_back(&tracked);
     }
   }
   return found;
+}
+
+// Where the listed processes that move would end up, after a grant to `first` and one to `second`.
+std::map<const Account::Tracked*, HolderId> Account::claimed_in_turn(const Prospect* first,
+                                                                     const Prospect& second) const {
+  std::map<const Tracked*, HolderId> moved;
+  if (first != nullptr) {
+    for (const Tracked* tracked : claimed(first->claim)) {
+      moved.emplace(tracked, first->claim.holder);
+    }
+  }
+  const HolderId& claimant = second.claim.holder;
+  for (const Tracked* tracked : claimed(second.claim)) {
+    HolderId& holder = moved.try_emplace(tracked, claimant).first->second;
+    if (tracked->process.id == claimant.process ||
+        is_farther(holder, claimant.process, tracked->process)) {
+      holder = claimant;
+    }
+  }
+  return moved;
 }
 
 Account::Tracked Account::attribute(GpuProcess process) const {
@@ -112,6 +133,11 @@ void Account::settle(std::uint64_t serial) {
 }
 
 std::vector<Use> Account::apply(Sample sample) {
+  // Bytes that the later sample settled could be missing from this one, and so be charged nowhere.
+  if (sample.serial < applied_) {
+    return {};
+  }
+  applied_ = std::min(sample.serial, begun_);
   const std::vector<Attribution> before = attributions();
   std::map<std::uint32_t, Tracked> listed;
   Bytes total = 0;

@@ -40,7 +40,7 @@ Result<Declared> declare(const ClassFile& file, bool shipped) {
   return declared;
 }
 
-const Declared* find(const std::vector<Declared>& all, std::string_view name) {
+auto* declared_as(auto& all, std::string_view name) {
   const auto found =
       std::ranges::find_if(all, [&](const Declared& one) { return one.file->name == name; });
   return found == all.end() ? nullptr : &*found;
@@ -51,7 +51,7 @@ Result<DriverTerms> inherit(const std::vector<Declared>& all, const Declared& st
   std::optional<DriverTerms> terms = start.terms;
   std::vector<std::string> chain = {start.file->name};
   for (const Declared* child = &start; child->parent;) {
-    const Declared* parent = find(all, *child->parent);
+    const Declared* parent = declared_as(all, *child->parent);
     const bool cycle = std::ranges::find(chain, *child->parent) != chain.end();
     chain.push_back(*child->parent);
     if (parent == nullptr || cycle) {
@@ -75,8 +75,11 @@ Result<ClassCatalog> ClassCatalog::build(const std::vector<ClassFile>& admin,
   for (const auto* files : {&admin, &shipped}) {
     for (const ClassFile& file : *files) {
       GPUADMIT_ASSIGN(Declared declared, declare(file, files == &shipped));
-      if (find(all, file.name) == nullptr) {
+      if (Declared* hiding = declared_as(all, file.name); hiding == nullptr) {
         all.push_back(std::move(declared));
+      } else if (!hiding->capability) {
+        // Or else a file that only retunes a class would send its GPUs to the fallback class.
+        hiding->capability = declared.capability;
       }
     }
   }

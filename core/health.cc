@@ -62,7 +62,8 @@ std::optional<std::string> inward_sign(const DeviceHealth& health, const Reading
   const std::uint32_t action = reading.recovery_action.value_or(kNoAction);
   if (health.fault && !is_fault(action) &&
       (health.fault->source == FaultSource::kDriverError ||
-       (health.fault->source == FaultSource::kRecoveryAction && reading.recovery_action))) {
+       (health.fault->source == FaultSource::kRecoveryAction && reading.recovery_action &&
+        action != kDrainAndReset))) {
     return cat("its fault has cleared (", health.fault->cause, ")");
   }
   if (health.drain_action == kDrainAndReset && reading.recovery_action &&

@@ -71,9 +71,15 @@ Status Ledger::repeat(const RequestLog::Entry& entry, const Request& request,
 // A request that is here only for a sample has room of its own, or a full queue would refuse it
 // for held-back bytes.
 bool Ledger::has_room_for(const Waiter& waiter) const {
-  const std::size_t factor = waits(waiter) ? 1 : 2;
-  return queue_.size() < factor * limits_.waiters &&
-         quotas_.usage(waiter.request.owner.uid).waiters < factor * limits_.waiters_per_user;
+  const auto is_below = [&](std::size_t factor) {
+    return queue_.size() < factor * limits_.waiters &&
+           quotas_.usage(waiter.request.owner.uid).waiters < factor * limits_.waiters_per_user;
+  };
+  if (is_below(1) || !is_below(2)) {
+    return is_below(1);
+  }
+  const Verdict verdict = placement_.decide(waiter.request, waiter.rank(), GrantId{next_grant_});
+  return !waits(waiter) || verdict.needs_sample || (verdict.granted() && waiter.patience);
 }
 
 // Answers the calls that can be answered now. Returns whether the waiter is done.
@@ -89,11 +95,11 @@ bool Ledger::try_waiter(Waiter& waiter, Instant now) {
   }
 
   const Request& request = waiter.request;
-  Verdict verdict =
-      grants_.size() < limits_.grants
-          ? placement_.decide(request, waiter.rank(), GrantId{next_grant_})
-          : Verdict{.reason = RefusalReason::kQuota,
-                    .detail = cat("the daemon has its limit of ", limits_.grants, " grants")};
+  Verdict verdict = placement_.decide(request, waiter.rank(), GrantId{next_grant_});
+  if (verdict.waiting_can_help && grants_.size() >= limits_.grants) {
+    verdict = {.reason = RefusalReason::kQuota,
+               .detail = cat("the daemon has its limit of ", limits_.grants, " grants")};
+  }
   if (!verdict.gains_from_sample) {
     waiter.patience.reset();
   } else if (!waiter.patience) {

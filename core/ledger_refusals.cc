@@ -15,28 +15,35 @@ std::string size_of(const Request& request) {
 }
 
 std::string never_fits(const Devices& devices, const Request& request) {
-  std::vector<Bytes> grantable;
-  std::uint32_t streams = 0;
+  std::vector<const Record*> usable;
   for (const auto& device : devices) {
     if (device->suits(request) && device->record->installed()) {
-      grantable.push_back(device->record->resource_profile.grantable_bytes);
-      streams = std::max(streams, device->record->stream_pool_size);
+      usable.push_back(device->record.get());
     }
   }
-  if (grantable.size() < request.gpu_count) {
+  if (usable.size() < request.gpu_count) {
     const auto& capability = request.min_capability;
     return cat("the request needs ", request.gpu_count, request.gpu_count == 1 ? " GPU" : " GPUs",
                capability ? cat(" of capability ", format_capability(*capability), " or more") : "",
-               ", and ", grantable.size(), " can be used");
+               ", and ", usable.size(), " can be used");
   }
-  if (request.streams > streams) {
-    return cat(request.streams, " streams can never fit: the largest pool has ", streams);
+  std::ranges::sort(usable, std::greater<>(), &Record::stream_pool_size);
+  if (const std::uint32_t pool = usable[request.gpu_count - 1]->stream_pool_size;
+      request.streams > pool) {
+    return cat(request.streams, " streams can never fit: the most is ", pool);
+  }
+  std::vector<Bytes> grantable;
+  for (const Record* record : usable) {
+    if (request.streams <= record->stream_pool_size) {
+      grantable.push_back(record->resource_profile.grantable_bytes);
+    }
   }
   std::ranges::sort(grantable, std::greater<>());
   return cat(format_exact_size(request.least_bytes),
              request.processes > 1 ? cat(" with ", request.processes, " CUDA contexts") : "",
-             " can never fit: the most grantable is ",
-             format_exact_size(grantable[request.gpu_count - 1]));
+             " can never fit: the most grantable",
+             grantable.size() < usable.size() ? cat(" with ", request.streams, " streams") : "",
+             " is ", format_exact_size(grantable[request.gpu_count - 1]));
 }
 
 }  // namespace

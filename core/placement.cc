@@ -78,11 +78,15 @@ Verdict Placement::decide(const Request& request, Rank rank, GrantId id) const {
     }
   }
 
-  Verdict verdict = choose(request, rank, claim.holder, candidates, View::kNow);
+  // By the settled figures, so that placement does not hang on when the last sample came.
+  std::ranges::stable_sort(candidates, [&](const Candidate& a, const Candidate& b) {
+    return request.pack ? a.settled < b.settled : a.settled > b.settled;
+  });
+  Verdict verdict = choose(request, rank, claim, candidates, View::kNow);
   if (!unsettled || verdict.bytes == request.most_bytes) {
     return verdict;
   }
-  const Verdict settled = choose(request, rank, claim.holder, candidates, View::kSettled);
+  const Verdict settled = choose(request, rank, claim, candidates, View::kSettled);
   if (verdict.granted()) {
     verdict.gains_from_sample = settled.bytes > verdict.bytes;
   } else if (settled.granted()) {
@@ -94,64 +98,69 @@ Verdict Placement::decide(const Request& request, Rank rank, GrantId id) const {
   return verdict;
 }
 
-Verdict Placement::choose(const Request& request, Rank rank, const HolderId& holder,
-                          std::vector<Candidate> candidates, View view) const {
-  const Bytes cap = std::min(request.most_bytes, quotas_.room(request));
-  const Claim claim{holder, request.processes, request.adopt};
-  const auto size_on = [&](const Candidate& one) {
-    return std::min(cap, view == View::kNow ? one.now : one.settled);
-  };
-  // A smaller size can fail where a larger fits: it leaves more of the holder's use as overrun.
-  const auto fits = [&](const Device* device, Bytes bytes) {
-    return device->account.most(claim, bytes, View::kNow) == bytes ||
-           (view == View::kSettled && device->account.most(claim, bytes, view) == bytes);
-  };
-  std::erase_if(candidates, [&](const Candidate& one) {
-    return size_on(one) < request.least_bytes || !fits(one.device, size_on(one));
-  });
-  if (candidates.size() < request.gpu_count) {
+// The largest size that enough of the candidates can seat.
+Verdict Placement::choose(const Request& request, Rank rank, const Claim& claim,
+                          const std::vector<Candidate>& candidates, View view) const {
+  std::vector<Bytes> sizes;
+  sizes.reserve(candidates.size());
+  for (const Candidate& one : candidates) {
+    sizes.push_back(view == View::kNow ? one.now : one.settled);
+  }
+  std::ranges::sort(sizes, std::greater<>());
+  Bytes most = std::min({request.most_bytes, quotas_.room(request), sizes[request.gpu_count - 1]});
+  if (most < request.least_bytes) {
     return refused(RefusalReason::kInsufficientMemory);
   }
-  // By the settled figures, so that placement does not hang on when the last sample came.
-  std::ranges::stable_sort(candidates, [&](const Candidate& a, const Candidate& b) {
-    if (size_on(a) != size_on(b)) {
-      return size_on(a) > size_on(b);
+  const auto seated = [&](Bytes bytes) {
+    return seat(request, rank, {claim, bytes}, candidates, view);
+  };
+  Verdict largest = seated(most);
+  if (largest.granted() || most == request.least_bytes) {
+    return largest;
+  }
+  Verdict best = seated(request.least_bytes);
+  if (!best.granted()) {
+    return best.reason == RefusalReason::kQueuedAhead ? best : largest;
+  }
+  while (most - best.bytes > 1) {
+    const Bytes middle = best.bytes + (most - best.bytes) / 2;
+    if (Verdict larger = seated(middle); larger.granted()) {
+      best = std::move(larger);
+    } else {
+      most = middle;
     }
-    return request.pack ? a.settled < b.settled : a.settled > b.settled;
-  });
+  }
+  return best;
+}
 
-  Addition addition{{holder, request.least_bytes, request.processes}, 1, request.streams};
-  Bytes most = cap;
+// Takes the first candidates that fit this size and that the queue allows. It never goes back on a
+// choice, which could cost a walk of the queue for every set of devices. So a request for several
+// GPUs behind several waiters may wait although some other set could have passed them.
+Verdict Placement::seat(const Request& request, Rank rank, const Prospect& prospect,
+                        const std::vector<Candidate>& candidates, View view) const {
+  // A smaller size can fail where a larger fits: it leaves more of the holder's use as overrun.
+  const auto fits = [&](const Candidate& one, View in) {
+    return prospect.bytes <= (in == View::kNow ? one.now : one.settled) &&
+           one.device->account.most(prospect.claim, prospect.bytes, in) == prospect.bytes;
+  };
+  Addition addition{prospect, 1, request.streams};
+  std::uint32_t fitting = 0;
   for (const Candidate& candidate : candidates) {
+    if (!fits(candidate, View::kNow) && (view == View::kNow || !fits(candidate, view))) {
+      continue;
+    }
+    ++fitting;
     addition.devices.push_back(candidate.device);
     if (!may_pass_all(rank, addition)) {
       addition.devices.pop_back();
-      continue;
-    }
-    most = std::min(most, size_on(candidate));
-    if (addition.devices.size() == request.gpu_count) {
-      break;
-    }
-  }
-  if (addition.devices.size() < request.gpu_count) {
-    return refused(RefusalReason::kQueuedAhead);
-  }
-
-  Bytes bytes = request.least_bytes;
-  for (addition.share.bytes = most; bytes < most;
-       addition.share.bytes = most - (most - bytes) / 2) {
-    if (may_pass_all(rank, addition)) {
-      bytes = addition.share.bytes;
-    } else {
-      most = addition.share.bytes - 1;
+    } else if (addition.devices.size() == request.gpu_count) {
+      std::ranges::sort(addition.devices, {},
+                        [](const Device* device) { return device->record->device_ordinal; });
+      return {.devices = std::move(addition.devices), .bytes = prospect.bytes};
     }
   }
-  if (!std::ranges::all_of(addition.devices, [&](const Device* one) { return fits(one, bytes); })) {
-    return refused(RefusalReason::kInsufficientMemory);
-  }
-  std::ranges::sort(addition.devices, {},
-                    [](const Device* device) { return device->record->device_ordinal; });
-  return {.devices = std::move(addition.devices), .bytes = bytes};
+  return refused(fitting < request.gpu_count ? RefusalReason::kInsufficientMemory
+                                             : RefusalReason::kQueuedAhead);
 }
 
 Verdict Placement::decide_growth(const Grant& grant, std::vector<Device*> devices,
@@ -178,7 +187,7 @@ Verdict Placement::decide_growth(const Grant& grant, std::vector<Device*> device
   if (!fits_now && !fits(View::kSettled)) {
     return refused(RefusalReason::kInsufficientMemory);
   }
-  const Addition addition{.share = {claim.holder, more}, .devices = devices};
+  const Addition addition{.prospect = {claim, more}, .devices = devices};
   for (const auto& [rank, waiter] : queue_) {
     if (waiter.passed_by(grant) && !may_pass(waiter, addition)) {
       return refused(RefusalReason::kQueuedAhead);
@@ -222,6 +231,7 @@ bool Placement::would_fit(const Waiter& waiter, const Addition* addition) const 
       continue;
     }
     std::vector<Share> staying;
+    const Prospect* passer = nullptr;
     std::uint64_t attempts = 1;
     std::uint64_t streams = request.streams;
     if (addition != nullptr) {
@@ -235,14 +245,14 @@ bool Placement::would_fit(const Waiter& waiter, const Addition* addition) const 
         }
       }
       if (std::ranges::find(addition->devices, device.get()) != addition->devices.end()) {
-        staying.push_back(addition->share);
+        passer = &addition->prospect;
         attempts += addition->attempts;
         streams += addition->streams;
       }
     }
     if (attempts <= device->record->max_active_attempts &&
         streams <= device->record->stream_pool_size &&
-        device->account.fits_beside(std::move(staying), claim, request.least_bytes) &&
+        device->account.fits_beside(std::move(staying), passer, {claim, request.least_bytes}) &&
         ++fitting == request.gpu_count) {
       return true;
     }

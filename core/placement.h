@@ -44,14 +44,16 @@ class Placement {
   };
   // What a request, or the growth of a grant, would add to each of `devices`.
   struct Addition {
-    Share share;
+    Prospect prospect;
     std::uint32_t attempts = 0;
     std::uint32_t streams = 0;
     std::vector<Device*> devices;
   };
 
-  [[nodiscard]] Verdict choose(const Request& request, Rank rank, const HolderId& holder,
-                               std::vector<Candidate> candidates, View view) const;
+  [[nodiscard]] Verdict choose(const Request& request, Rank rank, const Claim& claim,
+                               const std::vector<Candidate>& candidates, View view) const;
+  [[nodiscard]] Verdict seat(const Request& request, Rank rank, const Prospect& prospect,
+                             const std::vector<Candidate>& candidates, View view) const;
   [[nodiscard]] bool may_pass_all(Rank rank, const Addition& addition) const;
   [[nodiscard]] bool may_pass(const Waiter& waiter, const Addition& addition) const;
   [[nodiscard]] bool would_fit(const Waiter& waiter, const Addition* addition) const;

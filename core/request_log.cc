@@ -53,7 +53,14 @@ std::vector<GrantId> RequestLog::add_ended(EndedGrant grant) {
 GrantId RequestLog::forget_oldest(User& user) {
   const GrantId id = user.ended.front();
   user.ended.pop_front();
-  user.requests.erase(ended_.at(id).request_id);
+  // A restart can bring back a grant that was forgotten, whose request id has been used again.
+  if (const auto entry = user.requests.find(ended_.at(id).request_id);
+      entry != user.requests.end()) {
+    if (const GrantId* named = std::get_if<GrantId>(&entry->second.outcome);
+        named != nullptr && *named == id) {
+      user.requests.erase(entry);
+    }
+  }
   ended_.erase(id);
   return id;
 }

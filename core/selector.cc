@@ -1,5 +1,6 @@
 #include "core/selector.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 
@@ -16,13 +17,14 @@ std::string bare_uuid(std::string_view uuid) {
 }  // namespace
 
 std::optional<std::string> normal_pci_address(std::string_view text) {
-  std::vector<std::string_view> parts = split(text, ":.");
-  if (parts.size() == 3 && text.find('.') != std::string_view::npos) {
-    parts.insert(parts.begin(), "0");
-  }
+  // The domain may be left out.
+  const std::string full = cat(std::ranges::count(text, ':') == 1 ? "0:" : "", text);
+  std::string separators = full;
+  std::erase_if(separators, [](char letter) { return letter != ':' && letter != '.'; });
+  const std::vector<std::string_view> parts = split(full, ":.");
   constexpr std::array<std::uint32_t, 4> kMost = {0xffffffff, 0xff, 0x1f, 7};
   std::array<std::uint32_t, 4> numbers{};
-  if (parts.size() != numbers.size() || text.find(':') == std::string_view::npos) {
+  if (separators != "::." || parts.size() != numbers.size()) {
     return std::nullopt;
   }
   for (std::size_t i = 0; i < numbers.size(); ++i) {

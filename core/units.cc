@@ -92,7 +92,7 @@ Result<Bytes> parse_size(std::string_view text) {
   if (*bytes > kMaxBytes) {
     return invalid(quote(text), " is too large: a size must fit in 64 bits");
   }
-  if (*unit == 1 && scaled(number, 1'000'000) != *bytes * 1'000'000 && *bytes < kGiB * kKiB) {
+  if (*unit == 1 && number.find_first_of("123456789", number.find('.')) != std::string_view::npos) {
     return invalid(quote(text), " is not a whole number of bytes; add a unit, such as GiB");
   }
   return static_cast<Bytes>(*bytes);
@@ -156,11 +156,11 @@ std::string format_size(Bytes bytes) {
   constexpr std::array<std::string_view, 6> kNames = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   std::size_t index = 0;
   Bytes unit = kKiB;
-  for (; bytes / unit >= kKiB; unit *= kKiB) {
+  const auto tenths = [&] { return static_cast<Bytes>((Wide{bytes} * 10 + unit / 2) / unit); };
+  for (; tenths() >= 10 * kKiB; unit *= kKiB) {
     ++index;
   }
-  const auto tenths = static_cast<Bytes>((Wide{bytes} * 10 + unit / 2) / unit);
-  return cat(tenths / 10, ".", tenths % 10, " ", kNames[index]);
+  return cat(tenths() / 10, ".", tenths() % 10, " ", kNames[index]);
 }
 
 std::string format_exact_size(Bytes bytes) {

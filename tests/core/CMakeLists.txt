@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+
+# core/ under ASan and UBSan, whatever the rest is built with. One translation unit keeps it cheap.
+if(GPUADMIT_SANITIZE)
+  add_library(sanitized_core INTERFACE)
+  target_link_libraries(sanitized_core INTERFACE
+    gpuadmit_core gpuadmit_values $<TARGET_OBJECTS:gpuadmit_values>)
+else()
+  get_target_property(values gpuadmit_values SOURCES)
+  get_target_property(sources gpuadmit_core SOURCES)
+  list(APPEND sources ${values})
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/core/)
+  add_library(sanitized_core STATIC ${sources})
+  set_target_properties(sanitized_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_definitions(sanitized_core PRIVATE _GLIBCXX_ASSERTIONS)
+  target_compile_options(sanitized_core PUBLIC ${GPUADMIT_SANITIZERS} -O0 -g1)
+  target_link_options(sanitized_core PUBLIC ${GPUADMIT_SANITIZERS})
+  target_link_libraries(sanitized_core PRIVATE tomlplusplus::tomlplusplus)
+endif()
+
+add_executable(core_test
+  account_test.cc classes_test.cc health_test.cc ledger_test.cc queue_test.cc toml_test.cc
+  values_test.cc)
+set_target_properties(core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+                      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(core_test PRIVATE sanitized_core GTest::gtest_main)
+add_test(NAME core COMMAND core_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

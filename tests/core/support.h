@@ -1,0 +1,236 @@
+// What the tests of core/ share: the shipped classes, real devices, and a ledger with a listener.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "core/capacity.h"
+#include "core/check.h"
+#include "core/ledger.h"
+
+namespace gpuadmit::core {
+
+using namespace std::chrono_literals;
+
+inline constexpr Bytes kH100Visible = 85017755648;
+inline constexpr Bytes kH100Grantable = 81747155019;
+
+inline testing::AssertionResult mentions(std::string_view text, std::string_view part) {
+  return testing::AssertionResult(text.find(part) != std::string_view::npos)
+         << '"' << text << "\" should mention \"" << part << '"';
+}
+
+template <class T>
+std::string error_of(const Result<T>& result) {
+  return result ? "no error" : result.error().message;
+}
+
+// The tests run in the root of the repository.
+inline std::vector<ClassFile> shipped_files() {
+  std::vector<ClassFile> files;
+  for (const auto& folder : std::filesystem::directory_iterator("config/classes")) {
+    std::ostringstream text;
+    text << std::ifstream(folder.path() / "HARDWARE.toml").rdbuf();
+    files.push_back({folder.path().filename(), "(built in)", text.str()});
+  }
+  return files;
+}
+
+inline const ClassCatalog& shipped() {
+  static const ClassCatalog catalog = *ClassCatalog::build({}, shipped_files());
+  return catalog;
+}
+
+inline DiscoveredDevice h100() {
+  return {.model_name = "NVIDIA H100 80GB HBM3",
+          .nvml_total_bytes = 81559 * kMiB,
+          .cuda_total_bytes = kH100Visible,
+          .host_total_bytes = 512 * kGiB,
+          .facts = {.compute_capability = Capability{9, 0}}};
+}
+
+inline DiscoveredDevice t4() {
+  return {.model_name = "Tesla T4",
+          .nvml_total_bytes = 15360 * kMiB,
+          .cuda_total_bytes = 15642329088,
+          .facts = {.compute_capability = Capability{7, 5}}};
+}
+
+inline DiscoveredDevice gb10() {
+  return {.model_name = "NVIDIA GB10",
+          .cuda_total_bytes = 130663886848,
+          .host_total_bytes = 130663886848,
+          .facts = {.compute_capability = Capability{12, 1}, .integrated = true}};
+}
+
+inline ProcessId pid(std::uint32_t number) { return {number, 1000 + number}; }
+
+// A GPU process, with its ancestors from the parent up.
+inline GpuProcess on_gpu(std::uint32_t number, Bytes bytes,
+                         const std::vector<std::uint32_t>& ancestors = {}) {
+  GpuProcess process{.id = pid(number), .bytes = bytes, .user = "bob", .name = "python"};
+  for (const std::uint32_t ancestor : ancestors) {
+    process.ancestors.push_back(pid(ancestor));
+  }
+  return process;
+}
+
+// What a call has been told. Neither member is set while it waits.
+struct Answer {
+  Ticket ticket{};
+  std::optional<Grant> grant;
+  std::optional<Refusal> refusal;
+  bool only_witness = false;
+
+  [[nodiscard]] bool pending() const { return !grant && !refusal; }
+  [[nodiscard]] GrantId id() const { return grant.value().id; }
+  [[nodiscard]] Bytes bytes() const { return grant ? grant->bytes : 0; }
+  [[nodiscard]] std::optional<RefusalReason> reason() const {
+    return refusal ? std::optional(refusal->reason) : std::nullopt;
+  }
+  [[nodiscard]] std::string message() const { return refusal ? refusal->message : "no refusal"; }
+  [[nodiscard]] std::string devices() const {
+    std::vector<std::string> ids;
+    for (const Seat& seat : grant ? grant->seats : std::vector<Seat>()) {
+      ids.push_back(seat.device);
+    }
+    return join(ids, ",");
+  }
+};
+
+// Devices are named "0", "1" and so on.
+class LedgerFixture : public testing::Test, public LedgerListener {
+ protected:
+  void start(const Limits& limits = {}) {
+    ledger = std::make_unique<Ledger>(limits, ++backend_generation, *this);
+  }
+  void add(DiscoveredDevice device = h100(), const DeviceSettings& settings = {}) {
+    if (!ledger) {
+      start();
+    }
+    device.ordinal = static_cast<std::uint32_t>(records.size());
+    Record record = *make_record(device, settings, shipped());
+    record.device_health_generation = 1;
+    records.push_back(std::make_shared<const Record>(record));
+    const DeviceId id = cat(device.ordinal);
+    ledger->set_record(id, records.back(), now);
+    sample({}, id);
+    set_health(Health::kHealthy, id);
+  }
+  void set_health(Health health, const DeviceId& id = "0") {
+    ledger->set_condition(id, {health, health == Health::kHealthy ? "" : "a test says so"}, now);
+  }
+  // Whatever the processes leave of the device is free.
+  void sample(std::vector<GpuProcess> processes = {}, const DeviceId& id = "0") {
+    wanted.erase(id);
+    ledger->apply_sample(id, {ledger->begin_sample(id), std::nullopt, std::move(processes)}, now);
+  }
+  void pass(Duration time) {
+    now += time;
+    if (const auto due = ledger->next_deadline(); due && *due <= now) {
+      ledger->advance(now);
+    }
+  }
+  // A crash: only what was stored survives, and nothing has been sampled yet.
+  void restart() {
+    const std::unique_ptr<Ledger> old = std::move(ledger);
+    start();
+    for (const auto& device : old->devices()) {
+      ledger->set_record(device->id, device->record, now);
+    }
+    for (const auto& [id, grant] : stored_grants) {
+      if (const Request& request = grant.request; grant.ending) {
+        ledger->restore(EndedGrant{id, request.owner.uid, request.request_id, request.fingerprint,
+                                   *grant.ending});
+      } else {
+        ledger->restore(grant);
+      }
+    }
+    for (const auto& device : old->devices()) {
+      ledger->restore(device->id, device->account.attributions());
+    }
+    for (auto [arrival, waiter] : std::map(stored_waiters)) {
+      waiter.calls.clear();
+      ledger->restore(waiter);
+    }
+    ledger->restart_clocks(now);
+  }
+
+  // With `process` 0 it is bound to none. Without `most_bytes` it asks for one size.
+  Answer& ask(std::uint32_t process, Bytes bytes, Request request = {}, Duration wait = {}) {
+    request.process = process == 0 ? std::nullopt : std::optional(pid(process));
+    request.least_bytes = bytes;
+    request.most_bytes = std::max(bytes, request.most_bytes);
+    Answer& answer = expect();
+    last_status = ledger->acquire(answer.ticket, std::move(request), wait, now);
+    return answer;
+  }
+  Answer& wait(std::uint32_t process, Bytes bytes, Request request = {}) {
+    return ask(process, bytes, std::move(request), 1h);
+  }
+  Answer& resize(const Answer& held, Bytes bytes) {
+    Answer& answer = expect();
+    last_status = ledger->resize(answer.ticket, held.id(), bytes, now);
+    return answer;
+  }
+  void release(const Answer& held) { ledger->end(held.id(), {}, now); }
+  [[nodiscard]] DeviceStatus status(const DeviceId& id = "0") const {
+    return ledger->status(*ledger->device(id), 100);
+  }
+  [[nodiscard]] const Grant& current(const Answer& held) const {
+    return ledger->grants().at(held.id());
+  }
+  [[nodiscard]] std::optional<EndReason> end_of(const Answer& held) const {
+    const EndedGrant* ended = ledger->ended(held.id());
+    return ended == nullptr ? std::nullopt : std::optional(ended->ending.reason);
+  }
+
+  Status store(const Grant& grant, bool /*is_new*/) override {
+    if (disk_is_full) {
+      return failure(ErrorCode::kInternal, "the disk is full");
+    }
+    stored_grants[grant.id] = grant;
+    return Done{};
+  }
+  void changed(const Grant& grant, Change /*change*/) override { stored_grants[grant.id] = grant; }
+  void forgotten(GrantId id) override { forgotten_ids.push_back(id); }
+  void queued(const Waiter& waiter) override { stored_waiters[waiter.arrival] = waiter; }
+  void dequeued(const Waiter& waiter) override { stored_waiters.erase(waiter.arrival); }
+  void noticed(const Device& /*device*/, const Use& use) override { news.push_back(use); }
+  void wants_sample(const Device& device) override { wanted.insert(device.id); }
+  void granted(Ticket ticket, const Grant& grant, bool only_witness) override {
+    Answer& answer = unanswered(ticket);
+    answer.grant = grant;
+    answer.only_witness = only_witness;
+  }
+  void refused(Ticket ticket, const Request& /*request*/, const Refusal& refusal) override {
+    unanswered(ticket).refusal = refusal;
+  }
+
+  std::unique_ptr<Ledger> ledger;
+  Instant now = Instant(1h);
+  std::uint64_t backend_generation = 0;
+  std::vector<std::shared_ptr<const Record>> records;
+  Status last_status = Done{};
+  bool disk_is_full = false;
+  std::map<GrantId, Grant> stored_grants;
+  std::map<Arrival, Waiter> stored_waiters;
+  std::vector<GrantId> forgotten_ids;
+  std::vector<Use> news;
+  std::set<DeviceId> wanted;
+
+ private:
+  Answer& expect() { return answers_.emplace_back(Answer{Ticket{answers_.size()}}); }
+  Answer& unanswered(Ticket ticket) {
+    Answer& answer = answers_.at(static_cast<std::size_t>(ticket));
+    EXPECT_TRUE(answer.pending()) << "a ticket was answered twice";
+    return answer;
+  }
+
+  std::deque<Answer> answers_;
+};
+
+}  // namespace gpuadmit::core
