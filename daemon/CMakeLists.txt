@@ -4,6 +4,10 @@ gpuadmit_protos(gpuadmit_private_messages ROOT ${PROJECT_SOURCE_DIR}
                 FILES daemon/probe/probe.proto daemon/store/state.proto)
 target_link_libraries(gpuadmit_private_messages PUBLIC gpuadmit_messages)
 
+# gRPC serves health checks without their descriptor, which reflection needs to describe them.
+find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
+gpuadmit_protos(health_messages ROOT ${GRPC_PROTO_DIR} FILES grpc/health/v1/health.proto)
+
 # The shipped classes are built in.
 file(GLOB class_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/classes/*/HARDWARE.toml)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${class_files})
@@ -30,7 +34,7 @@ add_executable(gpuadmitd main.cc
   service/errands.cc service/log.cc service/options.cc service/service.cc service/systemd.cc
   settings/class_files.cc settings/device_settings.cc settings/settings.cc
   store/database.cc store/generations.cc store/history.cc store/rows.cc store/store.cc
-  ${GPUADMIT_GENERATED}/shipped_classes.cc)
+  ${GPUADMIT_GENERATED}/shipped_classes.cc $<TARGET_OBJECTS:health_messages>)
 target_link_libraries(gpuadmitd PRIVATE
   gpuadmit_core gpuadmit_description gpuadmit_private_messages gpuadmit_proto gpuadmit_services
   nvidia_headers Boost::headers CLI11::CLI11 spdlog::spdlog SQLite::SQLite3 ZLIB::ZLIB

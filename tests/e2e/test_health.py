@@ -12,12 +12,6 @@ def generations(host):
     return [device["device_health_generation"] for device in host.devices()]
 
 
-def probes(host):
-    """The pids of the daemon's children."""
-    lists = Path(f"/proc/{host.daemon.pid}/task").glob("*/children")
-    return [int(pid) for children in lists for pid in children.read_text().split()]
-
-
 def test_an_applications_xid_revokes_nothing(h100):
     ids = [h100.grant("10GiB")["id"] for _ in range(3)]
     for xid in (31, 94, 999):
@@ -111,31 +105,31 @@ def test_a_gpu_off_the_bus_stops_no_other_and_returns_by_itself(host, restart):
 def test_a_hung_gpu_stops_no_other_and_no_call(host):
     host.start(machine(gpu(), gpu()))
     kept = host.grant("10GiB", "--device", 0)
-    (first_probe,) = probes(host)
+    (first_probe,) = host.probes()
     host.sim("hang", 0)
     host.await_device(0, health="UNKNOWN")
-    eventually(lambda: first_probe not in probes(host))
+    eventually(lambda: first_probe not in host.probes())
     assert host.grant("10GiB", "--wait", "30s")["devices"][0]["device_ordinal"] == 1
     assert host.refusal("1GiB", "--device", 0)["reason"] == "DEVICE_UNAVAILABLE"
-    assert len(probes(host)) <= 3
+    assert len(host.probes()) <= 3
     host.sim("unhang", 0)
     host.await_device(0, health="HEALTHY", device_health_generation=1)
     assert kept["id"] in host.grant_ids()
-    eventually(lambda: len(probes(host)) == 1)
+    eventually(lambda: len(host.probes()) == 1)
 
 
 def test_a_crashed_probe_is_replaced_and_changes_nothing(h100):
     grant = h100.grant("10GiB")
-    (probe,) = probes(h100)
+    (probe,) = h100.probes()
     os.kill(probe, 9)
     h100.gpu_process("5GiB")
     h100.await_device(health="HEALTHY", foreign_bytes=5 * GiB, device_health_generation=1)
     assert h100.grant_ids() == [grant["id"]]
-    assert len(probes(h100)) == 1
+    assert len(h100.probes()) == 1
 
 
 def test_only_the_probe_loads_the_driver_and_it_dies_with_the_daemon(h100):
-    (probe,) = probes(h100)
+    (probe,) = h100.probes()
     assert "libnvidia-ml" in Path(f"/proc/{probe}/maps").read_text()
     assert "libnvidia-ml" not in Path(f"/proc/{h100.daemon.pid}/maps").read_text()
     assert h100.device()["free_bytes"] >= 85017755648

@@ -76,6 +76,11 @@ class Host:
         self.crash()
         return self.start()
 
+    def probes(self):
+        """The pids of the daemon's children."""
+        lists = Path(f"/proc/{self.daemon.pid}/task").glob("*/children")
+        return [int(pid) for children in lists for pid in children.read_text().split()]
+
     def log(self):
         return self.log_file.read_text(errors="replace")
 
@@ -107,6 +112,10 @@ class Host:
         """Starts a process that ends with the test. The programs are on its PATH."""
         self._processes.append(Process(command, env=self.env | (env or {}), **options))
         return self._processes[-1]
+
+    def end(self, process):
+        process.end()
+        self._processes.remove(process)
 
     def run(self, *command, status=0, **options):
         """Runs a command to its end. With status=None any exit status will do."""

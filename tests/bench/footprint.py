@@ -1,0 +1,52 @@
+"""What the daemon costs the host."""
+
+import re
+import time
+from pathlib import Path
+
+from servers import measure
+from speed import hold
+from table import report
+
+from harness import MiB
+
+
+def family(host):
+    """The /proc folders of the daemon and its probe."""
+    return [Path(f"/proc/{pid}") for pid in (host.daemon.pid, *host.probes())]
+
+
+def cpu_seconds(host):
+    files = [file for process in family(host) for file in process.glob("task/*/schedstat")]
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def resident_mib(host):
+    """Pages that the two share are counted twice."""
+    texts = [(process / "status").read_text() for process in family(host)]
+    return sum(int(re.search(r"VmRSS:\s*(\d+)", text)[1]) for text in texts) / 1024
+
+
+def idle(host, scale):
+    host.start("8xh100", interval="1s")
+    hold(host, 100)
+    time.sleep(scale.of(3))
+    shares, sizes = [], []
+    for _ in range(scale.of(5)):
+        began, used = time.monotonic(), cpu_seconds(host)
+        time.sleep(scale.of(10))
+        shares.append(100 * (cpu_seconds(host) - used) / (time.monotonic() - began))
+        sizes.append(resident_mib(host))
+    report("Idle with 8 GPUs and 100 grants, CPU", shares, "% of a core", at_most=0.2)
+    report("Idle with 8 GPUs and 100 grants, resident", sizes, "MiB", at_most=50)
+
+
+def soak(host, scale):
+    host.start("8xh100", interval="1s")
+    clients, each, steps = 4, scale.of(25_000), scale.of(10)
+    for step in range(1, steps + 1):
+        measure("calls", "gpuadmit", host.socket, clients, each)
+        if step in (1, steps // 2, steps):
+            stored = sum(file.stat().st_size for file in host.state.iterdir()) / MiB
+            what = f"After {step * clients * each:,} pairs"
+            print(f"{what:<52} {resident_mib(host):.1f} MiB resident, {stored:.1f} MiB stored")

@@ -1,0 +1,143 @@
+"""How long things take."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+import time
+from functools import partial
+
+from servers import QUIET, measure, start_empty, start_etcd, start_redis
+from table import interleave, report, report_ratio
+
+from harness import BIN, Api, GiB, Host, MiB, eventually
+
+
+def calls(host, scale):
+    addresses = {"gpuadmit": host.start("8xh100", interval="1s").socket, "empty": start_empty(host)}
+    for kind, program, start in (
+        ("etcd", "etcd", start_etcd),
+        ("redis", "redis-server", start_redis),
+    ):
+        if shutil.which(program):
+            addresses[kind] = start(host)
+        else:
+            print(f"{program} is not installed, so it is left out")
+
+    def timer(kind, clients, pairs):
+        return partial(measure, "calls", kind, addresses[kind], clients, scale.of(pairs))
+
+    results = interleave(
+        scale.of(15),
+        **{kind: timer(kind, 1, 300 if kind == "etcd" else 3000) for kind in addresses},
+        gpuadmit_16=timer("gpuadmit", 16, 300),
+        empty_16=timer("empty", 16, 300),
+        reserve_1=partial(measure, "reservations", host.socket, 1),
+        reserve_2=partial(measure, "reservations", host.socket, 2),
+    )
+
+    def column(name, *keys):
+        return [sum(figures[key] for key in keys) for figures in results[name]]
+
+    for call in ("acquire", "release"):
+        for figure, most in (("median", 1.25), ("p99", 2)):
+            ours, floor = (column(name, f"{call}_{figure}") for name in ("gpuadmit", "empty"))
+            report_ratio(f"{call.title()} {figure} / empty call", ours, floor, "µs", at_most=most)
+    ours, floor = column("gpuadmit_16", "per_second"), column("empty_16", "per_second")
+    report_ratio("Decisions, 16 clients / empty calls", ours, floor, "a second", at_least=0.8)
+    ours = column("gpuadmit", "acquire_median")
+    if "etcd" in results:
+        report_ratio(
+            "etcd transaction / Acquire", column("etcd", "acquire_median"), ours, "µs", at_least=6
+        )
+    if "redis" in results:
+        script = column("redis", "acquire_median")
+        report_ratio("Redis script / Acquire", script, ours, "µs")
+        for threads in (1, 2):
+            what = f"Redis script / try_reserve and return, {threads} thread(s)"
+            report_ratio(what, script, column(f"reserve_{threads}", "pair"), "µs", at_least=500)
+
+
+def ledger(_host, scale):
+    def median(what, count):
+        return lambda: measure(what, count)["median"]
+
+    for what, title, many, few, most in (
+        ("decisions", "Decision with 5,000 grants / with 50", 5000, 50, 2),
+        ("releases", "Release with 1,000 waiters / with 100", 1000, 100, 12),
+    ):
+        results = interleave(scale.of(9), many=median(what, many), few=median(what, few))
+        report_ratio(title, results["many"], results["few"], "µs", at_most=most)
+
+
+def handover(host, scale):
+    api = host.start("h100", interval="1s").api
+    times = []
+    for _ in range(scale.of(100)):
+        holder = host.gpu_process("60GiB")
+        host.grant("60GiB", holder=holder)
+        waiter = api.future("Acquire", bytes=60 * GiB, wait_ms=30_000)
+        eventually(lambda: api.GetStatus().waiter_count)
+        began = time.perf_counter()
+        holder.kill()
+        grant = waiter.result().grant
+        times.append((time.perf_counter() - began) * 1000)
+        assert api.Release(grant_id=grant.id).released
+        holder.wait()
+    report("SIGKILL of a holder until the waiter's grant", times, "ms", at_most=10)
+
+
+def hold(host, count):
+    """That many small grants, each bound to a process of its own."""
+    no_pipes = {"stdin": subprocess.DEVNULL, **QUIET}
+    for _ in range(count):
+        assert host.api.Acquire(bytes=MiB, pid=host.idler(**no_pipes).pid).HasField("grant")
+
+
+def time_restart(host, grants):
+    host.crash()
+    time.sleep(0.05)  # for the old probe to go
+    began = time.perf_counter()
+    host.daemon = host.spawn(*host.daemon_command(), **QUIET)
+    while True:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(str(host.socket)) == 0:
+                break
+        time.sleep(0.0002)
+    with contextlib.closing(Api(host.socket)) as api:
+        answer = api.Acquire(bytes=MiB, dry_run=True)
+        elapsed = (time.perf_counter() - began) * 1000
+        assert answer.HasField("grant")
+        assert api.GetStatus().grant_count == grants
+    return elapsed
+
+
+def restart(host, scale):
+    grants = scale.of(500)
+    hold(host.start("8xh100", interval="1s"), grants)
+    empty = Host().start("8xh100", interval="1s")
+    try:
+        full, none = partial(time_restart, host, grants), partial(time_restart, empty, 0)
+        results = interleave(scale.of(31), full=full, none=none)
+    finally:
+        with contextlib.redirect_stdout(None):
+            empty.close()
+    what = f"Restart with {grants} grants / with none"
+    report_ratio(what, results["full"], results["none"], "ms", at_most=1.5)
+
+
+def run(host, scale):
+    host.start("8xh100", interval="1s")
+
+    def once(pause):
+        time.sleep(pause)
+        began = time.perf_counter()
+        subprocess.run(
+            [BIN / "gpuadmit", "run", "--mem", "1GiB", "--", "true"], env=host.env, check=True
+        )
+        return (time.perf_counter() - began) * 1000
+
+    report("gpuadmit run -- true", [once(0) for _ in range(scale.of(100))], "ms", at_most=50)
+    # Pauses of every length, since gRPC's threads behave otherwise after a second with no call.
+    after_pauses = [once(1 + step * 0.037) for step in range(scale.of(30))]
+    report("The same after 1 to 2 s of quiet", after_pauses, "ms", at_most=50)

@@ -1,0 +1,16 @@
+import sys
+
+from harness import ROOT
+
+
+def test_the_benchmark_takes_every_kind_of_measurement(host):
+    bench = host.spawn(
+        sys.executable,
+        ROOT / "tests/bench/bench.py",
+        "--quick",
+        env={"PYTHONPATH": str(ROOT / "tests")},
+    )
+    done = bench.finish(110)
+    assert done.returncode == 0, done.stderr
+    for row in ("Acquire p99", "1,000 waiters", "SIGKILL", "Restart", "Idle", "pairs", "per GPU"):
+        assert row in done.stdout
