@@ -157,7 +157,7 @@ class Check:
         libraries = [str(self.programs.parent / "lib"), self.env.get("LD_LIBRARY_PATH", "")]
         env = self.env | {"LD_LIBRARY_PATH": ":".join(filter(None, libraries))}
         log = self.scratch / "log"
-        command = [self.programs / "gpuadmitd", f"--config={config}"]
+        command = [f"{self.programs}/gpuadmitd", f"--config={config}"]
         command += [f"--socket={self.scratch}/socket", f"--state-dir={self.scratch}/state"]
         with log.open("w") as file, running(*command, env=env, stdout=file, stderr=file) as daemon:
             wait_until(
@@ -209,8 +209,8 @@ class Check:
     def start_worker(
         self, stack: contextlib.ExitStack, uuid: str, size: str
     ) -> subprocess.Popen[bytes]:
-        command = [self.programs / "gpuadmit", "run", f"--device={uuid}", f"--mem={size}"]
-        command += ["--wait=0", "--", "sh", "-c", WORKER, self.programs / "cuda-worker"]
+        command = [f"{self.programs}/gpuadmit", "run", f"--device={uuid}", f"--mem={size}"]
+        command += ["--wait=0", "--", "sh", "-c", WORKER, f"{self.programs}/cuda-worker"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return stack.enter_context(running(*command, env=self.env, **pipes))
 

@@ -1,5 +1,6 @@
 """`gpuadmit run` belongs inside a container, as its entry point."""
 
+import json
 import os
 import shlex
 import signal
@@ -72,3 +73,35 @@ def test_readiness_needs_nothing_from_the_images_c_library(h100, name):
         process = start_inside(h100, "--ready-url", url, *COMMAND, files=files)
         process.line()
         eventually(lambda: h100.grants()[0]["gate"] == "READY")
+
+
+def test_a_container_with_some_of_the_gpus_gets_one_of_those(host):
+    # Device files count only for a daemon that takes its driver for real.
+    host.start("8xh100")
+    folder = host.folder / "second"
+    folder.mkdir()
+    places = [
+        "--config",
+        host.config,
+        "--socket",
+        folder / "socket",
+        "--state-dir",
+        folder / "state",
+    ]
+    host.spawn("gpuadmit-sim", "exec", "gpuadmitd", *places)
+    eventually((folder / "socket").exists)
+    records = host.records("--socket", folder / "socket")
+    files = {f"dev/nvidia{records[ordinal]['facts']['minor_number']}": "" for ordinal in (3, 6)}
+    container = in_container(
+        host, {BIN / "gpuadmit": "/gpuadmit", folder: "/run"}, "/gpuadmit", files
+    )
+
+    def launch(*command, **env):
+        words = ["run", "--socket", "/run/socket", "--json", "--dry-run", "--mem", "8GiB", "--"]
+        found = json.loads(host.run(*container, *words, *command, env=env).stdout)
+        return found["grant"]["devices"][0]["device_ordinal"], found["environment"][
+            "CUDA_VISIBLE_DEVICES"
+        ]
+
+    assert launch("true") == (3, records[3]["uuid"])
+    assert launch("vllm", CUDA_VISIBLE_DEVICES="1") == (6, "1")
