@@ -20,4 +20,4 @@ if(GPUADMIT_TESTS)
   add_subdirectory(tests)
 endif()
 
-#include(cmake/Install.cmake)
+include(cmake/Install.cmake)

@@ -1,0 +1,73 @@
+# What `cmake --install` puts in place, and the .deb that `cpack` makes of it.
+# The programs find the simulator from their own place, so bin/, lib/ and share/ are fixed.
+include(CMakePackageConfigHelpers)
+set(packaging ${PROJECT_SOURCE_DIR}/packaging)
+set(docs share/doc/gpuadmit)
+
+install(TARGETS gpuadmit gpuadmitd gpuadmit-sim DESTINATION bin)
+install(TARGETS nvml_stand_in cuda_stand_in smi_stand_in DESTINATION lib/gpuadmit/sim)
+install(DIRECTORY config/ DESTINATION share/gpuadmit)
+install(DIRECTORY proto/gpuadmit DESTINATION include FILES_MATCHING PATTERN *.proto)
+install(DIRECTORY docs/ DESTINATION ${docs}/docs)
+install(FILES README.md DESTINATION ${docs})
+install(FILES LICENSE DESTINATION ${docs} RENAME copyright)
+
+install(DIRECTORY systemd/ DESTINATION lib/systemd/system PATTERN *.sysusers EXCLUDE)
+install(FILES systemd/gpuadmit.sysusers DESTINATION lib/sysusers.d RENAME gpuadmit.conf)
+
+# The config goes where the daemon looks, except under a private prefix. One that is there stays.
+install(CODE "set(default_config [[${PROJECT_SOURCE_DIR}/config/config.toml]])")
+install(CODE [[
+  set(folder "${CMAKE_INSTALL_PREFIX}/etc/gpuadmit")
+  if(CMAKE_INSTALL_PREFIX MATCHES "^/usr(/local)?/?$")
+    set(folder /etc/gpuadmit)
+  endif()
+  get_filename_component(folder "${folder}" ABSOLUTE)
+  if(NOT EXISTS "$ENV{DESTDIR}${folder}/config.toml")
+    file(INSTALL "${default_config}" DESTINATION "${folder}" NO_SOURCE_PERMISSIONS)
+  endif()
+]])
+
+install(TARGETS gpuadmit_client EXPORT gpuadmit DESTINATION lib)
+install(FILES client/client.h client/reservation.h DESTINATION include/gpuadmit)
+install(FILES core/refusal.h core/result.h core/units.h DESTINATION include/gpuadmit/core)
+install(EXPORT gpuadmit FILE gpuadmit-targets.cmake NAMESPACE gpuadmit::
+        DESTINATION lib/cmake/gpuadmit)
+write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${packaging}/gpuadmit-config.cmake ${PROJECT_BINARY_DIR}/gpuadmit-config-version.cmake
+        DESTINATION lib/cmake/gpuadmit)
+
+foreach(page gpuadmit.1 gpuadmitd.8)
+  cmake_path(GET page STEM program)
+  string(REGEX MATCH ".$" section ${page})
+  add_custom_command(OUTPUT ${page}.gz
+    COMMAND ${packaging}/man/page.sh $<TARGET_FILE:${program}> ${section} ${PROJECT_VERSION} ${page}
+    COMMAND gzip -9nf ${page}
+    DEPENDS ${program} ${packaging}/man/page.sh ${packaging}/man/help.awk
+            ${packaging}/man/${program}.roff
+    COMMENT "Writing ${page}" VERBATIM)
+  add_custom_target(${program}_man_page ALL DEPENDS ${page}.gz)
+  install(FILES ${PROJECT_BINARY_DIR}/${page}.gz DESTINATION share/man/man${section})
+  install(FILES ${packaging}/completion.bash RENAME ${program}
+          DESTINATION share/bash-completion/completions)
+endforeach()
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_SET_DESTDIR ON)
+set(CPACK_INSTALL_PREFIX /usr)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_VERBATIM_VARIABLES ON)
+set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
+    OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+set(CPACK_PACKAGE_CONTACT "The gpuadmit project")
+set(CPACK_PACKAGE_DESCRIPTION [[
+Workers ask the daemon for GPU memory before they allocate, and it grants only
+what will really be there. With the command-line client, the C++ library and
+a simulator. Real GPUs need NVIDIA's driver, installed in any way.]])
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION admin)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "systemd | systemd-standalone-sysusers, init-system-helpers")
+set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
+file(GLOB CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA CONFIGURE_DEPENDS ${packaging}/debian/*)
+include(CPack)
