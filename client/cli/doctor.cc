@@ -9,6 +9,7 @@
 #include "client/cli/layout.h"
 #include "client/cli/output.pb.h"
 #include "core/check.h"
+#include "os/paths.h"
 #include "os/spawn.h"
 #include "version.h"
 
@@ -16,6 +17,9 @@ namespace gpuadmit::cli {
 namespace {
 
 using Finding = DoctorOutput::Finding;
+
+// Far less than other commands wait, since a daemon that hangs is one of the things to find.
+constexpr Duration kPatience = std::chrono::seconds(10);
 
 class Doctor {
  public:
@@ -30,7 +34,7 @@ class Doctor {
           "Ask an admin for access to the socket and its folder; it is installed with mode 0666.");
     } else {
       problem("socket", status.error().message,
-              exists ? "See why the daemon stopped: journalctl -u gpuadmitd"
+              exists ? "See why the daemon has stopped, or hangs: journalctl -u gpuadmitd"
                      : "Start it: systemctl enable --now gpuadmitd. In a container, mount the "
                        "socket's folder.");
     }
@@ -117,7 +121,19 @@ class Doctor {
   }
 
   // Only gpuadmitd can read the config and the class files, and load the driver.
-  void check_config(const std::string& file, bool has_daemon) {
+  void check_config(std::string file, const Result<v1::GetStatusResponse>& status) {
+    if (status && status->detached()) {
+      warn("config", "it was not checked, because that opens the driver",
+           "Run this again once the daemon is attached.");
+      return;
+    }
+    file = file.empty() && status ? status->config_file() : file;
+    const char* path = file.empty() ? os::kDefaultConfig : file.c_str();
+    if (access(path, R_OK) != 0 && errno == EACCES) {
+      warn("config", cat("it was not checked, because you may not read ", path),
+           "Run this as root.");
+      return;
+    }
     const std::string beside = os::program_directory() + "/gpuadmitd";
     os::Command command{{os::exists(beside) ? beside : "gpuadmitd", "--check-config"}};
     if (!file.empty()) {
@@ -134,7 +150,7 @@ class Doctor {
               "Correct it, or the daemon will not start again.");
     } else {
       ok("config", std::string(lines.back()));
-      if (!has_daemon && lines.front().starts_with("sizes were not checked")) {
+      if (!status && lines.front().starts_with("sizes were not checked")) {
         problem("driver", std::string(lines.front()),
                 "Install or repair NVIDIA's driver until nvidia-smi works.");
       }
@@ -178,7 +194,9 @@ class Doctor {
 
 Result<int> doctor(const Arguments& arguments, Console& console) {
   Doctor doctor;
-  const auto status = console.fresh_status();
+  v1::GetStatusRequest request;
+  request.set_fresh(true);
+  const auto status = console.daemon.call(request, {.answer_limit = kPatience});
   doctor.check_socket(console.daemon.socket(), status);
   if (status) {
     doctor.check_daemon(*status);
@@ -188,8 +206,7 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
     GPUADMIT_ASSIGN(const v1::ListRecordsResponse records, console.list(v1::ListRecordsRequest()));
     doctor.check_records(records);
   }
-  doctor.check_config(arguments.config.empty() && status ? status->config_file() : arguments.config,
-                      status.ok());
+  doctor.check_config(arguments.config, status);
   console.show(doctor.output, doctor.text());
   if (!status) {
     return kNoDaemon;

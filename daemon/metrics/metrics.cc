@@ -91,6 +91,8 @@ class Gauges : public prometheus::Collectable {
         status.backend_health_generation());
     set(registry, "grants", "Live grants.", {}, status.grant_count());
     set(registry, "waiters", "Requests in the queue.", {}, status.waiter_count());
+    set(registry, "driver_failing", "1 while the driver cannot be read.", {},
+        !status.driver_problem().empty());
     set(registry, "store_failing", "1 while the state cannot be stored.", {},
         !status.store_problem().empty());
   }
@@ -99,10 +101,15 @@ class Gauges : public prometheus::Collectable {
   Engine& engine_;
 };
 
+// A connection that says nothing takes one of the threads until the timeout.
+std::vector<std::string> server_options(const std::string& address) {
+  return {"listening_ports", address, "num_threads", "4", "request_timeout_ms", "2000"};
+}
+
 class Metrics : public Meter {
  public:
   Metrics(const std::string& address, Loop& loop, Engine& engine)
-      : gauges_(std::make_shared<Gauges>(loop, engine)), exposer_(address, 1) {
+      : gauges_(std::make_shared<Gauges>(loop, engine)), exposer_(server_options(address)) {
     auto& family = prometheus::BuildCounter()
                        .Name("gpuadmit_decisions_total")
                        .Help("Answers to Acquire and Resize: GRANTED, or the refusal's reason.")

@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include "core/check.h"
+#include "daemon/process/descriptors.h"
 #include "os/procfs.h"
 #include "os/spawn.h"
 
@@ -11,6 +12,13 @@ namespace gpuadmit::daemon {
 Status ProcessWatch::watch(core::ProcessId process) {
   if (watches_.contains(process)) {
     return Done{};
+  }
+  // The last descriptors are left for the probe, the store and the connection that releases a
+  // grant.
+  static const auto most = static_cast<std::size_t>(descriptor_limit()) * 3 / 8;
+  if (watches_.size() >= most) {
+    return failure(ErrorCode::kLimitReached, "the daemon watches ", most,
+                   " processes, which is all that its limit on open files allows");
   }
   GPUADMIT_ASSIGN(os::Fd pidfd, os::open_pidfd(static_cast<pid_t>(process.pid)));
   // Read after the pidfd is open, so that a match proves which process that holds.

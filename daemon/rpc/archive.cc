@@ -52,7 +52,7 @@ Archive::~Archive() {
 
 void Archive::read_history(const std::string& device, const CallPtr& call, Reader reader) {
   const auto id = resolve(device, *board_.read());
-  const Status counted = id ? reads_.take(call->caller().owner.uid, false) : id.error();
+  const Status counted = id ? reads_.take(call->caller()) : id.error();
   if (!counted) {
     call->finish(counted);
     return;
@@ -60,7 +60,7 @@ void Archive::read_history(const std::string& device, const CallPtr& call, Reade
   loop_.post([this, call, id = *id, reader = std::move(reader)] {
     auto history = store::History::open(state_dir_);
     const Status read = history ? reader(*history, id) : history.error();
-    reads_.give_back(call->caller().owner.uid);
+    reads_.give_back(call->caller());
     call->finish(read);
   });
 }

@@ -1,25 +1,19 @@
 #include "daemon/rpc/connections.h"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 
+#include "daemon/process/descriptors.h"
+
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr rlim_t kUsefulDescriptors = 65536;
 constexpr std::uint32_t kMostTurnedAway = 64;
 constexpr Duration kRest = std::chrono::seconds(1);
 constexpr Duration kPause{50};
-
-int descriptor_limit() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  return static_cast<int>(std::min(limit.rlim_cur, kUsefulDescriptors));
-}
 
 ino_t inode_of(int fd) {
   struct stat about {};
@@ -33,15 +27,6 @@ SharedLimit within(SharedLimit limit, int numbers) {
 }
 
 }  // namespace
-
-void reserve_descriptors() {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kUsefulDescriptors));
-  setrlimit(RLIMIT_NOFILE, &limit);
-  const os::Fd any(open("/dev/null", O_RDONLY | O_CLOEXEC));
-  const os::Fd highest(fcntl(any.get(), F_DUPFD_CLOEXEC, descriptor_limit() - 1));
-}
 
 // The lower half of the numbers stays for pidfds, the probe and the store.
 Connections::Connections(const Settings& settings)
@@ -64,6 +49,14 @@ void Connections::stop() {
   if (thread_.joinable()) {
     loop_.stop();
     thread_.join();
+  }
+}
+
+void Connections::hang_up() const {
+  for (const auto& [number, connection] : connections_) {
+    if (inode_of(number) == connection.inode) {
+      shutdown(number, SHUT_RDWR);
+    }
   }
 }
 
@@ -109,11 +102,11 @@ void Connections::accept_one() {
 }
 
 void Connections::admit(os::Fd socket, Caller caller) {
-  Status counted = tally_.take(caller.owner.uid, caller.admin);
+  Status counted = tally_.take(caller);
   // A sweep takes a system call for each connection, so a flood may not cause one each time.
   if (!counted && now() - swept_at_ > connections_.size() * std::chrono::microseconds(10)) {
     sweep();
-    counted = tally_.take(caller.owner.uid, caller.admin);
+    counted = tally_.take(caller);
   }
   const auto room = static_cast<std::uint32_t>(end_number_ - first_number_) / 4;
   if (!counted && turned_away_ >= std::min(kMostTurnedAway, room)) {
@@ -144,7 +137,7 @@ void Connections::sweep() {
       if (connection.turned_away) {
         --turned_away_;
       } else {
-        tally_.give_back(connection.caller->owner.uid);
+        tally_.give_back(*connection.caller);
       }
     }
     if (connection.closed && swept_at_ - *connection.closed >= kRest) {

@@ -16,10 +16,6 @@
 
 namespace gpuadmit::daemon {
 
-// Raises the limit on descriptors as far as is allowed and useful. Call it before any thread
-// starts: growing the kernel's table later stalls the process for milliseconds.
-void reserve_descriptors();
-
 class Connections {
  public:
   explicit Connections(const Settings& settings);
@@ -28,6 +24,8 @@ class Connections {
   // `adopt` is given each new descriptor, and owns it from then on.
   void start(os::Fd listener, std::function<void(int)> adopt);
   void stop();
+  // Cuts every connection that is still open. Only after stop().
+  void hang_up() const;
 
   // From any thread. `peer` is gRPC's "fd:N". An error says why the connection is not served.
   Result<std::shared_ptr<const Caller>> caller(std::string_view peer) const;

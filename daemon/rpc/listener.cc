@@ -37,7 +37,10 @@ Result<Listener> Listener::open(const std::string& path) {
     return Listener(activated->path, std::move(activated->fd), os::Fd());
   }
   GPUADMIT_TRY(os::check_socket_path(path));
+  // A strict umask would make a folder in which nobody else can reach the socket.
+  const mode_t own_umask = umask(S_IWGRP | S_IWOTH);
   const Status made = os::make_directories(os::parent_of(path));
+  umask(own_umask);
   auto lock = made ? os::lock_file(path + ".lock") : made.error();
   if (!lock) {
     return lock.error().code == ErrorCode::kFailedPrecondition

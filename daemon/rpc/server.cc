@@ -6,6 +6,8 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
+#include <future>
+
 #include "daemon/engine/engine.h"
 #include "daemon/rpc/archive.h"
 #include "daemon/rpc/connections.h"
@@ -67,12 +69,11 @@ struct Gateway {
 
   WatchCall* watch(grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) {
     return open<WatchCall>(context, [&](const auto& call) {
-      const std::uint32_t uid = call->caller().owner.uid;
-      if (const Status counted = watchers.take(uid, call->caller().admin); !counted) {
+      if (const Status counted = watchers.take(call->caller()); !counted) {
         call->finish(counted);
         return;
       }
-      call->tell_done = [this, uid] { watchers.give_back(uid); };
+      call->tell_done = [this, &caller = call->caller()] { watchers.give_back(caller); };
       to_engine(call,
                 [this, in](const CallPtr& same) { return engine.admission().watch(*in, same); });
     });
@@ -169,7 +170,13 @@ void Server::start(os::Fd listener) {
 void Server::stop() {
   impl_->gateway.connections.stop();
   impl_->server->GetHealthCheckService()->Shutdown();
-  impl_->server->Shutdown(std::chrono::system_clock::now() + kStopPatience);
+  const auto stopped = std::async(std::launch::async, [this] {
+    impl_->server->Shutdown(std::chrono::system_clock::now() + kStopPatience);
+  });
+  // Even past its deadline, gRPC waits for a write to a client that has stopped reading.
+  if (stopped.wait_for(kStopPatience) != std::future_status::ready) {
+    impl_->gateway.connections.hang_up();
+  }
 }
 
 }  // namespace gpuadmit::daemon

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/check.h"
+#include "daemon/process/caller.h"
 #include "daemon/settings/settings.h"
 
 namespace gpuadmit::daemon {
@@ -14,35 +15,40 @@ class Tally {
   Tally(std::string things, SharedLimit limit) : things_(std::move(things)), limit_(limit) {}
 
   // Admins are not held to the total, so that they can always put things right.
-  Status take(std::uint32_t uid, bool admin) {
+  Status take(const Caller& caller) {
     const std::scoped_lock lock(mutex_);
-    if (const auto own = held_.find(uid); own != held_.end() && own->second >= limit_.per_user) {
+    const Key key = key_of(caller);
+    if (const auto own = held_.find(key); own != held_.end() && own->second >= limit_.per_user) {
       return failure(ErrorCode::kLimitReached, "you have the limit of ", limit_.per_user, " ",
                      things_, " for one user");
     }
-    if (total_ >= limit_.total && !admin) {
+    if (total_ >= limit_.total && !caller.admin) {
       return failure(ErrorCode::kLimitReached, "the daemon has its limit of ", limit_.total, " ",
                      things_);
     }
     ++total_;
-    ++held_[uid];
+    ++held_[key];
     return Done{};
   }
 
-  void give_back(std::uint32_t uid) {
+  void give_back(const Caller& caller) {
     const std::scoped_lock lock(mutex_);
     --total_;
-    if (--held_[uid] == 0) {
-      held_.erase(uid);
+    if (--held_[key_of(caller)] == 0) {
+      held_.erase(key_of(caller));
     }
   }
 
  private:
+  // Root in a container has the admin's uid, and must not use up the admin's share.
+  using Key = std::pair<std::uint32_t, bool>;
+  static Key key_of(const Caller& caller) { return {caller.owner.uid, caller.admin}; }
+
   const std::string things_;
   const SharedLimit limit_;
   std::mutex mutex_;
   std::uint32_t total_ = 0;
-  std::map<std::uint32_t, std::uint32_t> held_;
+  std::map<Key, std::uint32_t> held_;
 };
 
 }  // namespace gpuadmit::daemon

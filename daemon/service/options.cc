@@ -3,10 +3,28 @@
 #include <CLI/CLI.hpp>
 
 #include "core/text.h"
+#include "daemon/service/log.h"
 #include "os/paths.h"
 #include "version.h"
 
 namespace gpuadmit::daemon {
+namespace {
+
+std::string explain(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<std::string> unknown = app.remaining();
+  if (unknown.empty() || !unknown.front().starts_with("--")) {
+    return error.what();
+  }
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    names.push_back(option->get_name());
+  }
+  const std::string name = unknown.front().substr(0, unknown.front().find('='));
+  return cat("there is no option ", quote(name), "; the nearest is ",
+             quote(nearest(name, {names.begin(), names.end()})));
+}
+
+}  // namespace
 
 Result<Options, int> parse_options(int argc, char** argv) {
   Options options{.socket = os::kDefaultSocket};
@@ -33,8 +51,11 @@ Result<Options, int> parse_options(int argc, char** argv) {
   print->excludes(check);
   try {
     app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    report_fatal(cat(explain(app, error), "; see `gpuadmitd --help`"));
+    return 2;
   }
   if (options.state_dir.empty()) {
     options.state_dir = cat(os::kDefaultStateDir, options.machine ? "/simulated" : "");

@@ -1,12 +1,14 @@
 #include "daemon/service/service.h"
 
+#include <sys/stat.h>
+
 #include <csignal>
 #include <thread>
 
 #include "core/check.h"
 #include "daemon/engine/engine.h"
 #include "daemon/metrics/metrics.h"
-#include "daemon/rpc/connections.h"
+#include "daemon/process/descriptors.h"
 #include "daemon/rpc/listener.h"
 #include "daemon/rpc/server.h"
 #include "daemon/service/systemd.h"
@@ -103,6 +105,13 @@ class Service {
   Status outcome_ = Done{};
 };
 
+// Whoever can read the database can lock it. The store reports a folder that could not be made.
+void make_private_directory(const std::string& path) {
+  if (!os::exists(path) && os::make_directories(path)) {
+    chmod(path.c_str(), S_IRWXU);
+  }
+}
+
 }  // namespace
 
 Status serve(const Options& options) {
@@ -115,6 +124,7 @@ Status serve(const Options& options) {
   start_log(settings.log_level);
   // Clients that come from here on wait in the socket's backlog until the records are frozen.
   GPUADMIT_ASSIGN(Listener listener, Listener::open(options.socket));
+  make_private_directory(options.state_dir);
   store::State stored;
   GPUADMIT_ASSIGN(const auto store, store::Store::open(options.state_dir, stored));
   probe::Environment stand_ins;

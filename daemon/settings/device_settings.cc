@@ -15,7 +15,7 @@ void overlay(Target& target, const std::optional<Value>& value) {
 }
 
 std::optional<Bytes> positive_size(const core::TomlTable& table, std::string_view key) {
-  const auto bytes = table.size(key);
+  const auto bytes = read_size(table, key);
   if (bytes == 0) {
     table.fail(key, "must be above 0");
   }
@@ -28,7 +28,7 @@ void read_limit(const core::TomlTable& table, core::MemoryLimit& limit) {
   } else {
     overlay(limit.explicit_bytes, positive_size(table, "limit"));
   }
-  overlay(limit.headroom_bytes, table.size("headroom"));
+  overlay(limit.headroom_bytes, read_size(table, "headroom"));
   overlay(limit.fallback_bytes, positive_size(table, "fallback"));
   overlay(limit.fraction, table.fraction("fraction"));
   for (const std::string_view key : {"headroom", "fallback", "fraction"}) {
@@ -63,22 +63,34 @@ void check(const core::TomlTable& table, const core::DeviceSettings& settings) {
 
 }  // namespace
 
+std::vector<std::string_view> device_keys() {
+  return {"limit",       "headroom",         "fallback",
+          "fraction",    "partition",        "backend_reserve",
+          "chunk_slack", "host_floor",       "max_active_attempts",
+          "lane_count",  "stream_pool_size", "install_telemetry",
+          "class",       "enabled"};
+}
+
+std::optional<Bytes> read_size(const core::TomlTable& table, std::string_view key) {
+  const auto bytes = table.size(key);
+  // What is not text reads as the empty word.
+  if (bytes > 0 && bytes < kMiB && (table.is_word(key, "") || table.is_word(key, cat(*bytes)))) {
+    table.fail(key, cat(*bytes, " has no unit; did you mean ", quote(cat(*bytes, "GiB")), " or ",
+                        quote(cat(*bytes, "MiB")), "? For bytes, write ", quote(cat(*bytes, "B"))));
+  }
+  return bytes;
+}
+
 core::DeviceSettings read_device_settings(const core::TomlTable& table,
                                           core::DeviceSettings inherited,
-                                          std::vector<std::string_view> own_keys,
                                           const core::ClassCatalog& classes,
                                           const std::string& file) {
-  own_keys.insert(own_keys.end(),
-                  {"limit", "headroom", "fallback", "fraction", "partition", "backend_reserve",
-                   "chunk_slack", "host_floor", "max_active_attempts", "lane_count",
-                   "stream_pool_size", "install_telemetry", "class", "enabled"});
-  table.allow_only(own_keys);
   core::DeviceSettings settings = std::move(inherited);
   read_limit(table, settings.limit);
   overlay(settings.ownership.partition_bytes, positive_size(table, "partition"));
-  overlay(settings.backend_reserve_bytes, table.size("backend_reserve"));
+  overlay(settings.backend_reserve_bytes, read_size(table, "backend_reserve"));
   overlay(settings.chunk_slack_bytes, table.size("chunk_slack"));
-  overlay(settings.host_floor_bytes, table.size("host_floor"));
+  overlay(settings.host_floor_bytes, read_size(table, "host_floor"));
   overlay(settings.max_active_attempts, table.count("max_active_attempts", 1, core::kMaxAttempts));
   overlay(settings.lane_count, table.count("lane_count", 1, kMostLanesOrStreams));
   overlay(settings.stream_pool_size, table.count("stream_pool_size", 1, kMostLanesOrStreams));

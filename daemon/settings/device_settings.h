@@ -6,10 +6,12 @@
 
 namespace gpuadmit::daemon {
 
-// `inherited` with the table's keys laid over it. `own_keys` are allowed too, and left alone.
+std::vector<std::string_view> device_keys();
+// Like TomlTable::size, but it asks which unit a small bare number was meant to have.
+std::optional<Bytes> read_size(const core::TomlTable& table, std::string_view key);
+// `inherited` with the table's keys laid over it.
 core::DeviceSettings read_device_settings(const core::TomlTable& table,
                                           core::DeviceSettings inherited,
-                                          std::vector<std::string_view> own_keys,
                                           const core::ClassCatalog& classes,
                                           const std::string& file);
 

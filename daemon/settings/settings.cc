@@ -34,7 +34,6 @@ std::vector<core::ClassFile> admin_classes(const TomlTable& table, const std::st
 }
 
 void read_daemon(const TomlTable& table, Settings& settings) {
-  table.allow_only({"class_dir", "sample_interval", "log_level"});
   settings.sample_interval = table.duration("sample_interval").value_or(settings.sample_interval);
   if (settings.sample_interval < Duration(10) || settings.sample_interval > std::chrono::hours(1)) {
     table.fail("sample_interval", "must be from 10ms to 1h");
@@ -53,7 +52,7 @@ void read_daemon(const TomlTable& table, Settings& settings) {
 
 void read_rule(const TomlTable& table, Settings& settings) {
   core::DeviceSettings own =
-      read_device_settings(table, settings.defaults, {"match"}, settings.classes, settings.file);
+      read_device_settings(table, settings.defaults, settings.classes, settings.file);
   table.require({"match"});
   const auto match = core::Selector::parse(table.text("match").value_or(""));
   if (!match) {
@@ -68,7 +67,6 @@ void read_rule(const TomlTable& table, Settings& settings) {
 
 void read_access(const TomlTable& table, Settings& settings) {
   using Priority = std::numeric_limits<std::int32_t>;
-  table.allow_only({"priority_ceiling", "admin_group", "default_quota", "quotas"});
   settings.priority_ceiling =
       static_cast<std::int32_t>(table.integer("priority_ceiling", 0, Priority::max()).value_or(0));
   if (const auto group = table.text("admin_group")) {
@@ -77,20 +75,20 @@ void read_access(const TomlTable& table, Settings& settings) {
       table.fail("admin_group", cat("there is no group ", quote(*group)));
     }
   }
-  settings.limits.default_quota_bytes = table.size("default_quota");
+  settings.limits.default_quota_bytes = read_size(table, "default_quota");
   const TomlTable quotas = table.table("quotas");
   for (const std::string& user : quotas.keys()) {
     const auto uid = find_user(user);
     if (!uid) {
       quotas.fail(user, "there is no such user");
-    } else if (!settings.limits.quota_bytes.emplace(*uid, quotas.size(user).value_or(0)).second) {
+    } else if (!settings.limits.quota_bytes.emplace(*uid, read_size(quotas, user).value_or(0))
+                    .second) {
       quotas.fail(user, cat("is a second quota for uid ", *uid));
     }
   }
 }
 
 void read_metrics(const TomlTable& table, Settings& settings) {
-  table.allow_only({"listen"});
   const auto address = table.text("listen");
   if (!address) {
     return;
@@ -107,7 +105,6 @@ void read_metrics(const TomlTable& table, Settings& settings) {
 }
 
 void read_health(const TomlTable& table, core::XidClasses& xids) {
-  table.allow_only({"fatal_xids", "application_xids"});
   const auto fatal = table.counts("fatal_xids");
   const auto application = table.counts("application_xids");
   if (fatal) {
@@ -124,26 +121,65 @@ void read_health(const TomlTable& table, core::XidClasses& xids) {
   }
 }
 
-void read_limits(const TomlTable& table, Settings& settings) {
+std::map<std::string_view, std::uint32_t*> limits_by_key(Settings& settings) {
   core::Limits& limits = settings.limits;
-  const std::map<std::string_view, std::uint32_t*> targets = {
-      {"connections", &settings.connections.total},
-      {"connections_per_user", &settings.connections.per_user},
-      {"waiters", &limits.waiters},
-      {"waiters_per_user", &limits.waiters_per_user},
-      {"grants", &limits.grants},
-      {"grants_per_user", &limits.grants_per_user},
-      {"watchers", &settings.watchers.total},
-      {"watchers_per_user", &settings.watchers.per_user},
-      {"request_ids", &limits.request_ids},
-      {"request_ids_per_user", &limits.request_ids_per_user},
-      {"events", &settings.most_events}};
-  std::vector<std::string_view> keys;
-  for (const auto& [key, target] : targets) {
-    keys.push_back(key);
+  return {{"connections", &settings.connections.total},
+          {"connections_per_user", &settings.connections.per_user},
+          {"waiters", &limits.waiters},
+          {"waiters_per_user", &limits.waiters_per_user},
+          {"grants", &limits.grants},
+          {"grants_per_user", &limits.grants_per_user},
+          {"watchers", &settings.watchers.total},
+          {"watchers_per_user", &settings.watchers.per_user},
+          {"request_ids", &limits.request_ids},
+          {"request_ids_per_user", &limits.request_ids_per_user},
+          {"events", &settings.most_events}};
+}
+
+void read_limits(const TomlTable& table, Settings& settings) {
+  for (const auto& [key, target] : limits_by_key(settings)) {
     *target = table.count(key, 1, 1'000'000).value_or(*target);
   }
-  table.allow_only(keys);
+}
+
+using Keys = std::vector<std::string_view>;
+using Sections = std::map<std::string_view, Keys>;
+
+// A key under the wrong header is told where it belongs, and any other what it is nearest to.
+void check_keys(const TomlTable& table, const Keys& own, const Sections& sections) {
+  for (const auto& [name, keys] : sections) {
+    for (const std::string_view key : keys) {
+      if (table.has(key) && std::ranges::find(own, key) == own.end()) {
+        table.fail(key,
+                   cat("belongs under ", name == "device" ? "[[device]]" : cat("[", name, "]")));
+      }
+    }
+  }
+  table.allow_only(own);
+}
+
+void check_keys(const TomlTable& root, Settings& settings) {
+  Sections sections = {{"daemon", {"class_dir", "sample_interval", "log_level"}},
+                       {"defaults", device_keys()},
+                       {"device", device_keys()},
+                       {"access", {"priority_ceiling", "admin_group", "default_quota", "quotas"}},
+                       {"metrics", {"listen"}},
+                       {"health", {"fatal_xids", "application_xids"}}};
+  sections["device"].emplace_back("match");
+  for (const auto& [key, target] : limits_by_key(settings)) {
+    sections["limits"].push_back(key);
+  }
+  Keys names;
+  for (const auto& [name, keys] : sections) {
+    names.push_back(name);
+  }
+  check_keys(root, names, sections);
+  for (const auto& [name, keys] : sections) {
+    for (const TomlTable& table :
+         name == "device" ? root.tables(name) : std::vector{root.table(name)}) {
+      check_keys(table, keys, sections);
+    }
+  }
 }
 
 }  // namespace
@@ -151,12 +187,12 @@ void read_limits(const TomlTable& table, Settings& settings) {
 Result<Settings> parse_settings(const std::string& file, std::string_view text) {
   Settings settings{.file = file};
   const TomlTable root = TomlTable::parse(text);
-  root.allow_only({"daemon", "defaults", "device", "access", "metrics", "health", "limits"});
+  check_keys(root, settings);
   const TomlTable daemon = root.table("daemon");
   read_daemon(daemon, settings);
   GPUADMIT_ASSIGN(settings.classes,
                   core::ClassCatalog::build(admin_classes(daemon, file), shipped_classes()));
-  settings.defaults = read_device_settings(root.table("defaults"), {}, {}, settings.classes, file);
+  settings.defaults = read_device_settings(root.table("defaults"), {}, settings.classes, file);
   for (const TomlTable& table : root.tables("device")) {
     read_rule(table, settings);
   }
@@ -179,7 +215,7 @@ Result<Settings> load_settings(const std::optional<std::string>& file) {
   if (!file && text.error().code == ErrorCode::kNotFound) {
     return parse_settings("", "");
   }
-  return text.error();
+  return file ? prefixed("--config", text.error()) : text.error();
 }
 
 Result<core::Record> Settings::record_for(const core::DeviceId& id,

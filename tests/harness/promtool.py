@@ -1,0 +1,24 @@
+"""Prometheus's own checker."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from harness.paths import ROOT
+
+
+def promtool():
+    """The one on PATH, or else Debian's. That is only unpacked: installing it starts a server."""
+    if found := shutil.which("promtool"):
+        return found
+    path = ROOT / ".deps/promtool"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            subprocess.run(["apt-get", "download", "-qq", "prometheus"], cwd=folder, check=True)
+            [package] = Path(folder).glob("*.deb")
+            subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
+            os.replace(Path(folder, "usr/bin/promtool"), path)
+    return path

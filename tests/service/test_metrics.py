@@ -1,0 +1,140 @@
+"""Prometheus metrics and the alert rules."""
+
+import http.client
+import os
+import re
+import socket
+from pathlib import Path
+
+import pytest
+
+from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB
+from harness.promtool import promtool
+
+RULES = ROOT / "config/alerts/gpuadmit.yml"
+
+
+@pytest.fixture
+def port():
+    """A loopback port that stays reserved: only a listener with SO_REUSEADDR can share it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def listen(port):
+    return f'[metrics]\nlisten = "localhost:{port}"\n'
+
+
+def scrape(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=15)
+    try:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode()
+    finally:
+        connection.close()
+
+
+def values(text, name, by=None):
+    """Each value of a metric, by the label `by`."""
+    found = {}
+    for labels, value in re.findall(rf"^gpuadmit_{name}(\{{.*\}})? (\S+)$", text, re.MULTILINE):
+        found[by and re.search(f'{by}="([^"]*)"', labels)[1]] = float(value)
+    return found if by else found[None]
+
+
+def tcp_addresses(host):
+    """Where the daemon listens, as the kernel writes it."""
+    proc = Path(f"/proc/{host.daemon.pid}")
+    own = {os.path.realpath(fd).rpartition("/")[2] for fd in (proc / "fd").iterdir()}
+    rows = [line.split() for net in proc.glob("net/tcp*") for line in net.read_text().splitlines()]
+    return [row[1] for row in rows if f"socket:[{row[9]}]" in own]
+
+
+def test_the_metrics_give_the_ledgers_figures(host, port):
+    host.start(config=listen(port))
+    host.grant("10GiB", holder=host.gpu_process("4GiB"))
+    host.gpu_process("2GiB")
+    host.refusal("80GiB", status=4)
+    host.refusal("70GiB", "--wait", "200ms")
+    host.waiter("70GiB")
+    host.cli("drain", 0)
+    host.await_device(foreign_bytes=2 * GiB)
+
+    text = scrape(port)
+    sizes = values(text, "device_bytes", "state")
+    expected = {"grantable": H100_GRANTABLE, "granted": 10 * GiB, "used": 4 * GiB}
+    assert sizes.items() >= (expected | {"foreign": 2 * GiB, "orphan": 0}).items()
+    health = {"HEALTHY": 0, "DRAINING": 1, "UNKNOWN": 0, "FAULTED": 0}
+    assert values(text, "device_health", "health") == health
+    assert values(text, "device_health_generation", "uuid") == {H100_UUID: 1}
+    counts = ("grants", "waiters", "backend_health_generation", "wait_seconds_count")
+    assert [values(text, name) for name in counts] == [1, 1, 1, 3]
+    assert values(text, "wait_seconds_sum") >= 0.19
+    assert values(text, "decision_seconds_count") >= 4
+    decisions = values(text, "decisions_total", "reason")
+    assert {reason: count for reason, count in decisions.items() if count} == {
+        "GRANTED": 1,
+        "NEVER_FITS": 1,
+        "WAIT_ELAPSED": 1,
+    }
+    assert values(text, "info", "simulated") == {"true": 1}
+
+
+def test_promtool_accepts_the_metrics_whatever_a_label_holds(host, port):
+    host.start("workstation", listen(port))
+    host.grant("1GiB", "--label", '"} 1\nforged_metric{a="\\')
+    text = scrape(port)
+    assert "forged" not in text
+    with host.write("metrics", text).open() as metrics:
+        done = host.run(promtool(), "check", "metrics", stdin=metrics)
+    assert done.stdout + done.stderr == ""
+    for name in re.findall(r"gpuadmit_\w+", RULES.read_text()):
+        assert f"# TYPE {name} " in text
+
+
+def test_each_alert_fires_for_its_trouble_and_none_for_a_sound_host(host):
+    host.run(promtool(), "check", "rules", RULES)
+    done = host.run(promtool(), "test", "rules", Path(__file__).with_name("alerts_test.yml"))
+    assert "SUCCESS" in done.stdout
+
+
+def test_a_driver_that_cannot_be_read_shows_even_with_no_device_known(host, port):
+    host.start(config=listen(port))
+    assert values(scrape(port), "driver_failing") == 0
+    host.stop()
+    host.sim("driver", "mismatched")
+    host.state = host.folder / "new"
+    host.start()
+    text = scrape(port)
+    assert (values(text, "driver_failing"), values(text, "device_health", "health")) == (1, {})
+
+
+def test_a_device_without_install_telemetry_is_left_out(host, port):
+    host.start(
+        "workstation", f'{listen(port)}[[device]]\nmatch = "41:00.0"\ninstall_telemetry = false'
+    )
+    assert set(values(scrape(port), "device_health_generation", "ordinal")) == {"0", "2"}
+
+
+def test_nothing_listens_on_tcp_but_the_metrics_on_loopback(host, port):
+    assert tcp_addresses(host.start()) == []
+    host.stop()
+    assert tcp_addresses(host.start(config=listen(port))) == [f"0100007F:{port:04X}"]
+
+
+def test_a_port_in_use_stops_the_start_and_is_named(host):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        done = host.run(*host.configure(config=listen(port)).daemon_command(), status=1)
+    assert f"metrics.listen: cannot listen on 127.0.0.1:{port}" in done.stderr
+    assert host.start(config="").records()[0]["backend_health_generation"] == 1
+
+
+def test_a_silent_connection_to_the_metrics_stalls_no_scrape_grant_or_stop(host, port):
+    host.start(config=listen(port))
+    with socket.create_connection(("127.0.0.1", port)):
+        host.grant("1GiB")
+        assert values(scrape(port), "grants") == 1
+        host.stop()
