@@ -1,4 +1,4 @@
-add_library(gpuadmit_connection STATIC connection.cc requests.cc)
+add_library(gpuadmit_connection STATIC connection.cc requests.cc run/selection.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
 
 # libgpuadmit.so. It exports nothing of gRPC's or protobuf's.
@@ -10,6 +10,11 @@ target_include_directories(gpuadmit_client INTERFACE $<INSTALL_INTERFACE:include
 target_link_libraries(gpuadmit_client PRIVATE
   gpuadmit_connection gpuadmit_values PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
 target_link_options(gpuadmit_client PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+# Its messages need no reflection, and stay out of protobuf's registry, where they would abort a
+# program that has its own build of the same protos.
+set(registrar _ZN6google8protobuf8internal20AddDescriptorsRunnerC1EPKNS1_15DescriptorTableE)
+target_link_options(gpuadmit_client PRIVATE
+  LINKER:--wrap=${registrar} LINKER:--defsym=__wrap_${registrar}=gpuadmit_register_nothing)
 
 gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cli/output.proto)
 target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
@@ -18,7 +23,7 @@ add_executable(gpuadmit
   cli/admin.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/grants.cc cli/layout.cc
   cli/lists.cc cli/main.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
   run/engines.cc run/family.cc run/keeper.cc run/launch.cc run/readiness.cc run/relay.cc
-  run/run.cc run/selection.cc)
+  run/run.cc)
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.

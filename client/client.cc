@@ -6,8 +6,12 @@
 
 #include "client/connection.h"
 #include "client/requests.h"
+#include "client/run/selection.h"
 #include "core/check.h"
 #include "proto/convert.h"
+
+// Stands in for the registration of the generated messages: see CMakeLists.txt.
+extern "C" void gpuadmit_register_nothing(void* /*runner*/, const void* /*table*/) {}
 
 namespace gpuadmit {
 namespace {
@@ -37,6 +41,36 @@ Result<Done, Failure> granted(const Result<Response>& response) {
 
 }  // namespace
 
+// What the copies of a Client share.
+struct detail::Session {
+  Session(const std::string& socket, Duration patience)
+      : connection(std::make_shared<Connection>(socket, patience)) {}
+
+  // Those within CUDA_VISIBLE_DEVICES and within a container's reach. Empty: any.
+  Result<std::vector<std::string>> reachable_devices(const std::stop_token& stop) {
+    GPUADMIT_TRY(check_not_forked());
+    std::unique_lock lock(mutex);
+    // The host's GPUs seldom change, so the daemon is asked again only if none will do.
+    if (selection) {
+      if (auto devices = selection->allowed({})) {
+        return devices;
+      }
+    }
+    lock.unlock();
+    GPUADMIT_ASSIGN(auto records, connection->call(v1::ListRecordsRequest(), {stop}));
+    GPUADMIT_ASSIGN(const auto status, connection->call(v1::GetStatusRequest(), {stop}));
+    if (records.records().empty()) {
+      return std::vector<std::string>();
+    }
+    lock.lock();
+    return selection.emplace(std::move(records), status.simulated()).allowed({});
+  }
+
+  const std::shared_ptr<Connection> connection;
+  std::mutex mutex;
+  std::optional<cli::Selection> selection;
+};
+
 // What a Grant shares with the threads that renew and watch it.
 struct detail::Holding : std::enable_shared_from_this<Holding> {
   Holding(std::shared_ptr<Connection> shared, const v1::Grant& grant)
@@ -60,17 +94,29 @@ struct detail::Holding : std::enable_shared_from_this<Holding> {
   }
 
   void revoke(const std::string& why) {
-    std::unique_lock lock(mutex);
+    const std::scoped_lock lock(mutex);
     if (std::exchange(ended, true)) {
       return;
     }
     budget->close();
     revocation = why;
-    const auto waiting = std::exchange(callbacks, {});
-    lock.unlock();
-    for (const auto& callback : waiting) {
-      callback(why);
+    if (!callbacks.empty()) {
+      in_background([why, waiting = std::exchange(callbacks, {})](const std::stop_token&) {
+        for (const auto& callback : waiting) {
+          callback(why);
+        }
+      });
     }
+  }
+
+  template <class Change>
+  Result<Done, Failure> change(Change request) {
+    request.set_grant_id(id);
+    const auto response = connection->call(request);
+    if (response && response->refusal().reason() == v1::Refusal::GRANT_ENDED) {
+      revoke(response->refusal().message());
+    }
+    return granted(response);
   }
 
   // After this no callback runs, and no lease is renewed.
@@ -87,13 +133,20 @@ struct detail::Holding : std::enable_shared_from_this<Holding> {
     }
   }
 
-  Status release(std::optional<Duration> patience) {
-    if (!released) {
-      v1::ReleaseRequest request;
-      request.set_grant_id(id);
-      GPUADMIT_TRY(connection->call(request, {.patience = patience}));
-      released = true;
+  Status release(const CallOptions& options) {
+    let_go();
+    if (released) {
+      return Done{};
     }
+    v1::ReleaseRequest request;
+    request.set_grant_id(id);
+    const auto response = connection->call(request, options);
+    if (!response && response.error().code == ErrorCode::kNoDaemon) {
+      // The grant would otherwise stay until this process exits.
+      connection->release_eventually(request);
+    }
+    GPUADMIT_TRY(response);
+    released = true;
     return Done{};
   }
 
@@ -118,7 +171,8 @@ struct detail::Holding : std::enable_shared_from_this<Holding> {
 Grant::Grant(std::shared_ptr<detail::Holding> holding)
     : holding_(std::move(holding)), budget_(holding_->budget) {}
 
-Grant::Grant(Grant&& other) noexcept = default;
+Grant::Grant(Grant&& other) noexcept
+    : holding_(std::move(other.holding_)), budget_(std::exchange(other.budget_, nullptr)) {}
 
 Grant& Grant::operator=(Grant&& other) noexcept {
   Grant old(std::move(other));
@@ -136,12 +190,8 @@ Grant::~Grant() {
     std::ignore = new std::shared_ptr(std::move(holding_));
     return;
   }
-  holding_->let_go();
-  const Status released = holding_->release(kDestructorPatience);
-  if (!released && released.error().code == ErrorCode::kNoDaemon) {
-    // The grant would otherwise stay until this process exits.
-    std::thread([holding = holding_] { std::ignore = holding->release(kForever); }).detach();
-  }
+  std::ignore =
+      holding_->release({.patience = kDestructorPatience, .answer_limit = kDestructorPatience});
 }
 
 const std::string& Grant::id() const { return holding_->id; }
@@ -149,6 +199,10 @@ Bytes Grant::bytes() const { return holding_->bytes; }
 const std::vector<GrantDevice>& Grant::devices() const { return holding_->devices; }
 
 Result<Done, Failure> Grant::resize(Bytes bytes) {
+  // In a forked child, a thread that is not there may hold the locks.
+  if (const Status usable = detail::check_not_forked(); !usable) {
+    return Failure(usable.error());
+  }
   const std::scoped_lock lock(holding_->resizing);
   const Bytes before = holding_->bytes;
   // What a shrink gives up is taken first, so that no reservation gets it meanwhile.
@@ -159,9 +213,8 @@ Result<Done, Failure> Grant::resize(Bytes bytes) {
                            " of the grant is reserved"));
   }
   v1::ResizeRequest request;
-  request.set_grant_id(id());
   request.set_bytes(bytes);
-  auto done = granted(holding_->connection->call(request));
+  auto done = holding_->change(request);
   // A shrink that got no answer may have happened, so its bytes are not used again.
   const bool may_have_shrunk = !done && done.error().code == ErrorCode::kNoDaemon && given_up > 0;
   if (taken && (done || may_have_shrunk)) {
@@ -173,14 +226,13 @@ Result<Done, Failure> Grant::resize(Bytes bytes) {
   return done;
 }
 
-Result<Done, Failure> Grant::mark_ready() {
-  v1::MarkReadyRequest request;
-  request.set_grant_id(id());
-  return granted(holding_->connection->call(request));
-}
+Result<Done, Failure> Grant::mark_ready() { return holding_->change(v1::MarkReadyRequest()); }
 
 void Grant::on_revoked(std::function<void(const std::string&)> callback) {
   detail::Holding& holding = *holding_;
+  if (holding.process != getpid()) {
+    return;
+  }
   const std::scoped_lock lock(holding.mutex);
   if (holding.revocation) {
     holding.in_background([callback = std::move(callback),
@@ -202,34 +254,43 @@ void Grant::on_revoked(std::function<void(const std::string&)> callback) {
 }
 
 Status Grant::release() {
-  if (holding_->process != getpid()) {
+  if (!holding_ || holding_->process != getpid()) {
     return Done{};
   }
-  holding_->let_go();
-  return holding_->release(std::nullopt);
+  return holding_->release({});
 }
 
 Client::Client(const std::string& socket, Duration restart_patience)
-    : connection_(std::make_shared<detail::Connection>(socket, restart_patience)) {}
+    : session_(std::make_shared<detail::Session>(socket, restart_patience)) {}
 
 Result<Grant, Failure> Client::acquire(const Request& request, const std::stop_token& stop) const {
   auto message = detail::to_api(request);
-  const auto response = message ? connection_->acquire(*std::move(message), stop) : message.error();
+  if (message && request.devices.empty() && !request.pid && !request.lease_only) {
+    const auto devices = session_->reachable_devices(stop);
+    if (!devices) {
+      return Failure(devices.error());
+    }
+    message->mutable_devices()->Add(devices->begin(), devices->end());
+  }
+  const auto& connection = session_->connection;
+  const auto response = message ? connection->acquire(*std::move(message), stop) : message.error();
   GPUADMIT_TRY(granted(response));
-  const auto holding = std::make_shared<detail::Holding>(connection_, response->grant());
+  const auto holding = std::make_shared<detail::Holding>(connection, response->grant());
   if (request.ttl) {
     const std::scoped_lock lock(holding->mutex);
-    holding->in_background([&held = *holding, ttl = *request.ttl](const std::stop_token& done) {
-      if (const auto why = held.connection->keep_renewing(held.id, ttl, done)) {
-        held.revoke(*why);
-      }
-    });
+    holding->in_background(
+        [&held = *holding, grant = response->grant()](const std::stop_token& done) {
+          if (const auto why = held.connection->keep_renewing(grant, done)) {
+            held.revoke(*why);
+          }
+        });
   }
   return Grant(holding);
 }
 
 Result<std::vector<DeviceStatus>> Client::status() const {
-  GPUADMIT_ASSIGN(const v1::GetStatusResponse response, connection_->call(v1::GetStatusRequest()));
+  GPUADMIT_ASSIGN(const v1::GetStatusResponse response,
+                  session_->connection->call(v1::GetStatusRequest()));
   std::vector<DeviceStatus> devices;
   for (const v1::DeviceStatus& device : response.devices()) {
     devices.push_back(from_api(device));

@@ -22,15 +22,15 @@
 namespace gpuadmit {
 
 namespace detail {
-class Connection;
 struct Holding;
+struct Session;
 }  // namespace detail
 
 // AcquireRequest in gpuadmit/v1/admission.proto describes each field.
 struct Request {
   Bytes bytes = 0;
   std::optional<Bytes> most_bytes{};
-  std::vector<std::string> devices{};
+  std::vector<std::string> devices{};  // default: those that this process can reach
   std::optional<Capability> min_capability{};
   std::uint32_t gpu_count = 1;
   std::int32_t priority = 0;
@@ -62,7 +62,8 @@ struct GrantDevice {
   Bytes visible_bytes = 0;
 };
 
-// Releases itself, except in a forked child. Its methods may be called from any thread.
+// Releases itself, except in a forked child. Its methods may be called from any thread. One that
+// has been moved from reserves and releases nothing, and has no other use until it is assigned to.
 class Grant {
  public:
   Grant(Grant&& other) noexcept;
@@ -77,7 +78,7 @@ class Grant {
   // Sets aside part of bytes(), with no call to the daemon. Nothing if that much is not left, or
   // the grant is known to have ended.
   [[nodiscard]] std::optional<Reservation> try_reserve(Bytes bytes) const {
-    return budget_->try_reserve(bytes);
+    return budget_ != nullptr ? budget_->try_reserve(bytes) : std::nullopt;
   }
 
   // Free the memory before shrinking, and allocate it only after growing. Growing never waits.
@@ -87,6 +88,7 @@ class Grant {
   Result<Done, Failure> mark_ready();
   // Called once, on a thread of the library's, if the grant ends other than through this object.
   void on_revoked(std::function<void(const std::string& why)> callback);
+  // If this fails with kNoDaemon, the release is still made once the daemon is back.
   Status release();
 
  private:
@@ -112,7 +114,7 @@ class Client {
   [[nodiscard]] Result<std::vector<DeviceStatus>> status() const;
 
  private:
-  std::shared_ptr<detail::Connection> connection_;
+  std::shared_ptr<detail::Session> session_;
 };
 
 }  // namespace gpuadmit

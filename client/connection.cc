@@ -32,6 +32,15 @@ Error cancelled() { return failure(ErrorCode::kCancelled, "the call was cancelle
 
 }  // namespace
 
+Status check_not_forked() {
+  if (const pid_t owner = grpc_process; owner != 0 && owner != getpid()) {
+    return failure(ErrorCode::kFailedPrecondition,
+                   "gRPC cannot be used in a forked child once its ",
+                   "parent has used it; exec first, or acquire only in the children");
+  }
+  return Done{};
+}
+
 bool sleep_for(Duration duration, const std::stop_token& stop) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
@@ -40,7 +49,7 @@ bool sleep_for(Duration duration, const std::stop_token& stop) {
 }
 
 std::string random_request_id() {
-  // A forked child cannot make calls, so it does not matter that it would repeat these.
+  // The children of a process that found no daemon share its prefix and its count.
   static const std::string prefix = [] {
     std::random_device random;
     std::string digits(20, '0');
@@ -50,7 +59,7 @@ std::string random_request_id() {
     return digits;
   }();
   static std::atomic<std::uint64_t> count{0};
-  return cat(prefix, "-", ++count);
+  return cat(prefix, "-", getpid(), "-", ++count);
 }
 
 struct Connection::Stubs {
@@ -82,6 +91,15 @@ struct Connection::Attempt {
     }
     return failure(error_code(status.error_code()), printable(status.error_message()));
   }
+  template <class Response>
+  Status outcome(const grpc::Status& status, const Response& response) {
+    if constexpr (requires { response.refusal(); }) {
+      if (status.ok() && response.refusal().reason() == v1::Refusal::CLOSING) {
+        return failure(ErrorCode::kNoDaemon, "the daemon at ", printable(socket), " has stopped");
+      }
+    }
+    return outcome(status);
+  }
 };
 
 Connection::Connection(const std::string& socket, Duration patience)
@@ -90,11 +108,7 @@ Connection::Connection(const std::string& socket, Duration patience)
 // gRPC is handed a socket that is already connected. Its own connecting hides the cause of a
 // failure, and backs off for seconds.
 Result<std::shared_ptr<Connection::Stubs>> Connection::connect() {
-  if (const pid_t owner = grpc_process; owner != 0 && owner != getpid()) {
-    return failure(ErrorCode::kFailedPrecondition,
-                   "gRPC cannot be used in a forked child once its ",
-                   "parent has used it; exec first, or acquire only in the children");
-  }
+  GPUADMIT_TRY(check_not_forked());
   const std::scoped_lock lock(mutex_);
   if (!stubs_) {
     GPUADMIT_TRY(os::check_socket_path(socket_));
@@ -110,7 +124,12 @@ Result<std::shared_ptr<Connection::Stubs>> Connection::connect() {
     arguments.SetMaxReceiveMessageSize(64 * kMiB);
     const auto channel =
         grpc::CreateCustomInsecureChannelFromFd("gpuadmitd", fd->release(), arguments);
-    stubs_ = std::make_shared<Stubs>(Stubs{{channel}, {channel}});
+    // In a forked child, closing would shut the parent's socket and wait for absent threads.
+    stubs_.reset(new Stubs{{channel}, {channel}}, [](const Stubs* stubs) {
+      if (check_not_forked()) {
+        delete stubs;
+      }
+    });
     has_connected_ = true;
   }
   return stubs_;
@@ -156,15 +175,16 @@ Status Connection::persist(const CallOptions& options,
   }
 }
 
-#define GPUADMIT_DEFINE(service, Method)                                                          \
-  Result<v1::Method##Response> Connection::call(const v1::Method##Request& request,               \
-                                                const CallOptions& options) {                     \
-    v1::Method##Response response;                                                                \
-    GPUADMIT_TRY(persist(options, [&](Attempt& attempt) {                                         \
-      attempt.limit({});                                                                          \
-      return attempt.outcome(attempt.stubs.service.Method(&attempt.context, request, &response)); \
-    }));                                                                                          \
-    return response;                                                                              \
+#define GPUADMIT_DEFINE(service, Method)                                                         \
+  Result<v1::Method##Response> Connection::call(const v1::Method##Request& request,              \
+                                                const CallOptions& options) {                    \
+    v1::Method##Response response;                                                               \
+    GPUADMIT_TRY(persist(options, [&](Attempt& attempt) {                                        \
+      attempt.limit({});                                                                         \
+      return attempt.outcome(attempt.stubs.service.Method(&attempt.context, request, &response), \
+                             response);                                                          \
+    }));                                                                                         \
+    return response;                                                                             \
   }
 GPUADMIT_PLAIN_METHODS(GPUADMIT_DEFINE)
 
@@ -174,34 +194,47 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
       !std::all_of(request.devices().begin(), request.devices().end(), is_utf8)) {
     return invalid("label, request_id and devices must be UTF-8");
   }
-  if (request.request_id().empty() && !request.dry_run()) {
+  if (stop.stop_requested()) {
+    return cancelled();
+  }
+  const bool id_is_ours = request.request_id().empty();
+  if (id_is_ours && !request.dry_run()) {
     request.set_request_id(random_request_id());
   }
   const Duration wait(std::min(request.wait_ms(), static_cast<std::uint64_t>(kForever.count())));
   const auto deadline = Clock::now() + wait;
   v1::AcquireResponse response;
-  Status status = persist({stop, std::max(patience_, wait)}, [&](Attempt& attempt) -> Status {
+  const auto left = [&] {
+    return std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
+  };
+  // The daemon may be away for the rest of the wait.
+  CallOptions options{stop, std::max(patience_, wait)};
+  bool was_sent = false;
+  Status status = persist(options, [&](Attempt& attempt) {
     if (wait > Duration::zero()) {
-      const auto left = std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
-      request.set_wait_ms(static_cast<std::uint64_t>(left.count()));
+      request.set_wait_ms(static_cast<std::uint64_t>(left().count()));
     }
     attempt.limit(Duration(request.wait_ms()));
-    GPUADMIT_TRY(
-        attempt.outcome(attempt.stubs.admission.Acquire(&attempt.context, request, &response)));
-    if (response.refusal().reason() == v1::Refusal::CLOSING) {
-      return failure(ErrorCode::kNoDaemon, "the daemon at ", printable(socket_), " has stopped");
-    }
-    return Done{};
+    was_sent = true;
+    const auto answered = attempt.stubs.admission.Acquire(&attempt.context, request, &response);
+    options.patience = std::max(patience_, left());
+    return attempt.outcome(answered, response);
   });
   if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
     status = pass_gate(response, stop);
   }
-  if (!status && (stop.stop_requested() || response.has_grant()) && !request.dry_run()) {
+  const bool gives_up = stop.stop_requested() || response.has_grant();
+  if (!status && was_sent && !request.dry_run() &&
+      (gives_up || status.error().code == ErrorCode::kNoDaemon)) {
     // The grant may have been on its way.
     v1::ReleaseRequest withdrawal;
     withdrawal.set_request_id(request.request_id());
-    std::ignore =
-        call(withdrawal, {.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit});
+    const CallOptions briefly{.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit};
+    const bool withdrawn = gives_up && call(withdrawal, briefly);
+    // A caller with an id of its own may repeat it, and a late release would end that grant.
+    if (!withdrawn && id_is_ours) {
+      release_eventually(withdrawal);
+    }
   }
   GPUADMIT_TRY(status);
   return response;
@@ -209,10 +242,11 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
 
 Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_token& stop) {
   const std::string id = response.grant().id();
-  const Duration ttl(response.grant().ttl_ms());
   std::jthread renewer;
-  if (ttl > Duration::zero()) {
-    renewer = std::jthread([&](const std::stop_token& done) { keep_renewing(id, ttl, done); });
+  if (response.grant().has_ttl_ms()) {
+    renewer = std::jthread([this, grant = response.grant()](const std::stop_token& done) {
+      keep_renewing(grant, done);
+    });
   }
   return watch(id, stop, [&](const v1::Grant& grant) {
     if (grant.has_ending()) {
@@ -223,22 +257,38 @@ Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_toke
     } else {
       response.mutable_grant()->set_gate(grant.gate());
       response.mutable_grant()->set_bytes(grant.bytes());
+      if (grant.has_expires_in_ms()) {
+        response.mutable_grant()->set_expires_in_ms(grant.expires_in_ms());
+      }
     }
     return grant.gate() == v1::Grant::WAITING;
   });
 }
 
-std::optional<std::string> Connection::keep_renewing(const std::string& grant_id, Duration ttl,
+std::optional<std::string> Connection::keep_renewing(const v1::Grant& grant,
                                                      const std::stop_token& stop) {
   v1::RenewRequest request;
-  request.set_grant_id(grant_id);
-  while (sleep_for(std::max(ttl / 3, Duration(1)), stop)) {
-    if (const auto response = call(request, {stop, kForever});
-        response && response->has_refusal()) {
+  request.set_grant_id(grant.id());
+  // A repeated request id can return a grant whose lease is nearly over.
+  for (Duration left(grant.expires_in_ms()); sleep_for(std::max(left / 3, Duration(1)), stop);) {
+    const auto response = call(request, {stop, kForever});
+    if (response && response->has_refusal()) {
       return response->refusal().message();
     }
+    if (!response && response.error().code == ErrorCode::kNotFound) {
+      return response.error().message;
+    }
+    left = Duration((response ? response->grant() : grant).ttl_ms());
   }
   return std::nullopt;
+}
+
+void Connection::release_eventually(const v1::ReleaseRequest& request) const {
+  std::thread([socket = socket_, request] {
+    Connection connection(socket, kForever);
+    connection.has_connected_ = true;
+    std::ignore = connection.call(request, {.answer_limit = kForever});
+  }).detach();
 }
 
 Status Connection::watch(const std::string& grant_id, const std::stop_token& stop,

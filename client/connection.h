@@ -33,6 +33,8 @@ struct CallOptions {
 // Returns false if it was stopped first.
 bool sleep_for(Duration duration, const std::stop_token& stop);
 std::string random_request_id();
+// Fails in a forked child whose parent has made a call.
+Status check_not_forked();
 
 class Connection {
  public:
@@ -54,8 +56,9 @@ class Connection {
   Status watch(const std::string& grant_id, const std::stop_token& stop,
                const std::function<bool(const v1::Grant&)>& on_change);
   // Renews the lease until it is stopped, or returns why the grant has ended.
-  std::optional<std::string> keep_renewing(const std::string& grant_id, Duration ttl,
-                                           const std::stop_token& stop);
+  std::optional<std::string> keep_renewing(const v1::Grant& grant, const std::stop_token& stop);
+  // Releases, on a thread of its own, whenever the daemon is back.
+  void release_eventually(const v1::ReleaseRequest& request) const;
 
  private:
   struct Stubs;
