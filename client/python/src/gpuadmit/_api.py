@@ -20,24 +20,28 @@ class Method:
     response: type[Message]
 
 
-def _load_methods() -> dict[str, Method]:
+def _load() -> tuple[dict[str, Method], dict[str, type[Message]]]:
     compiled = resources.files("gpuadmit").joinpath("api.binpb").read_bytes()
     # Not the default pool, where a program may have its own build of the same protos.
     pool = descriptor_pool.DescriptorPool()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
+    files = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
+    for file in files:
         pool.AddSerializedFile(file.SerializeToString())
-    return {
+    classes = message_factory.GetMessageClassesForFiles([file.name for file in files], pool)
+    methods = {
         method.name: Method(
             f"/{service}/{method.name}",
-            message_factory.GetMessageClass(method.input_type),
-            message_factory.GetMessageClass(method.output_type),
+            classes[method.input_type.full_name],
+            classes[method.output_type.full_name],
         )
         for service in ("gpuadmit.v1.Admission", "gpuadmit.v1.Devices")
         for method in pool.FindServiceByName(service).methods
     }
+    return methods, classes
 
 
-METHODS = _load_methods()
+# Older protobuf runtimes crash on a field whose class nobody has made and kept.
+METHODS, _CLASSES = _load()
 
 
 def field(message: Message, name: str) -> Any:

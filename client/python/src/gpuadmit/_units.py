@@ -67,7 +67,7 @@ def parse_size(size: Size) -> int:
         raise _invalid(text, "is not a size; write it like 20GiB, 1.5GiB, 500MB or 1048576B")
     if count >= 1 << 64:
         raise _invalid(text, "is too large: a size must fit in 64 bits")
-    if unit == 1 and _scaled(number, 10**6) != count * 10**6 and count < GiB * KiB:
+    if unit == 1 and number.partition(".")[2].strip("0_"):
         raise _invalid(text, "is not a whole number of bytes; add a unit, such as GiB")
     return count
 
