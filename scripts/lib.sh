@@ -54,3 +54,12 @@ need_requirements() {
   pip_install --requirement "$1"
   cp "$1" "$stamp"
 }
+
+# Installs the Python package in place, and again whenever what it is built from has changed.
+need_python_package() {
+  local stamp=$venv/gpuadmit.installed package=$root/client/python sums
+  sums=$(cksum "$package"/{pyproject.toml,hatch_build.py} "$root"/proto/gpuadmit/v1/*.proto)
+  [[ -f $package/src/gpuadmit/api.binpb && -f $stamp && $(<"$stamp") == "$sums" ]] && return
+  pip_install --editable "$package"
+  printf '%s\n' "$sums" >"$stamp"
+}
