@@ -128,10 +128,12 @@ def test_a_gpu_fault_is_explained_and_terminates_the_command_even_after_a_restar
 
 
 def test_a_gpu_fault_terminates_a_server_that_a_shell_script_started(h100):
-    process = run(h100, "--", "sh", "-c", '"$@"; :', "sh", *listener(h100))
+    script = "trap 'echo leaving; read line; exit' TERM; \"$@\" & wait"
+    process = run(h100, "--", "sh", "-c", script, "sh", *listener(h100))
     process.line()
     h100.sim("xid", 0, 119)
-    assert process.line() == "SIGTERM"
+    assert process.line() == "leaving"
+    assert process.ask("") == "SIGTERM"
 
 
 def test_keep_running_spares_the_command_when_its_gpu_fails(h100):

@@ -92,14 +92,17 @@ def test_a_signal_for_the_pid_that_the_grant_shows_reaches_the_command(h100):
     assert process.line() == "SIGTERM"
 
 
-def test_a_signal_for_the_whole_group_reaches_the_command_once(h100):
+def test_a_signal_for_every_process_reaches_the_command_once(h100):
     """That is how systemd stops a service. A second SIGTERM makes a server drop its requests."""
     process = run(h100, "--", *listener(h100))
-    process.line()
-    os.killpg(process.pid, signal.SIGTERM)
+    command, keeper = int(process.line()), h100.grants()[0]["pid"]
+    # The command takes its own first, or the kernel could merge a copy with it.
+    os.kill(command, signal.SIGTERM)
     assert process.line() == "SIGTERM"
+    os.kill(keeper, signal.SIGTERM)
+    os.kill(process.pid, signal.SIGTERM)
     # These follow any copy of it, by each of the two ways that a copy could take.
-    for pid in (process.pid, h100.grants()[0]["pid"]):
+    for pid in (process.pid, keeper):
         os.kill(pid, signal.SIGWINCH)
         assert process.line() == "SIGWINCH"
 
