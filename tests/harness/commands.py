@@ -20,7 +20,7 @@ import os, signal
 reader, writer = os.pipe()
 os.set_blocking(writer, False)
 signal.set_wakeup_fd(writer)
-for name in "HUP INT QUIT TERM USR1 USR2 ALRM WINCH".split():
+for name in "HUP INT QUIT TERM USR1 USR2 ALRM ABRT WINCH".split():
     signal.signal(signal.Signals["SIG" + name], lambda *_: None)
 print(os.getpid(), flush=True)
 while True:

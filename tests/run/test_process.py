@@ -80,9 +80,9 @@ def test_it_dies_of_the_signal_that_killed_the_command(h100, name):
 def test_signals_for_the_wrapper_reach_the_command(h100):
     process = run(h100, "--", *listener(h100))
     process.line()
-    for name in ["SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGWINCH"]:
-        process.send_signal(signal.Signals[name])
-        assert process.line() == name
+    for name in ["HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "ABRT", "WINCH"]:
+        process.send_signal(signal.Signals["SIG" + name])
+        assert process.line() == "SIG" + name
 
 
 def test_a_signal_for_the_pid_that_the_grant_shows_reaches_the_command(h100):
