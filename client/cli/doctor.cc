@@ -18,7 +18,8 @@ namespace {
 
 using Finding = DoctorOutput::Finding;
 
-// Far less than other commands wait, since a daemon that hangs is one of the things to find.
+// Far less than other commands wait, since a daemon that hangs or dies is one of the things to
+// find.
 constexpr Duration kPatience = std::chrono::seconds(10);
 
 class Doctor {
@@ -196,7 +197,8 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
   Doctor doctor;
   v1::GetStatusRequest request;
   request.set_fresh(true);
-  const auto status = console.daemon.call(request, {.answer_limit = kPatience});
+  const auto status =
+      console.daemon.call(request, {.patience = kPatience / 5, .answer_limit = kPatience});
   doctor.check_socket(console.daemon.socket(), status);
   if (status) {
     doctor.check_daemon(*status);

@@ -62,6 +62,16 @@ def test_a_daemon_that_does_not_answer_does_not_hang_the_doctor(h100):
         h100.daemon.send_signal(signal.SIGCONT)
 
 
+def test_a_service_that_fails_behind_its_socket_does_not_hang_the_doctor(host, systemd):
+    doctor = host.spawn("gpuadmit", "doctor")
+    systemd.listener.settimeout(30)
+    systemd.listener.accept()[0].close()
+    systemd.listener.close()
+    done = doctor.finish(timeout=20)
+    assert done.returncode == 5
+    assert "journalctl -u gpuadmitd" in done.stdout
+
+
 @needs_root
 def test_another_user_is_told_what_they_may_not_do(shared):
     host = shared.start()
@@ -70,6 +80,16 @@ def test_another_user_is_told_what_they_may_not_do(shared):
     assert "you may not read" in finding(host, "WARNING config", status=0, **as_user(BOB))
     host.socket.chmod(0o600)
     assert "you may not open" in finding(host, "PROBLEM permissions", status=5, **as_user(BOB))
+
+
+def test_a_client_of_another_version_says_to_restart_the_daemon(h100):
+    version = h100.cli("--version").stdout.split()[1].encode()
+    newer = (BIN / "gpuadmit").read_bytes().replace(version + b"\0", b"9" + version[1:] + b"\0")
+    path = h100.write("newer", newer)
+    path.chmod(0o755)
+    text = h100.run(path, "doctor").stdout
+    assert "warning  daemon: this client is 9." in text
+    assert "systemctl restart gpuadmitd" in text
 
 
 def test_a_mismatched_driver_is_a_problem(h100):

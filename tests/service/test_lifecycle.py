@@ -87,6 +87,16 @@ def test_sigterm_stops_a_daemon_that_still_waits_for_the_driver(host, systemd):
     assert "READY=1" not in systemd.unread()
 
 
+def test_a_driver_upgrade_as_the_manual_gives_it_ends_healthy_in_a_new_generation(h100):
+    h100.cli("drain", 0)
+    h100.cli("detach")
+    h100.sim("driver", "mismatched")
+    h100.sim("driver", "loaded", "590.44.01")
+    h100.cli("attach")
+    h100.cli("resume", 0)
+    h100.await_device(health="HEALTHY", device_health_generation=2)
+
+
 def test_sighup_does_not_stop_it(h100):
     h100.daemon.send_signal(signal.SIGHUP)
     eventually(lambda: "restart the daemon to read the config again" in h100.log())

@@ -80,13 +80,16 @@ def test_ready_comes_only_after_the_records_are_frozen_and_the_grants_recovered(
 
 
 @pytest.mark.parametrize("driver", ["absent", "mismatched"])
-def test_it_is_ready_and_keeps_trying_while_the_driver_is_not(host, systemd, driver):
+@pytest.mark.parametrize("first_start", [True, False], ids=["first start", "later start"])
+def test_it_is_ready_and_keeps_trying_while_the_driver_is_not(host, systemd, driver, first_start):
     systemd.start()
     host.stop()
     host.sim("driver", driver)
+    if first_start:
+        host.state = host.folder / "new"
 
     systemd.start()
-    assert re.search("0 of 1 GPUs granting.*; .*(driver|NVML)", systemd.expect("STATUS="))
+    assert re.search("0 of [01] GPUs granting.*; .*(driver|NVML)", systemd.expect("STATUS="))
     host.sim("driver", "loaded")
     systemd.expect("1 of 1 GPUs granting")
 
