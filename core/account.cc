@@ -77,7 +77,6 @@ Account::Sums Account::charge(const Holding& holding, View view) const {
   if (view == View::kSettled && holding.held.count > 0) {
     const Bytes given_up =
         need(part.bytes + holding.held.bytes, part.processes + holding.held.processes) - needed;
-    measured -= holding.leaving;
     measured -= std::min(saturating_sub(measured, needed), given_up);
   }
   return {.granted = part.bytes,
@@ -90,12 +89,14 @@ Account::Sums Account::charge(const Holding& holding, View view) const {
 
 Account::Outlook Account::outlook(const Claim& claim, View view) const {
   Outlook outlook{.others = sums_[index(view)], .orphans = orphans_, .foreign = foreign_};
-  if (const auto own = holdings_.find(claim.holder); own != holdings_.end()) {
+  const std::vector<const Tracked*> taken = claimed(claim);
+  const bool anew = begins_anew(claim.holder, taken);
+  if (const auto own = holdings_.find(claim.holder); own != holdings_.end() && !anew) {
     outlook.own = own->second;
     outlook.others -= charge(own->second, view);
   }
   std::map<HolderId, Holding> donors;
-  for (const Tracked* tracked : claimed(claim)) {
+  for (const Tracked* tracked : taken) {
     const Bytes bytes = tracked->process.bytes;
     outlook.own.measured += bytes;
     if (!tracked->holder) {
@@ -103,11 +104,10 @@ Account::Outlook Account::outlook(const Claim& claim, View view) const {
       continue;
     }
     const HolderId& from = *tracked->holder;
-    Holding& donor = from == claim.holder
+    Holding& donor = from == claim.holder && !anew
                          ? outlook.own
                          : donors.try_emplace(from, holdings_.at(from)).first->second;
     donor.measured -= bytes;
-    donor.leaving -= tracked->orphan ? bytes : 0;
   }
   for (const auto& [holder, donor] : donors) {
     outlook.others -= charge(holdings_.at(holder), view);
@@ -168,7 +168,8 @@ bool Account::fits_beside(std::vector<Share> staying, const Prospect* passer,
   // What a holder uses beyond all its grants stays for as long as one of them does.
   const auto overrun_then = [&](const HolderId& holder) {
     const auto found = holdings_.find(holder);
-    Holding holding = found == holdings_.end() ? Holding{} : found->second;
+    const bool holds = found != holdings_.end() && found->second.live.count > 0;
+    Holding holding = holds ? found->second : Holding{};
     for (const Prospect* one : prospects) {
       if (one != nullptr && one->claim.holder == holder) {
         holding.live = {holding.live.bytes + one->bytes,
@@ -177,7 +178,7 @@ bool Account::fits_beside(std::vector<Share> staying, const Prospect* passer,
     }
     for (const auto& [tracked, to] : moved) {
       holding.measured += to == holder ? tracked->process.bytes : 0;
-      holding.measured -= tracked->holder == holder ? tracked->process.bytes : 0;
+      holding.measured -= holds && tracked->holder == holder ? tracked->process.bytes : 0;
     }
     return charge(holding, View::kNow).overrun;
   };
@@ -249,12 +250,15 @@ void Account::edit(const HolderId& holder, Change change) {
 }
 
 void Account::add(const Claim& claim, Bytes bytes, std::uint32_t grants) {
+  const std::vector<const Tracked*> taken = claimed(claim);
+  if (begins_anew(claim.holder, taken)) {
+    set_past_aside(claim.holder);
+  }
   edit(claim.holder, [&](Holding& holding) {
     holding.live.bytes += bytes;
     holding.live.processes += claim.processes;
     holding.live.count += grants;
   });
-  const std::vector<const Tracked*> taken = claimed(claim);
   for (const Tracked* found : taken) {
     Tracked& tracked = processes_.at(found->process.id.pid);
     tracked.holder = claim.holder;
@@ -283,7 +287,6 @@ void Account::hold_back(const Share& share, std::uint32_t grants) {
                     holding.held.count + (merges ? 0 : 1)};
     holding.changed_at = begun_;
     if (holding.live.count == 0 && holding.listed > 0) {
-      holding.leaving = holding.measured;
       leave_behind(share.holder);
     }
   });
@@ -295,7 +298,7 @@ bool Account::mostly_held_back() const {
 
 Bytes Account::measured(const HolderId& holder) const {
   const auto found = holdings_.find(holder);
-  return found == holdings_.end() ? 0 : found->second.measured - found->second.leaving;
+  return found == holdings_.end() || found->second.live.count == 0 ? 0 : found->second.measured;
 }
 
 Bytes Account::overrun(const HolderId& holder) const {
@@ -305,7 +308,7 @@ Bytes Account::overrun(const HolderId& holder) const {
 
 void Account::recount() {
   for (auto& [holder, holding] : holdings_) {
-    holding.measured = holding.leaving = holding.listed = 0;
+    holding.measured = holding.listed = 0;
   }
   orphans_ = foreign_ = 0;
   for (const auto& [pid, tracked] : processes_) {
@@ -313,7 +316,6 @@ void Account::recount() {
     if (tracked.holder) {
       Holding& holding = holdings_.at(*tracked.holder);
       holding.measured += bytes;
-      holding.leaving += tracked.orphan ? bytes : 0;
       ++holding.listed;
     } else {
       (tracked.orphan ? orphans_ : foreign_) += bytes;

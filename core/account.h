@@ -14,7 +14,8 @@
 
 namespace gpuadmit::core {
 
-// A process with its descendants. A grant that has only a lease is a holder by itself.
+// A process with its descendants. A grant that has only a lease is a holder by itself. With both
+// members set it is what a process's ended grants left behind, once it has a grant again.
 struct HolderId {
   ProcessId process;
   GrantId lease{};
@@ -102,10 +103,9 @@ class Account {
     std::uint64_t count = 0;
   };
   struct Holding {
-    Part live;  // count: grants
-    Part held;  // count: entries of held_back_
-    Bytes measured = 0;
-    Bytes leaving = 0;  // of measured, what belongs to processes that are about to be orphans
+    Part live;           // count: grants
+    Part held;           // count: entries of held_back_
+    Bytes measured = 0;  // without a live grant, of processes that are about to be orphans
     std::size_t listed = 0;
     std::uint64_t changed_at = 0;
   };
@@ -155,6 +155,9 @@ class Account {
                                                                    const Prospect& second) const;
   [[nodiscard]] Tracked attribute(GpuProcess process) const;
   static Use use_of(const Tracked& tracked);
+  [[nodiscard]] bool begins_anew(const HolderId& holder,
+                                 const std::vector<const Tracked*>& taken) const;
+  void set_past_aside(const HolderId& holder);
   void leave_behind(const HolderId& holder);
   template <class Change>
   void edit(const HolderId& holder, Change change);
@@ -171,6 +174,7 @@ class Account {
   Bytes free_ = 0;
   std::uint64_t begun_ = 0;
   std::uint64_t applied_ = 0;
+  std::uint64_t pasts_ = 0;
   std::uint64_t revision_ = 0;
 };
 

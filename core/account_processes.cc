@@ -1,6 +1,7 @@
 // Whose each GPU process is. It is decided when the process is first listed and then kept, because
 // ancestry is lost when a parent exits. Only a new grant or the end of the last one moves it.
 #include <algorithm>
+#include <utility>
 
 #include "core/account.h"
 #include "core/capacity.h"
@@ -102,6 +103,29 @@ Account::Tracked Account::attribute(GpuProcess process) const {
     }
   }
   return tracked;
+}
+
+// Whether processes that the holder's ended grants left behind would stay behind after a new one.
+// Their use must not pass for that of the new grant, which has yet to allocate.
+bool Account::begins_anew(const HolderId& holder, const std::vector<const Tracked*>& taken) const {
+  const auto found = holdings_.find(holder);
+  return found != holdings_.end() && found->second.live.count == 0 &&
+         std::cmp_greater(found->second.listed,
+                          std::ranges::count_if(
+                              taken, [&](const Tracked* one) { return one->holder == holder; }));
+}
+
+void Account::set_past_aside(const HolderId& holder) {
+  const HolderId past{holder.process, GrantId{++pasts_}};
+  auto holding = holdings_.extract(holder);
+  holding.key() = past;
+  holdings_.insert(std::move(holding));
+  for (HeldBack& held : held_back_) {
+    held.share.holder = held.share.holder == holder ? past : held.share.holder;
+  }
+  for (auto& [pid, tracked] : processes_) {
+    tracked.holder = tracked.holder == holder ? past : tracked.holder;
+  }
 }
 
 void Account::leave_behind(const HolderId& holder) {

@@ -83,6 +83,15 @@ TomlError explain(std::string_view text, const toml::parse_error& error) {
   return explained;
 }
 
+// Such as 16.0 or 1e9.
+std::optional<std::int64_t> whole_number(const toml::node& node) {
+  const std::optional<double> real = node.value_exact<double>();
+  if (real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real)) {
+    return static_cast<std::int64_t>(*real);
+  }
+  return node.value_exact<std::int64_t>();
+}
+
 }  // namespace
 
 struct TomlTable::Document {
@@ -250,13 +259,7 @@ std::optional<bool> TomlTable::boolean(std::string_view key) const {
 std::optional<std::int64_t> TomlTable::integer(std::string_view key, std::int64_t least,
                                                std::int64_t most) const {
   const toml::node* node = Access::find(*this, key);
-  std::optional<std::int64_t> value;
-  if (node != nullptr && node->is_floating_point()) {
-    const double real = node->value_or(0.0);
-    if (std::abs(real) < 0x1p53 && real == std::trunc(real)) {
-      value = static_cast<std::int64_t>(real);
-    }
-  }
+  std::optional<std::int64_t> value = node == nullptr ? std::nullopt : whole_number(*node);
   value = value ? value : Access::exact<std::int64_t>(*this, key, "a whole number, without quotes");
   if (value && (*value < least || *value > most)) {
     fail(key, *value < least ? cat("is ", *value, ", and must be at least ", least)
@@ -299,6 +302,9 @@ std::optional<Bytes> TomlTable::size(std::string_view key) const {
   const toml::node* node = Access::find(*this, key);
   if (node != nullptr && node->is_string()) {
     return Access::accept(*this, key, parse_size(node->value_or(std::string_view())));
+  }
+  if (node != nullptr && !whole_number(*node)) {
+    fail(key, "must be a size in quotes, like \"64GiB\", or a whole number of bytes");
   }
   const auto bytes = integer(key, 0, std::numeric_limits<std::int64_t>::max());
   return bytes ? std::optional(static_cast<Bytes>(*bytes)) : std::nullopt;

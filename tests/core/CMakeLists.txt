@@ -25,3 +25,17 @@ set_target_properties(core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(core_test PRIVATE sanitized_core GTest::gtest_main)
 add_test(NAME core COMMAND core_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+# The long run is on the core as it ships. A shorter one, on other seeds, is under the sanitizers.
+add_library(simulation OBJECT
+  simulation/auditor.cc simulation/book.cc simulation/episode.cc simulation/judgement.cc
+  simulation/main.cc simulation/rig.cc)
+set_target_properties(simulation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+add_executable(core_simulation)
+target_link_libraries(core_simulation PRIVATE simulation gpuadmit_core gpuadmit_values)
+add_executable(core_simulation_sanitized)
+target_link_libraries(core_simulation_sanitized PRIVATE simulation sanitized_core)
+set_target_properties(core_simulation core_simulation_sanitized PROPERTIES
+                      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_test(NAME simulation COMMAND core_simulation --steps 1000000)
+add_test(NAME simulation_sanitized COMMAND core_simulation_sanitized --seed 1000000 --steps 20000)

@@ -132,6 +132,31 @@ TEST_F(Usage, LeftBehindIsAnOrphansEvenUnderAPartition) {
   EXPECT_EQ(status().available_bytes, idle);
 }
 
+TEST_F(Usage, LeftBehindDoesNotPassForThatOfTheHoldersNextGrant) {
+  add();
+  const Answer& first = ask(1, 4 * kGiB);
+  sample({on_gpu(2, 50 * kGiB, {1})});
+  release(first);
+  const Answer& tight = ask(1, 40 * kGiB);
+  EXPECT_FALSE(tight.grant);
+  ledger->cancel(tight.ticket, now);
+  EXPECT_EQ(ask(1, 20 * kGiB).grant.value().seats[0].used_bytes, 0U);
+  EXPECT_GT(status().unallocated_bytes, 21 * kGiB);
+  sample({on_gpu(2, 50 * kGiB, {1})});
+  EXPECT_EQ(status().orphan_bytes, 50 * kGiB);
+  EXPECT_EQ(status().available_bytes, kH100Grantable - 71 * kGiB);
+}
+
+TEST_F(Usage, OfAProcessThatAsksAgainAndAgainKeepsToOneContext) {
+  add();
+  sample({on_gpu(1, kGiB)});
+  for (int i = 0; i < 200; ++i) {
+    release(ask(1, kMiB));
+  }
+  EXPECT_EQ(status().context_bytes, 0U);
+  EXPECT_TRUE(wanted.empty());
+}
+
 TEST_F(Usage, FirstSeenAfterItsGrantEndedIsAnOrphans) {
   add();
   release(ask(1, 20 * kGiB));

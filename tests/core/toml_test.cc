@@ -138,6 +138,7 @@ TEST(Toml, GuessesWhatACommonSlipMeant) {
   EXPECT_TRUE(
       mentions(terms_error(memory_table("0,85")), "F:5: util_ceiling: \"0,85\" has a comma"));
   EXPECT_TRUE(mentions(terms_error(memory_table("85")), "85% is 0.85"));
+  EXPECT_TRUE(mentions(terms_error(memory_table("1", "16", "0.9")), "a size in quotes, like"));
   EXPECT_TRUE(mentions(terms_error(memory_table("85%")), "is a percentage"));
   EXPECT_TRUE(mentions(terms_error(memory_table("\"0.85\"")), "without quotes"));
   EXPECT_TRUE(mentions(terms_error(memory_table("1", "16", "1GiB")), "needs quotes: \"1GiB\""));

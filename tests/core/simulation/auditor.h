@@ -1,0 +1,179 @@
+// Follows everything that the ledger is told, and judges everything that it answers. It is told of
+// each event just before the ledger is, and throws at the first thing that is wrong.
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+
+#include "tests/core/simulation/book.h"
+
+namespace audit {
+
+using Time = std::int64_t;     // milliseconds
+using GpuSet = std::uint32_t;  // a bit for each ordinal
+
+inline bool has(GpuSet set, std::size_t gpu) { return (set >> gpu & 1U) != 0; }
+
+// The numbers of these enums are those of the API.
+enum class Reason {
+  kMemory = 1,
+  kNever,
+  kAttempts,
+  kStreams,
+  kQueuedAhead,
+  kQueueFull,
+  kElapsed,
+  kUnavailable,
+  kQuota,
+  kEnded,
+  kClosing
+};
+enum class Gate { kNone = 1, kWaiting, kStarting, kReady, kTimedOut };
+enum class End { kReleased = 1, kExited, kExpired, kFaulted, kReset, kAbandoned = 7 };
+
+struct Ask {
+  std::uint32_t user = 0;
+  Id process = 0;
+  bool adopt = false;
+  Bytes least = 0;
+  Bytes most = 0;
+  GpuSet named = 0;  // 0: any
+  std::uint32_t capability = 0;
+  std::uint32_t gpus = 1;
+  std::uint32_t processes = 0;
+  std::uint32_t streams = 1;
+  std::int32_t priority = 0;
+  bool pack = false;
+  bool dry_run = false;
+  Time gate_timeout = 0;
+  Time ttl = 0;
+  Id request_id = 0;
+};
+
+struct Bounds {
+  std::size_t waiters = 0;
+  Bytes quota_of_user_0 = 0;  // the others have none
+};
+
+// What the ledger shows of a grant.
+struct Shown {
+  Id id = 0;
+  Bytes bytes = 0;
+  GpuSet gpus = 0;
+  Gate gate = Gate::kNone;
+  bool overdue = false;
+  friend bool operator==(const Shown&, const Shown&) = default;
+};
+
+class Auditor {
+ public:
+  Auditor(const std::vector<Gpu>& gpus, const Bounds& bounds);
+
+  // Events: auditor.cc.
+  void ask(Id call, const Ask& ask, Time wait);
+  void resize(Id call, Id grant, Bytes bytes);
+  void cancel(Id call);
+  void withdraw(Id request_id);
+  void end(Id grant, End why);
+  void renew(Id grant);
+  void mark_ready(Id grant);
+  void process_exited(Id process);
+  void revoke(std::size_t gpu, End why);
+  void set_time(Time now);
+  void close();
+  void restart(Time now);
+
+  // What the ledger did. `lanes` are by ordinal. Returns whether bytes were admitted.
+  bool granted(Id call, const Shown& grant, const std::vector<std::uint32_t>& lanes);
+  void refused(Id call, Reason reason, bool waiting_can_help);
+  void ended(Id grant, End why);
+  void left_the_queue(Id request_id);
+
+  // Checks between events: judgement.cc.
+  void check_state(const std::vector<Shown>& grants, std::size_t waiters);
+  void check_status(std::size_t gpu, const Totals& totals, Bytes available) const;
+  // After the ledger has looked at its whole queue and changed nothing. `sampling` are the GPUs
+  // for which a sample is under way or has been asked for.
+  void check_nobody_is_kept_waiting(GpuSet sampling) const;
+
+  [[nodiscard]] Book& book(std::size_t gpu) { return books_[gpu]; }
+  [[nodiscard]] bool knows(Id request_id) const;
+  [[nodiscard]] std::vector<Id> open_calls() const;
+
+  bool disk_is_full = false;
+
+ private:
+  struct Call {
+    Id id = 0;
+    Time deadline = 0;
+    bool waits = false;
+  };
+  struct Waiter {
+    Ask ask;
+    std::vector<Call> calls;
+    std::vector<Id> passers;
+    bool survives_restart = false;
+  };
+  using Place = std::list<Waiter>::const_iterator;
+  struct Grant {
+    Shown shown;
+    Ask ask;
+    Id holder = 0;
+    std::optional<Time> lease_deadline;
+    Time gate_deadline = 0;
+  };
+  struct Resize {
+    Id grant = 0;
+    Bytes bytes = 0;
+  };
+  // A new grant, or the growth of one, that is being thought about.
+  struct Addition {
+    Charge charge;
+    bool adopt = false;
+    GpuSet gpus = 0;
+  };
+
+  // auditor.cc
+  std::list<Waiter>::iterator waiter_of(Id call);
+  void dismiss(std::list<Waiter>::iterator waiter);
+  void open(std::list<Waiter>::iterator waiter, const Shown& shown,
+            const std::vector<std::uint32_t>& lanes);
+  bool resized(const Resize& resize, const Shown& shown);
+  void move_gates();
+
+  // judgement.cc
+  static Addition addition_of(const Ask& ask, Bytes bytes, GpuSet gpus);
+  template <class Test>
+  [[nodiscard]] GpuSet where(GpuSet among, Test test) const;
+  [[nodiscard]] GpuSet could_ever_hold(const Ask& ask) const;
+  [[nodiscard]] GpuSet holding_back(GpuSet among) const;
+  [[nodiscard]] Bytes quota(const Ask& ask) const;
+  [[nodiscard]] Bytes quota_left(const Ask& ask) const;
+  [[nodiscard]] std::pair<GpuSet, std::optional<Reason>> with_slots(const Ask& ask) const;
+  [[nodiscard]] GpuSet with_room(const Addition& addition, bool after_sample) const;
+  [[nodiscard]] bool would_fit(const Waiter& waiter, const Addition* passer) const;
+  [[nodiscard]] bool may_pass(const Waiter& waiter, const Addition& passer) const;
+  [[nodiscard]] bool may_pass_all(Place place, const Addition& passer) const;
+  [[nodiscard]] bool must_be_granted(Place place, Bytes bytes, bool after_sample) const;
+  [[nodiscard]] std::optional<Reason> obstacle(const Resize& resize, bool after_sample) const;
+  void judge_grant(Place place, const Shown& shown) const;
+  void judge_placement(Place place, const Shown& shown) const;
+  void judge_refusal(Place place, const Call& call, Reason reason, bool waiting_can_help) const;
+
+  std::vector<Book> books_;
+  Bounds bounds_;
+  Time now_ = 0;
+  Time rejoin_deadline_ = 0;
+  std::list<Waiter> queue_;  // in the order of service, with the request being decided
+  std::map<Id, Grant> grants_;
+  std::map<Id, Id> grant_of_request_;
+  std::map<Id, Resize> resizes_;  // by call
+  Id last_grant_ = 0;
+  // What the ledger must say before the present event is over.
+  std::map<Id, Id> owed_grants_;
+  std::map<Id, Reason> owed_refusals_;
+  std::map<Id, End> owed_ends_;
+};
+
+}  // namespace audit

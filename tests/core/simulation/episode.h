@@ -1,0 +1,73 @@
+// One seed's story: a random host, a storm of random events on it, and the calm after it.
+#pragma once
+
+#include <random>
+
+#include "tests/core/simulation/rig.h"
+
+namespace gpuadmit::simulation {
+
+class Episode {
+ public:
+  Episode(std::uint64_t seed, Tally& tally);
+
+  // Throws at the first thing that is wrong.
+  void run();
+  // The random events so far. The calm's are not counted.
+  [[nodiscard]] std::uint64_t steps() const { return steps_; }
+  [[nodiscard]] std::string_view doing() const { return doing_; }
+
+ private:
+  struct Event {
+    std::string_view name;
+    std::uint64_t weight = 0;
+    void (Episode::*happen)() = nullptr;
+  };
+
+  // The standard distributions differ between libraries, and a seed must mean the same everywhere.
+  std::uint64_t below(std::uint64_t bound) { return random_() % bound; }
+  std::uint32_t few(std::uint32_t bound) { return static_cast<std::uint32_t>(below(bound)); }
+  bool one_in(std::uint64_t chances) { return below(chances) == 0; }
+  audit::Time some_time(audit::Time most) {
+    return 1 + static_cast<audit::Time>(below(static_cast<std::uint64_t>(most)));
+  }
+  std::size_t some_gpu() { return below(records_.size()); }
+  Bytes some_size();
+  Id some_process();
+  Id some_grant();
+
+  std::vector<core::Record> make_gpus();
+  audit::Bounds make_bounds();
+  audit::Ask make_ask();
+
+  void ask();
+  void ask_again();
+  void give_up();
+  void release();
+  void resize();
+  void tend();
+  void spawn();
+  void kill();
+  void work();
+  void intrude();
+  void tidy();
+  void probe();
+  void pass_time();
+  void break_something();
+  void restart();
+
+  void free_all_but_granted();
+  void sample_all();
+  void calm();
+
+  std::mt19937_64 random_;
+  Tally& tally_;
+  audit::Machine machine_;
+  std::vector<core::Record> records_ = make_gpus();
+  Rig rig_{records_, make_bounds(), machine_, tally_};
+  std::vector<audit::Ask> asked_;  // those with a request id
+  std::uint64_t steps_ = 0;
+  std::string_view doing_;
+};
+
+}  // namespace gpuadmit::simulation

@@ -1,0 +1,373 @@
+#include "tests/core/simulation/rig.h"
+
+#include "core/check.h"
+
+namespace gpuadmit::simulation {
+namespace {
+
+using audit::require;
+
+std::vector<audit::Gpu> facts_of(const std::vector<core::Record>& records) {
+  std::vector<audit::Gpu> gpus;
+  for (const core::Record& record : records) {
+    const core::DeviceResourceProfile& profile = record.resource_profile;
+    gpus.push_back({profile.grantable_bytes, profile.terms.driver_fixed_bytes,
+                    profile.terms.driver_budget_per_mille,
+                    record.backend_reserve_bytes + profile.host_floor_bytes,
+                    record.memory_ownership.partition_bytes.has_value(), record.max_active_attempts,
+                    record.stream_pool_size, record.facts.compute_capability.value().major});
+  }
+  return gpus;
+}
+
+audit::Shown shown(const core::Grant& grant) {
+  audit::GpuSet gpus = 0;
+  for (const core::Seat& seat : grant.seats) {
+    gpus |= 1U << seat.ordinal;
+  }
+  return {static_cast<Id>(grant.id), grant.bytes, gpus, static_cast<audit::Gate>(grant.gate),
+          grant.overdue};
+}
+
+std::optional<Duration> span(audit::Time time) {
+  return time == 0 ? std::nullopt : std::optional(Duration(time));
+}
+
+}  // namespace
+
+Rig::Rig(const std::vector<core::Record>& records, const audit::Bounds& bounds,
+         audit::Machine& machine, Tally& tally)
+    : auditor(facts_of(records), bounds),
+      probes(records.size()),
+      machine_(machine),
+      tally_(tally),
+      limits_{.waiters = static_cast<std::uint32_t>(bounds.waiters),
+              .quota_bytes = {{0, bounds.quota_of_user_0}}},
+      attributions_(records.size()) {
+  for (const core::Record& record : records) {
+    records_.push_back(std::make_shared<const core::Record>(record));
+  }
+  start();
+  ledger_->restart_clocks(now());
+}
+
+void Rig::start() {
+  ledger_ = std::make_unique<core::Ledger>(limits_, ++backend_generation_,
+                                           static_cast<core::LedgerListener&>(*this));
+  for (std::size_t gpu = 0; gpu < records_.size(); ++gpu) {
+    ledger_->set_record(cat(gpu), records_[gpu], now());
+  }
+}
+
+// A new process takes the lowest free pid, so pids are reused at once.
+core::ProcessId Rig::identity(Id process) {
+  std::uint32_t& pid = pids_[process];
+  if (pid == 0) {
+    std::set<std::uint32_t> used = {0};
+    for (const auto& [id, other] : machine_.processes()) {
+      used.insert(pids_[id]);
+    }
+    while (used.contains(pid)) {
+      ++pid;
+    }
+  }
+  return {pid, process};
+}
+
+core::Request Rig::request_of(const audit::Ask& ask) {
+  core::Request request{
+      .owner = {ask.user},
+      .process = ask.process == 0 ? std::nullopt : std::optional(identity(ask.process)),
+      .adopt = ask.adopt,
+      .least_bytes = ask.least,
+      .most_bytes = ask.most,
+      .gpu_count = ask.gpus,
+      .processes = ask.processes,
+      .streams = ask.streams,
+      .priority = ask.priority,
+      .pack = ask.pack,
+      .dry_run = ask.dry_run,
+      .gate_timeout = span(ask.gate_timeout),
+      .ttl = span(ask.ttl),
+      .request_id = ask.request_id == 0 ? "" : cat(ask.request_id)};
+  if (ask.capability > 0) {
+    request.min_capability = Capability{ask.capability, 0};
+  }
+  for (std::size_t gpu = 0; gpu < records_.size(); ++gpu) {
+    if (audit::has(ask.named, gpu)) {
+      request.devices.push_back(cat(gpu));
+    }
+  }
+  return request;
+}
+
+void Rig::ask(const audit::Ask& ask, audit::Time wait) {
+  auditor.ask(++last_call_, ask, wait);
+  // The one error that a sound request can meet is the bound on the calls of one waiter.
+  if (const Status asked =
+          ledger_->acquire(core::Ticket{last_call_}, request_of(ask), Duration(wait), now());
+      !asked) {
+    require(asked.error().code == ErrorCode::kLimitReached, "a sound request met an error");
+    auditor.cancel(last_call_);
+  }
+}
+
+void Rig::ask_with_other_parameters(const audit::Ask& ask) {
+  core::Request request = request_of(ask);
+  ++request.fingerprint;
+  require(!ledger_->acquire(core::Ticket{++last_call_}, request, {}, now()),
+          "a request id took other parameters");
+}
+
+void Rig::resize(Id grant, Bytes bytes) {
+  auditor.resize(++last_call_, grant, bytes);
+  if (!ledger_->resize(core::Ticket{last_call_}, core::GrantId{grant}, bytes, now())) {
+    auditor.cancel(last_call_);
+  }
+}
+
+void Rig::cancel(Id call) {
+  auditor.cancel(call);
+  ledger_->cancel(core::Ticket{call}, now());
+}
+
+void Rig::withdraw(const audit::Ask& ask) {
+  auditor.withdraw(ask.request_id);
+  if (const auto grant = ledger_->withdraw(ask.user, cat(ask.request_id), now())) {
+    end(static_cast<Id>(*grant), audit::End::kReleased);
+  }
+}
+
+void Rig::end(Id grant, audit::End why) {
+  auditor.end(grant, why);
+  ledger_->end(core::GrantId{grant}, {static_cast<core::EndReason>(why)}, now());
+}
+
+void Rig::renew(Id grant) {
+  auditor.renew(grant);
+  ledger_->renew(core::GrantId{grant}, std::nullopt, now());
+}
+
+void Rig::mark_ready(Id grant) {
+  auditor.mark_ready(grant);
+  ledger_->mark_ready(core::GrantId{grant}, now());
+}
+
+void Rig::kill(Id process) {
+  const core::ProcessId known_as = identity(process);
+  machine_.exit(process);
+  auditor.process_exited(process);
+  ledger_->process_exited(known_as, now());
+}
+
+// The ledger gets the time only when it has asked for it.
+void Rig::pass(audit::Time time) {
+  now_ += time;
+  auditor.set_time(now_);
+  if (const auto due = ledger_->next_deadline(); due && *due <= now()) {
+    ledger_->advance(now());
+    require(ledger_->next_deadline().value_or(core::Instant::max()) > now(),
+            "the timer would spin");
+  }
+}
+
+void Rig::set_health(std::size_t gpu, Health health) {
+  auditor.book(gpu).healthy = health == Health::kHealthy;
+  if (health == Health::kFaulted) {
+    auditor.revoke(gpu, audit::End::kFaulted);
+  }
+  ledger_->set_condition(cat(gpu), {health}, now());
+}
+
+void Rig::reset(std::size_t gpu) {
+  core::Record record = *records_[gpu];
+  ++record.device_health_generation;
+  records_[gpu] = std::make_shared<const core::Record>(record);
+  auditor.revoke(gpu, audit::End::kReset);
+  ledger_->set_record(cat(gpu), records_[gpu], now());
+}
+
+bool Rig::probe(std::size_t gpu) {
+  Probe& probe = probes[gpu];
+  if (probe.serial == 0) {
+    auditor.book(gpu).begin_sample();
+    probe.serial = ledger_->begin_sample(cat(gpu));
+    probe.wanted = false;
+  } else if (!probe.free) {
+    probe.free = machine_.free(gpu);
+    probe.listed = machine_.list(gpu);
+    probe.taken_at_reading = machine_.taken(gpu);
+    for (const auto& [id, process] : machine_.processes()) {
+      std::ignore = identity(id);
+    }
+  } else {
+    deliver(gpu);
+  }
+  return probe.serial == 0;
+}
+
+void Rig::deliver(std::size_t gpu) {
+  Probe& probe = probes[gpu];
+  core::Sample sample{std::exchange(probe.serial, 0), std::exchange(probe.free, std::nullopt)};
+  for (audit::Listed& listed : probe.listed) {
+    listed.bytes = probe.lists_sizes ? listed.bytes : 0;
+    sample.processes.push_back({.id = identity(listed.process), .bytes = listed.bytes});
+    for (const Id ancestor : listed.ancestors) {
+      if (ancestor != 0) {
+        sample.processes.back().ancestors.push_back(identity(ancestor));
+      }
+    }
+  }
+  probe.taken_at_last_sample = probe.taken_at_reading;
+  auditor.book(gpu).sample(sample.free_bytes.value(), probe.listed);
+  const std::uint64_t answers = answers_;
+  ledger_->apply_sample(cat(gpu), std::move(sample), now());
+  if (answers_ == answers) {
+    audit::GpuSet sampling = 0;
+    for (std::size_t i = 0; i < probes.size(); ++i) {
+      sampling |= probes[i].wanted || probes[i].serial != 0 ? 1U << i : 0;
+    }
+    auditor.check_nobody_is_kept_waiting(sampling);
+  }
+  check_status(gpu);
+}
+
+void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
+  if (cleanly) {
+    auditor.close();
+    ledger_->close(now());
+  }
+  now_ += downtime;
+  auditor.restart(now_);
+  start();
+  for (const core::EndedGrant& ended : ended_) {
+    ledger_->restore(ended);
+  }
+  for (const auto& [id, grant] : grants_) {
+    ledger_->restore(grant);
+  }
+  for (std::size_t gpu = 0; gpu < probes.size(); ++gpu) {
+    ledger_->restore(cat(gpu), attributions_[gpu].second);
+    attributions_[gpu].first = 0;
+    probes[gpu] = {probes[gpu].lists_sizes};
+  }
+  for (const auto& [arrival, waiter] : std::map(waiters_)) {
+    ledger_->restore(waiter);
+  }
+  if (dying != 0) {
+    kill(dying);
+  }
+  ledger_->restart_clocks(now());
+  check();
+  pass(0);
+}
+
+void Rig::check() {
+  std::vector<audit::Shown> all;
+  all.reserve(ledger_->grants().size());
+  for (const auto& [id, grant] : ledger_->grants()) {
+    all.push_back(shown(grant));
+  }
+  auditor.check_state(all, ledger_->queue().size());
+  for (std::size_t gpu = 0; gpu < probes.size(); ++gpu) {
+    if (const core::Account& account = device(gpu).account;
+        account.revision() != attributions_[gpu].first) {
+      attributions_[gpu] = {account.revision(), account.attributions()};
+    }
+  }
+}
+
+void Rig::check_status(std::size_t gpu) {
+  const DeviceStatus status = ledger_->status(device(gpu), 0);
+  auditor.check_status(
+      gpu,
+      {status.granted_bytes, status.held_back_bytes, status.context_bytes, status.overrun_bytes,
+       status.orphan_bytes, status.foreign_bytes, status.unallocated_bytes},
+      status.available_bytes);
+  const audit::Book& book = auditor.book(gpu);
+  require(status.free_attempts + book.attempts() == book.gpu.attempts &&
+              status.free_streams + book.streams() == book.gpu.streams,
+          "an attempt or a stream has leaked");
+  tally_["statuses with an orphan"] += status.orphan_bytes > 0 ? 1 : 0;
+  tally_["statuses with an overrun"] += status.overrun_bytes > 0 ? 1 : 0;
+  tally_["statuses limited by the device rule"] += status.limited_by_free ? 1 : 0;
+}
+
+Status Rig::store(const core::Grant& grant, bool /*is_new*/) {
+  if (auditor.disk_is_full) {
+    return failure(ErrorCode::kInternal, "the disk is full");
+  }
+  grants_[grant.id] = grant;
+  return Done{};
+}
+
+void Rig::changed(const core::Grant& grant, core::Change /*change*/) {
+  if (!grant.ending) {
+    grants_.at(grant.id) = grant;
+    return;
+  }
+  auditor.ended(static_cast<Id>(grant.id), static_cast<audit::End>(grant.ending->reason));
+  const core::Request& request = grant.request;
+  ended_.push_back(
+      {grant.id, request.owner.uid, request.request_id, request.fingerprint, *grant.ending});
+  grants_.erase(grant.id);
+}
+
+void Rig::forgotten(core::GrantId /*id*/) {
+  require(false, "a grant was forgotten far below the limit");
+}
+
+void Rig::queued(const core::Waiter& waiter) { (waiters_[waiter.arrival] = waiter).calls.clear(); }
+
+void Rig::dequeued(const core::Waiter& waiter) {
+  ++answers_;
+  auditor.left_the_queue(parse_integer<Id>(waiter.request.request_id).value());
+  require(waiters_.erase(waiter.arrival) == 1, "a waiter left the store that was not in it");
+}
+
+void Rig::wants_sample(const core::Device& device) {
+  probes[device.record->device_ordinal].wanted = true;
+}
+
+void Rig::granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) {
+  ++answers_;
+  std::vector<std::uint32_t> lanes(probes.size());
+  for (const core::Seat& seat : grant.seats) {
+    lanes[seat.ordinal] = seat.lane;
+  }
+  if (!auditor.granted(static_cast<Id>(ticket), shown(grant), lanes)) {
+    return;
+  }
+  require(grants_.at(grant.id).bytes == grant.bytes, "a grant was answered before it was stored");
+  for (const core::Seat& seat : grant.seats) {
+    machine_.admitted(seat.ordinal, probes[seat.ordinal].taken_at_last_sample);
+  }
+  const core::Queue& queue = ledger_->queue();
+  ++tally_["grants and growths"];
+  tally_["grants from the queue"] += only_witness ? 1 : 0;
+  tally_["grants past a waiter"] += !queue.empty() && queue.begin()->first < grant.rank() ? 1U : 0U;
+  tally_["grants on several GPUs"] += grant.seats.size() > 1 ? 1U : 0U;
+  tally_["grants kept at the gate"] += grant.gate == core::Gate::kWaiting ? 1 : 0;
+}
+
+void Rig::refused(core::Ticket ticket, const core::Request& /*request*/, const Refusal& refusal) {
+  constexpr std::array<std::string_view, 11> kNames = {"INSUFFICIENT_MEMORY",
+                                                       "NEVER_FITS",
+                                                       "NO_FREE_ATTEMPT",
+                                                       "NO_FREE_STREAMS",
+                                                       "QUEUED_AHEAD",
+                                                       "QUEUE_FULL",
+                                                       "WAIT_ELAPSED",
+                                                       "DEVICE_UNAVAILABLE",
+                                                       "QUOTA",
+                                                       "GRANT_ENDED",
+                                                       "CLOSING"};
+  ++answers_;
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    tally_[kNames[i]] += static_cast<std::size_t>(refusal.reason) == i + 1 ? 1 : 0;
+  }
+  auditor.refused(static_cast<Id>(ticket), static_cast<audit::Reason>(refusal.reason),
+                  refusal.waiting_can_help);
+}
+
+}  // namespace gpuadmit::simulation
