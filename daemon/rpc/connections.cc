@@ -20,6 +20,13 @@ ino_t inode_of(int fd) {
   return fstat(fd, &about) == 0 && S_ISSOCK(about.st_mode) ? about.st_ino : 0;
 }
 
+std::uint32_t peer_uid(int socket) {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
+  return peer.uid;
+}
+
 // With few descriptors, one user must still be unable to take them all.
 SharedLimit within(SharedLimit limit, int numbers) {
   const auto most = static_cast<std::uint32_t>(std::max(2, numbers / 2));
@@ -95,8 +102,17 @@ void Connections::accept_one() {
     }
     return;
   }
+  // A flood is dropped before /proc is read, so that the backlog moves. Root's may be a
+  // container's.
+  const std::uint32_t uid = peer_uid(accepted.get());
+  const auto own = numbers_by_uid_.find(uid);
+  const bool floods =
+      own != numbers_by_uid_.end() && own->second >= (end_number_ - first_number_) / 2;
+  if (floods && uid != 0) {
+    return;
+  }
   auto caller = identify_peer(accepted.get(), admin_gid_);
-  if (os::Fd socket = caller ? renumber(accepted) : os::Fd()) {
+  if (os::Fd socket = caller && (!floods || caller->admin) ? renumber(accepted) : os::Fd()) {
     admit(std::move(socket), *std::move(caller));
   }
 }
@@ -113,6 +129,7 @@ void Connections::admit(os::Fd socket, Caller caller) {
     return;
   }
   turned_away_ += counted ? 0U : 1U;
+  ++numbers_by_uid_[caller.owner.uid];
   {
     const std::scoped_lock lock(mutex_);
     connections_[socket.get()] = {std::make_shared<const Caller>(std::move(caller)),
@@ -141,6 +158,9 @@ void Connections::sweep() {
       }
     }
     if (connection.closed && swept_at_ - *connection.closed >= kRest) {
+      if (const std::uint32_t uid = connection.caller->owner.uid; --numbers_by_uid_[uid] == 0) {
+        numbers_by_uid_.erase(uid);
+      }
       const std::scoped_lock lock(mutex_);
       entry = connections_.erase(entry);
     } else {

@@ -52,6 +52,8 @@ class Connections {
   int next_number_;
   Tally tally_;
   std::uint32_t turned_away_ = 0;
+  // Open or resting. One user may have half, so that a client in a loop cannot rest them all.
+  std::map<std::uint32_t, int> numbers_by_uid_;
   Instant swept_at_;
 
   Loop loop_;

@@ -1,6 +1,8 @@
 #include "daemon/rpc/listener.h"
 
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "core/check.h"
@@ -15,6 +17,16 @@ Error taken(const std::string& path) {
                  "another gpuadmitd, or its socket unit, listens on ", printable(path));
 }
 
+// A datagram socket gets EPROTOTYPE from a live listener. A real connection would fail on a full
+// backlog too, and would make systemd start the service.
+bool is_stale(const std::string& path) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
+  const os::Fd probe(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 &&
+         errno == ECONNREFUSED;
+}
+
 Status clear_stale_socket(const std::string& path) {
   struct stat about {};
   if (lstat(path.c_str(), &about) != 0) {
@@ -23,7 +35,7 @@ Status clear_stale_socket(const std::string& path) {
   if (!S_ISSOCK(about.st_mode)) {
     return invalid("--socket: ", printable(path), " exists and is not a socket");
   }
-  if (os::connect_to(path)) {
+  if (!is_stale(path)) {
     return taken(path);
   }
   return unlink(path.c_str()) == 0 ? Status(Done{}) : os::system_error(path);

@@ -2,6 +2,7 @@
 
 import ctypes.util
 import signal
+import socket
 import stat
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import pytest
 from harness import eventually
 
 
-def another(host, socket, state):
-    places = ("--config", host.config, "--socket", socket, "--state-dir", state)
+def another(host, path, state):
+    places = ("--config", host.config, "--socket", path, "--state-dir", state)
     return host.run("gpuadmitd", *places, "--simulate", "h100", status=1).stderr
 
 
@@ -29,7 +30,10 @@ def test_a_second_daemon_on_the_same_state_directory_is_refused(h100):
 
 
 def test_a_daemon_started_by_hand_leaves_the_socket_of_systemd_alone(host, systemd):
-    assert "or its socket unit, listens on" in another(host, host.socket, host.state)
+    systemd.listener.listen(0)
+    with socket.socket(socket.AF_UNIX) as fills_the_backlog:
+        fills_the_backlog.connect(str(host.socket))
+        assert "or its socket unit, listens on" in another(host, host.socket, host.state)
     assert host.socket.is_socket()
 
 

@@ -212,6 +212,19 @@ def test_more_connections_than_descriptors_stop_nobody_who_is_connected(host, co
     eventually(lambda: host.cli("status", status=None).returncode == 0)
 
 
+@needs_root
+def test_a_user_who_reconnects_in_a_loop_does_not_keep_others_in_the_backlog(shared):
+    # Served in turn, these connections would need each descriptor number fifty times over.
+    host = shared.start(prefix=("prlimit", "--nofile=128"))
+    script = f"""if True:
+        import socket
+        for _ in range(3200):
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect("{host.socket}")"""
+    host.run("python3", "-c", script, **as_user(ALICE))
+    assert lease(host, **as_user(BOB))["grant"]["uid"] == BOB
+
+
 def test_running_out_of_descriptors_is_survived(h100):
     pid = h100.daemon.pid
     grant = h100.api.Acquire(bytes=GiB).grant
