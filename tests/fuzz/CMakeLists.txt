@@ -1,0 +1,21 @@
+option(GPUADMIT_FUZZ "Build the parsers' libFuzzer program, as scripts/fuzz does" OFF)
+
+# The parsers outside core/, once more under the sanitizers.
+set(parsers client/run/engines.cc client/run/readiness.cc daemon/settings/device_settings.cc
+    daemon/settings/settings.cc daemon/sim/description.cc daemon/store/generations.cc os/procfs.cc)
+list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
+add_library(fuzz_targets STATIC targets.cc ${parsers})
+target_link_libraries(fuzz_targets PUBLIC sanitized_core
+                      PRIVATE gpuadmit_machine Boost::headers Threads::Threads)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+add_executable(seeded_fuzz seeded.cc)
+target_link_libraries(seeded_fuzz PRIVATE fuzz_targets)
+add_test(NAME parsers COMMAND seeded_fuzz WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+
+add_library(libfuzzer_entry OBJECT libfuzzer.cc)
+if(GPUADMIT_FUZZ)
+  add_executable(libfuzzer)
+  target_link_libraries(libfuzzer PRIVATE libfuzzer_entry fuzz_targets)
+  target_link_options(libfuzzer PRIVATE -fsanitize=fuzzer)
+endif()
