@@ -37,5 +37,5 @@ add_executable(core_simulation_sanitized)
 target_link_libraries(core_simulation_sanitized PRIVATE simulation sanitized_core)
 set_target_properties(core_simulation core_simulation_sanitized PROPERTIES
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-add_test(NAME simulation COMMAND core_simulation --steps 1000000)
+add_test(NAME simulation COMMAND core_simulation --steps 2000000)
 add_test(NAME simulation_sanitized COMMAND core_simulation_sanitized --seed 1000000 --steps 20000)

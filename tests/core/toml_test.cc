@@ -155,6 +155,14 @@ TEST(Toml, RefusesNestingThatWouldOverflowTheStack) {
   EXPECT_EQ(first_error(TomlTable::parse("a = " + times(32, "[") + times(32, "]"))), "no error");
 }
 
+// A toml++ 3.3 that was built with its assertions on aborts at most of these.
+TEST(Toml, ThatIsBrokenInOddPlacesIsAnErrorAndNoCrash) {
+  for (const char* text :
+       {"[[[a]]]", "[=", "[.]", "a = [}", "a = 2025-01-02Tx3:04:05", "\u00e8 = 1"}) {
+    EXPECT_TRUE(mentions(first_error(TomlTable::parse(text)), "F:1: ")) << text;
+  }
+}
+
 TEST(Toml, RefusesAHugeFile) {
   EXPECT_EQ(first_error(TomlTable::parse(std::string(kMaxTomlBytes + 1, ' '))),
             "F: is larger than 1.0 MiB");
