@@ -1,7 +1,9 @@
 #include "os/unix_socket.h"
 
+#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include "core/check.h"
 
@@ -33,7 +35,12 @@ Status check_socket_path(const std::string& path) {
 
 Result<Fd> connect_to(const std::string& path) {
   return with_address(path, [](int fd, const sockaddr* address) {
-    return connect(fd, address, sizeof(sockaddr_un)) == 0;
+    // Only a blocking connect waits its turn at a full backlog. The other kind fails at once.
+    constexpr timeval kPatience{.tv_sec = 10};
+    return setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &kPatience, sizeof(kPatience)) == 0 &&
+           fcntl(fd, F_SETFL, 0) == 0 &&
+           TEMP_FAILURE_RETRY(connect(fd, address, sizeof(sockaddr_un))) == 0 &&
+           fcntl(fd, F_SETFL, O_NONBLOCK) == 0;
   });
 }
 

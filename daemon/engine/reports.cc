@@ -109,9 +109,9 @@ std::string Reports::summary() const {
   return printable(cat(simulated_ ? "SIMULATED: " : "",
                        std::ranges::count_if(devices, [](const auto& one) { return one->open(); }),
                        " of ", devices.size(), " GPUs granting, ", ledger_.grants().size(),
-                       " grants, ", ledger_.queue().size(), " waiting",
-                       fleet_.detached() ? "; detached" : "", problem.empty() ? "" : "; ",
-                       problem));
+                       ledger_.grants().size() == 1 ? " grant, " : " grants, ",
+                       ledger_.queue().size(), " waiting", fleet_.detached() ? "; detached" : "",
+                       problem.empty() ? "" : "; ", problem));
 }
 
 }  // namespace gpuadmit::daemon

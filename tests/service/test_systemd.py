@@ -6,6 +6,7 @@ import os
 import re
 import select
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -182,3 +183,13 @@ def test_a_blocked_log_stalls_neither_admission_nor_stopping(host, systemd):
             assert host.api.Release(grant_id=grant.id).released
         assert not select.select([], [writer], [], 0)[1]
         host.stop()
+
+
+def test_a_client_waits_its_turn_at_a_full_backlog(host, systemd):
+    systemd.listener.listen(0)
+    with socket.socket(socket.AF_UNIX) as first:
+        first.connect(str(host.socket))
+        client = host.spawn("gpuadmit", "status")
+        time.sleep(0.5)  # nothing shows that it has tried; too short a pause only makes this pass
+        systemd.start()
+        assert client.finish().returncode == 0
