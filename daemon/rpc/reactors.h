@@ -47,6 +47,9 @@ class UnaryCall : public GrpcCall<grpc::ServerUnaryReactor> {
  public:
   using GrpcCall::GrpcCall;
   void finish(const Status& status) override { Finish(to_grpc(status)); }
+
+  // As for gRPC's own default reactor. Otherwise each call wakes another thread just for OnDone.
+  bool InternalInlineable() override { return true; }
 };
 
 // It holds at most one state beside the one being written, so a reader that stalls costs nothing.

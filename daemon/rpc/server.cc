@@ -6,7 +6,9 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
+#include <condition_variable>
 #include <future>
+#include <thread>
 
 #include "daemon/engine/engine.h"
 #include "daemon/rpc/archive.h"
@@ -123,6 +125,21 @@ void capture_library_logs() {
       });
 }
 
+// Each of gRPC's callback threads naps for 100 ms after a second without work, and a call that
+// finds them all asleep waits. A call of our own, more often than that, keeps one awake.
+void keep_awake(const std::stop_token& stop, grpc::Server* server) {
+  constexpr Duration kPeriod{900};
+  v1::Devices::Stub stub(server->InProcessChannel({}));
+  std::mutex mutex;
+  std::condition_variable_any stopped;
+  for (std::unique_lock lock(mutex); !stop.stop_requested();) {
+    grpc::ClientContext context;
+    v1::ListRecordsResponse unused;
+    stub.ListRecords(&context, {}, &unused);  // turned away at once: it has no caller
+    stopped.wait_for(lock, stop, kPeriod, [] { return false; });
+  }
+}
+
 }  // namespace
 
 struct Server::Impl {
@@ -134,6 +151,7 @@ struct Server::Impl {
   AdmissionService admission{gateway};
   DevicesService devices{gateway};
   std::unique_ptr<grpc::Server> server;
+  std::jthread waker;
 };
 
 Server::Server(Engine& engine, const Settings& settings, const std::string& state_dir)
@@ -165,9 +183,11 @@ void Server::start(os::Fd listener) {
   impl_->gateway.connections.start(std::move(listener), [this](int fd) {
     grpc::AddInsecureChannelFromFd(impl_->server.get(), fd);
   });
+  impl_->waker = std::jthread(keep_awake, impl_->server.get());
 }
 
 void Server::stop() {
+  impl_->waker = {};
   impl_->gateway.connections.stop();
   impl_->server->GetHealthCheckService()->Shutdown();
   const auto stopped = std::async(std::launch::async, [this] {
