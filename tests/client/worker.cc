@@ -16,6 +16,8 @@ namespace {
 using namespace gpuadmit;
 using Words = std::map<std::string, std::string>;
 
+const pid_t first_process = getpid();
+
 std::string answer(const Error& error) {
   const std::map<ErrorCode, std::string> names = {
       {ErrorCode::kInvalidArgument, "InvalidArgument"},
@@ -239,6 +241,10 @@ class Worker {
 };
 
 }  // namespace
+
+// A forked child abandons what it inherited, on purpose.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's own name
+extern "C" int __lsan_is_turned_off() { return getpid() == first_process ? 0 : 1; }
 
 int main(int /*count*/, char** words) {
   sigset_t interrupt;
