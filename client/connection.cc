@@ -207,10 +207,13 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   const auto left = [&] {
     return std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
   };
+  v1::ReleaseRequest withdrawal;
+  withdrawal.set_request_id(request.request_id());
+  std::stop_source hanging_up;
   // The daemon may be away for the rest of the wait.
-  CallOptions options{stop, std::max(patience_, wait)};
+  CallOptions options{hanging_up.get_token(), std::max(patience_, wait)};
   bool was_sent = false;
-  Status status = persist(options, [&](Attempt& attempt) {
+  const auto try_once = [&](Attempt& attempt) {
     if (wait > Duration::zero()) {
       request.set_wait_ms(static_cast<std::uint64_t>(left().count()));
     }
@@ -219,7 +222,25 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
     const auto answered = attempt.stubs.admission.Acquire(&attempt.context, request, &response);
     options.patience = std::max(patience_, left());
     return attempt.outcome(answered, response);
-  });
+  };
+  // Inside the daemon, a withdrawal can overtake a request that was cancelled on its way in, which
+  // is then granted to nobody. So the call stays open, and is withdrawn until it is answered.
+  const auto withdraw = [&, is_real = !request.dry_run()](const std::stop_token& answered) {
+    const auto limit = Clock::now() + kWithdrawalLimit;
+    const CallOptions once{.patience = Duration::zero(), .answer_limit = kWithdrawalLimit};
+    while (is_real && call(withdrawal, once) && Clock::now() < limit &&
+           sleep_for(kFirstRetry, answered)) {
+    }
+    hanging_up.request_stop();
+  };
+  Status status = [&] {
+    std::jthread withdrawer;
+    const std::stop_callback on_stop(stop, [&] { withdrawer = std::jthread(withdraw); });
+    return persist(options, try_once);
+  }();
+  if (stop.stop_requested()) {
+    status = cancelled();
+  }
   if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
     status = pass_gate(response, stop);
   }
@@ -227,8 +248,6 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   if (!status && was_sent && !request.dry_run() &&
       (gives_up || status.error().code == ErrorCode::kNoDaemon)) {
     // The grant may have been on its way.
-    v1::ReleaseRequest withdrawal;
-    withdrawal.set_request_id(request.request_id());
     const CallOptions briefly{.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit};
     const bool withdrawn = gives_up && call(withdrawal, briefly);
     // A caller with an id of its own may repeat it, and a late release would end that grant.

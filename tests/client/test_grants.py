@@ -82,7 +82,8 @@ def test_a_cancelled_waiter_leaves_nothing_behind(h100, worker):
 
 
 def test_cancelling_at_any_moment_leaves_no_grant(h100, worker):
-    assert int(worker.ask("race 300").split()[1]) > 0
+    rounds = 4000 if worker.args[0].endswith("client-worker") else 300
+    assert int(worker.ask(f"race {rounds}").split()[1]) > 0
     assert h100.json("grants") == {"grants": [], "waiters": []}
 
 

@@ -8,7 +8,7 @@ import contextlib
 import math
 import secrets
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import grpc
 
@@ -31,6 +31,7 @@ class Acquisition:
         self._request = request
         self._stop = Stop()
         self._was_sent = False
+        self._abandoned = False
         self._id_is_ours = not request.request_id
         if self._id_is_ours:
             request.request_id = secrets.token_hex(12)
@@ -40,7 +41,18 @@ class Acquisition:
 
     def abandon(self) -> None:
         """For a caller that will not take the outcome: leaves neither a waiter nor a grant."""
-        self._stop.request()
+        self._abandoned = True
+        request_id, limit_s = self._request.request_id, _WITHDRAWAL_LIMIT_S
+        deadline = time.monotonic() + limit_s
+        # Inside the daemon, a withdrawal can overtake a request that was cancelled on its way in,
+        # which is then granted to nobody. So the call is withdrawn until it is answered.
+        try:
+            with contextlib.suppress(Error):
+                while self._was_sent and not self.outcome.done() and time.monotonic() < deadline:
+                    self._connection.call("Release", None, 0, limit_s, request_id=request_id)
+                    wait([self.outcome], 0.002)
+        finally:
+            self._stop.request()
         if not self.outcome.cancel() and self.outcome.exception() is None:
             self.outcome.result().leave()
 
@@ -80,7 +92,10 @@ class Acquisition:
             left_s = max(deadline - time.monotonic(), 0.001)
             if waits and not forever:
                 request.wait_ms = math.ceil(left_s * 1000)
+            # In this order, so that abandon() either sees the call or prevents it.
             self._was_sent = True
+            if self._abandoned:
+                raise Stopped
             return connection.send(channel, "Acquire", request, left_s + ANSWER_LIMIT_S, self._stop)
 
         return grant_of(
