@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import socket
 import time
 
 import pytest
@@ -25,6 +26,21 @@ def test_with_no_daemon_a_call_fails_at_once_and_names_the_socket(host, start_wo
     assert worker.ask("status").startswith(f"NoDaemon no daemon at {host.socket}: Connection ref")
     host.start()
     assert worker.ask("acquire 1GiB").startswith("ok")
+
+
+def test_a_full_backlog_is_a_busy_daemon_and_not_a_missing_one(h100, start_worker):
+    path = h100.folder / "busy"
+    worker = start_worker(GPUADMIT_SOCKET=str(path))
+    assert worker.ask("unreserve") == "ok"
+    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as first:
+        listener.bind(str(path))
+        listener.listen(0)
+        first.connect(str(path))
+        worker.tell("status")
+        with pytest.raises(AssertionError, match="is silent"):
+            worker.line(timeout=0.3)
+        h100.socket.replace(path)
+    assert worker.line().startswith("ok")
 
 
 def test_a_socket_path_may_be_odd_but_not_too_long(h100, start_worker):

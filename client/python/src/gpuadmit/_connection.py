@@ -169,7 +169,8 @@ class Connection:
                 f"and must have 1 to {_LONGEST_PATH}"
             )
         try:
-            with socket.socket(socket.AF_UNIX) as probe:
+            # A full backlog is a daemon that is busy or starting.
+            with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(BlockingIOError):
                 probe.setblocking(False)
                 probe.connect(self.path)
         except OSError as error:
