@@ -135,7 +135,7 @@ Verdict Placement::choose(const Request& request, Rank rank, const Claim& claim,
 
 // Takes the first candidates that fit this size and that the queue allows. It never goes back on a
 // choice, which could cost a walk of the queue for every set of devices. So a request for several
-// GPUs behind several waiters may wait although some other set could have passed them.
+// GPUs may wait although some other set could have passed the waiters ahead of it.
 Verdict Placement::seat(const Request& request, Rank rank, const Prospect& prospect,
                         const std::vector<Candidate>& candidates, View view) const {
   // A smaller size can fail where a larger fits: it leaves more of the holder's use as overrun.

@@ -124,7 +124,13 @@ bool Auditor::must_be_granted(Place place, Bytes bytes, bool after_sample) const
   }
   Addition addition = addition_of(ask, bytes, gpus);
   GpuSet roomy = with_room(addition, after_sample);
-  // The ledger need not search for a set of GPUs that suits several waiters at once.
+  // The ledger adds one GPU at a time. So it need not find a set that passes only because of what
+  // the asker adopts on another of its GPUs, nor search for one that suits several waiters at once.
+  if (ask.gpus > 1) {
+    for (addition.gpus = 1; addition.gpus <= roomy; addition.gpus *= 2) {
+      roomy &= may_pass_all(place, addition) ? kAnyGpu : ~addition.gpus;
+    }
+  }
   if (ask.gpus > 1 && std::distance(queue_.begin(), place) > 1) {
     addition.gpus = roomy;
     return count(roomy) >= ask.gpus && may_pass_all(place, addition);
