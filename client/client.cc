@@ -187,7 +187,7 @@ Grant::~Grant() {
   }
   if (holding_->process != getpid()) {
     // A forked child must not even destroy it: its threads and its socket are the parent's.
-    std::ignore = new std::shared_ptr(std::move(holding_));
+    std::ignore = new (std::nothrow) std::shared_ptr(std::move(holding_));
     return;
   }
   std::ignore =

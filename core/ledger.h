@@ -109,7 +109,7 @@ class Ledger {
   [[nodiscard]] std::vector<Device*> devices_of(const Grant& grant);
   [[nodiscard]] Grant draft(const Waiter& waiter, const Verdict& verdict, Instant now) const;
   Result<const Grant*> open_grant(const Waiter& waiter, const Verdict& verdict, Instant now);
-  Grant& enter(Grant grant);
+  Grant& enter(Grant entering);
   void finish(GrantId id, const Ending& ending);
   void revoke(Device& device, const Ending& ending);
   void note_use(Device& device);

@@ -108,7 +108,6 @@ Status work(std::string_view word) {
 }  // namespace
 }  // namespace gpuadmit
 
-// NOLINTNEXTLINE(bugprone-exception-escape): a Result throws only if it is read unchecked
 int main(int argc, char** argv) {
   if (argc != 2 || std::string_view(argv[1]) == "--help") {
     std::cerr << "Usage: cuda-worker SIZE     holds SIZE on its first GPU until its input ends\n"

@@ -20,14 +20,14 @@
 
 namespace gpuadmit {
 
-v1::Use to_api(const Use& use);
-v1::DeviceStatus to_api(const DeviceStatus& status);
-v1::Refusal to_api(const Refusal& refusal);
-v1::GpuBackendDeviceStartupRecord to_api(const core::Record& record);
+v1::Use to_api(const Use& in);
+v1::DeviceStatus to_api(const DeviceStatus& in);
+v1::Refusal to_api(const Refusal& in);
+v1::GpuBackendDeviceStartupRecord to_api(const core::Record& in);
 
-Use from_api(const v1::Use& use);
-DeviceStatus from_api(const v1::DeviceStatus& status);
-Refusal from_api(const v1::Refusal& refusal);
-core::Record from_api(const v1::GpuBackendDeviceStartupRecord& record);
+Use from_api(const v1::Use& in);
+DeviceStatus from_api(const v1::DeviceStatus& in);
+Refusal from_api(const v1::Refusal& in);
+core::Record from_api(const v1::GpuBackendDeviceStartupRecord& in);
 
 }  // namespace gpuadmit

@@ -32,7 +32,7 @@ class Console {
     while (all && !all->next_page_token().empty()) {
       request.set_page_token(all->next_page_token());
       all->clear_next_page_token();
-      const auto page = daemon.call(request, options);
+      auto page = daemon.call(request, options);
       if (!page) {
         return page;
       }

@@ -88,8 +88,8 @@ void Fleet::found(const probe::Inventory& inventory) {
   looked_ = true;
   // Those that can tell who they are go first, so that an index names only what is left.
   probe::Inventory ordered = inventory;
-  std::ranges::stable_partition(ordered,
-                                [](const probe::Found& one) { return one.problem.empty(); });
+  std::stable_partition(ordered.begin(), ordered.end(),
+                        [](const probe::Found& one) { return one.problem.empty(); });
   std::vector<Slot*> listed;
   bool may_improve = false;
   for (const probe::Found& one : ordered) {

@@ -130,12 +130,8 @@ class Metrics : public Meter {
 
  private:
   prometheus::Histogram& histogram(const char* name, const char* help,
-                                   prometheus::Histogram::BucketBoundaries buckets) {
-    return prometheus::BuildHistogram()
-        .Name(name)
-        .Help(help)
-        .Register(*registry_)
-        .Add({}, std::move(buckets));
+                                   const prometheus::Histogram::BucketBoundaries& buckets) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(*registry_).Add({}, buckets);
   }
 
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();

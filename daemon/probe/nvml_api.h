@@ -11,5 +11,4 @@
 
 // Not NVML's. A library that exports this brings its own MemTotal and MemAvailable, as the
 // simulated machine's does.
-// NOLINTNEXTLINE(readability-identifier-naming): named like its neighbours
 extern "C" bool gpuadmitHostMemory(unsigned long long* total, unsigned long long* available);

@@ -82,7 +82,7 @@ std::unique_ptr<NvmlDriver> NvmlDriver::start(Hello& hello) {
     return nullptr;
   }
   auto driver = std::make_unique<NvmlDriver>(*library);
-  const os::Library& library_ = *library;  // NOLINT(readability-identifier-naming): for the macro
+  const os::Library& library_ = *library;  // the name that the macro uses
   unsigned count = 0;
   nvmlReturn_t result = GPUADMIT_NVML(nvmlInit_v2);
   if (result == NVML_SUCCESS) {

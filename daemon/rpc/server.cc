@@ -50,7 +50,8 @@ struct Gateway {
   }
 
   template <class Kind>
-  void to_engine(const std::shared_ptr<Kind>& call, std::function<Status(const CallPtr&)> handler) {
+  void to_engine(const std::shared_ptr<Kind>& call,
+                 std::function<Status(const CallPtr&)>&& handler) {
     call->tell_cancelled = [this](CallPtr cancelled) { engine.cancel(std::move(cancelled)); };
     engine.serve(call, std::move(handler));
   }

@@ -92,7 +92,6 @@ CUresult give(T* out, From value) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming): the names are CUDA's
 extern "C" {
 
 CUresult cuInit(unsigned /*Flags*/) {
@@ -229,6 +228,5 @@ CUresult cuMemsetD8_v2(CUdeviceptr dstDevice, unsigned char /*uc*/, std::size_t 
 }
 
 }  // extern "C"
-// NOLINTEND(readability-identifier-naming)
 
 }  // namespace gpuadmit::sim

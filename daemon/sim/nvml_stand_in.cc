@@ -112,7 +112,6 @@ nvmlReturn_t read_memory(const char* function, nvmlDevice_t device, nvmlMemory_v
 
 }  // namespace
 
-// NOLINTBEGIN(readability-identifier-naming): the names are NVML's
 extern "C" {
 
 nvmlReturn_t nvmlInit_v2() {
@@ -327,6 +326,5 @@ bool gpuadmitHostMemory(unsigned long long* total, unsigned long long* available
 }
 
 }  // extern "C"
-// NOLINTEND(readability-identifier-naming)
 
 }  // namespace gpuadmit::sim

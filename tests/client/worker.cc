@@ -168,10 +168,11 @@ class Worker {
     }
     if (command == "reserve") {
       auto reservation = grant.try_reserve(*parse_size(word));
-      if (reservation) {
-        reservations_.push_back(*std::move(reservation));
+      if (!reservation) {
+        return "none";
       }
-      return reservation ? "ok" : "none";
+      reservations_.push_back(*std::move(reservation));
+      return "ok";
     }
     if (command == "move") {
       Grant moved = std::move(grant);
@@ -243,7 +244,6 @@ class Worker {
 }  // namespace
 
 // A forked child abandons what it inherited, on purpose.
-// NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's own name
 extern "C" int __lsan_is_turned_off() { return getpid() == first_process ? 0 : 1; }
 
 int main(int /*count*/, char** words) {

@@ -19,7 +19,6 @@ const gpuadmit::fuzz::Target& chosen_target() {
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer chose the name
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   static const gpuadmit::fuzz::Target& target = chosen_target();
   target.run({reinterpret_cast<const char*>(data), size});
