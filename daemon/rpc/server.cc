@@ -1,5 +1,6 @@
 #include "daemon/rpc/server.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
@@ -158,6 +159,8 @@ struct Server::Impl {
 Server::Server(Engine& engine, const Settings& settings, const std::string& state_dir)
     : impl_(std::make_unique<Impl>(engine, settings, state_dir)) {
   capture_library_logs();
+  // Debian builds Abseil with this debugging aid on, which slows every lock that gRPC takes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

@@ -1,4 +1,5 @@
 // Round trips to the daemon, to its floor and to its peers.
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -187,6 +188,7 @@ struct EmptyService : v1::Admission::CallbackService {
 }  // namespace
 
 void serve_empty_calls(const std::string& socket) {
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   EmptyService service;
   grpc::ServerBuilder builder;
   builder.AddListeningPort("unix:" + socket, grpc::InsecureServerCredentials());
