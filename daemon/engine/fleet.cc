@@ -143,18 +143,21 @@ bool Fleet::sampled(std::uint64_t round, Duration patience) const {
 }
 
 void Fleet::send_samples() {
+  std::vector<probe::Command> commands;
   for (Slot& slot : slots_) {
     if (!slot.open || slot.asked_at || slot.wanted_round <= slot.asked_round) {
       continue;
     }
     slot.asked_round = round_;
     slot.asked_at = now();
-    probe::Command command;
+    probe::Command& command = commands.emplace_back();
     command.set_index(slot.nvml_index.value());
     command.set_sample(true);
     command.set_serial(ledger_.device(slot.id) == nullptr ? 0 : ledger_.begin_sample(slot.id));
     command.set_unified(slot.draft.value().shares_host_memory());
-    supervisor_.sample(command);
+  }
+  if (!commands.empty()) {
+    supervisor_.sample(commands);
   }
 }
 

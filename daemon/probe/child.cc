@@ -18,12 +18,14 @@
 namespace gpuadmit::probe {
 namespace {
 
-constexpr Duration kEventWait{1000};
+// An event ends the wait at once. After each wait the GPUs are counted again.
+constexpr Duration kEventWait{3000};
+constexpr Duration kLeastEventWait{100};
 
 void send(const Report& report) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (!send_message(kChildFd, report)) {
+  if (!send_messages<Report>(kChildFd, {report})) {
     _exit(0);
   }
 }
@@ -174,7 +176,7 @@ class NvmlChild {
     }
     // A wait that fails, or has no device to wait for, returns at once and would spin.
     if (result != NVML_SUCCESS) {
-      std::this_thread::sleep_until(began + kEventWait / 10);
+      std::this_thread::sleep_until(began + kLeastEventWait);
     }
   }
 

@@ -19,7 +19,7 @@ class Children {
   class Child {
    public:
     ~Child();
-    void send(const Command& command) const { send_message(fd_, command); }
+    void send(const std::vector<Command>& commands) const { send_messages(fd_, commands); }
 
    private:
     friend Children;

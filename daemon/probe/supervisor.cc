@@ -132,12 +132,14 @@ void Supervisor::open(Probe& probe, std::uint32_t index) {
   Command command;
   command.set_index(index);
   probe.busy_since[index] = now();
-  probe.child->send(command);
+  probe.child->send({command});
 }
 
-void Supervisor::sample(const Command& command) {
-  active_->busy_since[command.index()] = now();
-  active_->child->send(command);
+void Supervisor::sample(const std::vector<Command>& commands) {
+  for (const Command& command : commands) {
+    active_->busy_since[command.index()] = now();
+  }
+  active_->child->send(commands);
 }
 
 void Supervisor::advance_successor() {

@@ -38,7 +38,7 @@ class Supervisor {
   // Once each interval: notices hangs, and makes the retries that are due.
   void tick();
   // One at a time for each device.
-  void sample(const Command& command);
+  void sample(const std::vector<Command>& commands);
   // Asks, with back-off, for a new probe: a handle to a GPU that was lost stays useless.
   void look_again() { stale_ = true; }
   void all_is_well() { replacement_.delay = {}; }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <string>
+#include <vector>
 
 #include "daemon/probe/probe.pb.h"
 #include "os/files.h"
@@ -15,11 +16,16 @@ namespace gpuadmit::probe {
 // The child's end of the socket.
 inline constexpr int kChildFd = 3;
 
-inline bool send_message(int fd, const google::protobuf::MessageLite& message) {
-  const auto length = static_cast<std::uint32_t>(message.ByteSizeLong());
-  std::string frame(reinterpret_cast<const char*>(&length), sizeof(length));
-  message.AppendToString(&frame);
-  return os::write_all(fd, frame).ok();
+// In one write, so that the reader wakes once.
+template <class Message>
+bool send_messages(int fd, const std::vector<Message>& messages) {
+  std::string frames;
+  for (const Message& message : messages) {
+    const auto length = static_cast<std::uint32_t>(message.ByteSizeLong());
+    frames.append(reinterpret_cast<const char*>(&length), sizeof(length));
+    message.AppendToString(&frames);
+  }
+  return os::write_all(fd, frames).ok();
 }
 
 class Inbox {

@@ -1,6 +1,7 @@
 #include "daemon/rpc/server.h"
 
 #include <absl/synchronization/mutex.h>
+#include <grpcpp/create_channel.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
@@ -128,16 +129,22 @@ void capture_library_logs() {
 }
 
 // Each of gRPC's callback threads naps for 100 ms after a second without work, and a call that
-// finds them all asleep waits. A call of our own, more often than that, keeps one awake.
-void keep_awake(const std::stop_token& stop, grpc::Server* server) {
+// finds them all asleep waits. The cheapest work that keeps one awake is a call that fails at once,
+// as those on a channel without credentials do.
+void keep_awake(const std::stop_token& stop) {
   constexpr Duration kPeriod{900};
-  v1::Devices::Stub stub(server->InProcessChannel({}));
+  struct Nudge {
+    grpc::ClientContext context;
+    v1::ReleaseRequest request;
+    v1::ReleaseResponse response;
+  };
+  v1::Admission::Stub stub(grpc::CreateChannel("", nullptr));
   std::mutex mutex;
   std::condition_variable_any stopped;
   for (std::unique_lock lock(mutex); !stop.stop_requested();) {
-    grpc::ClientContext context;
-    v1::ListRecordsResponse unused;
-    stub.ListRecords(&context, {}, &unused);  // turned away at once: it has no caller
+    const auto nudge = std::make_shared<Nudge>();
+    stub.async()->Release(&nudge->context, &nudge->request, &nudge->response,
+                          [nudge](const grpc::Status& /*failure*/) {});
     stopped.wait_for(lock, stop, kPeriod, [] { return false; });
   }
 }
@@ -187,7 +194,7 @@ void Server::start(os::Fd listener) {
   impl_->gateway.connections.start(std::move(listener), [this](int fd) {
     grpc::AddInsecureChannelFromFd(impl_->server.get(), fd);
   });
-  impl_->waker = std::jthread(keep_awake, impl_->server.get());
+  impl_->waker = std::jthread(keep_awake);
 }
 
 void Server::stop() {

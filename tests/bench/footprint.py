@@ -5,10 +5,9 @@ import time
 from pathlib import Path
 
 from servers import measure
-from speed import hold
 from table import report
 
-from harness import MiB
+from harness import GiB, MiB
 
 
 def family(host):
@@ -27,9 +26,7 @@ def resident_mib(host):
     return sum(int(re.search(r"VmRSS:\s*(\d+)", text)[1]) for text in texts) / 1024
 
 
-def idle(host, scale):
-    host.start("8xh100", interval="1s")
-    hold(host, 100)
+def watch_idle(host, scale, what):
     time.sleep(scale.of(3))
     shares, sizes = [], []
     for _ in range(scale.of(5)):
@@ -37,8 +34,18 @@ def idle(host, scale):
         time.sleep(scale.of(10))
         shares.append(100 * (cpu_seconds(host) - used) / (time.monotonic() - began))
         sizes.append(resident_mib(host))
-    report("Idle with 8 GPUs and 100 grants, CPU", shares, "% of a core", at_most=0.2)
-    report("Idle with 8 GPUs and 100 grants, resident", sizes, "MiB", at_most=50)
+    report(f"{what}, CPU", shares, "% of a core", at_most=0.2)
+    report(f"{what}, resident", sizes, "MiB", at_most=50)
+
+
+def idle(host, scale):
+    host.start("8xh100", interval="1s")
+    holders = [host.spawn("sh") for _ in range(100)]
+    grants = [host.api.Acquire(bytes=GiB, pid=holder.pid).grant for holder in holders]
+    watch_idle(host, scale, "Idle with 8 GPUs and 100 grants")
+    for holder, grant in zip(holders, grants, strict=True):
+        assert holder.ask(f"exec gpuadmit-sim use {grant.devices[0].uuid} 1GiB").startswith("ok")
+    watch_idle(host, scale, "The same with each holder on its GPU")
 
 
 def soak(host, scale):
