@@ -4,9 +4,8 @@ gpuadmit_protos(gpuadmit_private_messages ROOT ${PROJECT_SOURCE_DIR}
                 FILES daemon/probe/probe.proto daemon/store/state.proto)
 target_link_libraries(gpuadmit_private_messages PUBLIC gpuadmit_messages)
 
-# gRPC serves health checks without their descriptor, which reflection needs to describe them.
-find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
-gpuadmit_protos(health_messages ROOT ${GRPC_PROTO_DIR} FILES grpc/health/v1/health.proto)
+# Nothing refers to it, so its objects are linked by name.
+gpuadmit_protos(health_messages ROOT ${PROJECT_SOURCE_DIR} FILES daemon/rpc/health.proto)
 
 # The shipped classes are built in.
 file(GLOB class_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/classes/*/HARDWARE.toml)

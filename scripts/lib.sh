@@ -31,7 +31,8 @@ need_packages() {
   say "Installing ${missing[*]}"
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null ||
+    fail "those could not be installed; they are in Debian from 12 on, and Ubuntu from 24.04"
 }
 
 # Makes the virtual environment, from the system's Python so that every user can run it.

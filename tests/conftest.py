@@ -1,8 +1,17 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness import Host  # noqa: E402
+
+
+def pytest_configure():
+    # Under `nohup` or `&` these are ignored, and the programs under test would inherit that.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):
