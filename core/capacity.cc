@@ -71,13 +71,22 @@ DeviceFacts complete_facts(const DiscoveredDevice& device) {
 
 Result<Record> make_record(const DiscoveredDevice& device, const DeviceSettings& settings,
                            const ClassCatalog& classes) {
-  const DeviceFacts facts = complete_facts(device);
-  GPUADMIT_ASSIGN(const DeviceClass device_class,
-                  settings.class_name ? classes.named(*settings.class_name)
-                                      : classes.match(facts.compute_capability, facts.integrated));
+  DeviceFacts facts = complete_facts(device);
+  const auto find_class = [&] {
+    return settings.class_name ? classes.named(*settings.class_name)
+                               : classes.match(facts.compute_capability, facts.integrated);
+  };
+  GPUADMIT_ASSIGN(DeviceClass device_class, find_class());
   const bool mig = facts.mig_mode.value_or(false);
+  // A GPU that is known to have memory of its own must not be taken to have the host's.
+  const bool size_unknown = !device.cuda_total_bytes && !device.nvml_total_bytes &&
+                            !device.facts.integrated && (mig || !device_class.terms.unified);
+  if (size_unknown) {
+    facts = device.facts;
+    GPUADMIT_ASSIGN(device_class, find_class());
+  }
   auto profile = make_profile(device, facts, settings, device_class);
-  if (!profile && (mig || !settings.enabled)) {
+  if (!profile && (mig || size_unknown || !settings.enabled)) {
     // Sizes meant for the other GPUs must not stop the daemon over one that grants nothing.
     profile = make_profile(device, facts, {}, device_class);
   }
@@ -105,6 +114,9 @@ Result<Record> make_record(const DiscoveredDevice& device, const DeviceSettings&
   }
   if (mig) {
     return uninstalled(record, "in MIG mode, so it cannot be used whole", false);
+  }
+  if (size_unknown) {
+    return uninstalled(record, "neither CUDA nor NVML gives its size", true);
   }
   if (profile->grantable_bytes == 0) {
     return uninstalled(

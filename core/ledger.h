@@ -96,6 +96,8 @@ class Ledger {
   [[nodiscard]] Refusal ended_refusal(GrantId id) const;
   // As a new holder would find it.
   [[nodiscard]] DeviceStatus status(const Device& device, std::size_t most_uses) const;
+  // What that holder would get of the status's available bytes, given attempts, streams and queue.
+  [[nodiscard]] Bytes within_reach(const DeviceStatus& status) const;
 
  private:
   struct Growth {

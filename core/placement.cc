@@ -197,6 +197,24 @@ Verdict Placement::decide_growth(const Grant& grant, std::vector<Device*> device
                   : Verdict{.needs_sample = true};
 }
 
+Bytes Placement::most_that_passes(Device& device, const Claim& claim, Bytes cap) const {
+  for (auto ahead = queue_.begin(); ahead != queue_.end() && ahead->first.priority >= 0 && cap > 0;
+       ++ahead) {
+    const auto passes = [&](Bytes bytes) {
+      return may_pass(ahead->second, {{claim, bytes}, 1, 1, {&device}});
+    };
+    for (Bytes least = passes(cap) ? cap : 0; least < cap;) {
+      const Bytes middle = cap - (cap - least) / 2;
+      if (passes(middle)) {
+        least = middle;
+      } else {
+        cap = middle - 1;
+      }
+    }
+  }
+  return cap;
+}
+
 bool Placement::may_pass_all(Rank rank, const Addition& addition) const {
   if (const auto blocker = queue_.find(last_blocker_);
       blocker != queue_.end() && blocker->first < rank && !may_pass(blocker->second, addition)) {

@@ -35,6 +35,8 @@ class Placement {
   [[nodiscard]] Verdict decide(const Request& request, Rank rank, GrantId id) const;
   [[nodiscard]] Verdict decide_growth(const Grant& grant, std::vector<Device*> devices,
                                       Bytes bytes) const;
+  // The most, up to `cap`, that the queue lets a new request of priority 0 take on this device.
+  [[nodiscard]] Bytes most_that_passes(Device& device, const Claim& claim, Bytes cap) const;
 
  private:
   struct Candidate {

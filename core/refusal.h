@@ -65,6 +65,7 @@ struct DeviceStatus {
   std::uint32_t free_attempts = 0;
   std::uint32_t free_streams = 0;
   std::vector<Use> uses;  // largest first
+  Bytes out_of_reach_bytes = 0;
 };
 
 struct Refusal {

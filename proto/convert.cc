@@ -8,7 +8,8 @@
   X(driver_bytes) X(grantable_bytes) X(granted_bytes) X(used_bytes) X(context_bytes) \
   X(own_context_bytes) X(overrun_bytes) X(orphan_bytes) X(foreign_bytes) X(held_back_bytes) \
   X(free_bytes) X(unallocated_bytes) X(kept_free_bytes) X(available_bytes) X(limited_by_free) \
-  X(free_attempts) X(free_streams)
+  X(free_attempts) X(free_streams) \
+  X(out_of_reach_bytes)
 #define GPUADMIT_TERMS_FIELDS(X) \
   X(driver_fixed_bytes) X(driver_budget_per_mille) X(unified) X(util_ceiling)
 #define GPUADMIT_PROFILE_FIELDS(X) \

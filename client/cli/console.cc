@@ -4,6 +4,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.pb.h"
+#include "core/check.h"
 #include "core/text.h"
 #include "os/files.h"
 #include "proto/json.h"
@@ -21,6 +22,11 @@ void say(std::string_view line) { std::ignore = os::write_all(STDERR_FILENO, cat
 
 void Console::show(const google::protobuf::Message& message, std::string_view text) const {
   print(json ? to_json(message) + "\n" : text);
+}
+
+Status Console::try_show(const google::protobuf::Message& message, std::string_view text) const {
+  const Status written = os::write_all(STDOUT_FILENO, json ? to_json(message) + "\n" : text);
+  return written ? written : prefixed("cannot print", written.error());
 }
 
 void Console::fail(int exit_status, const std::string& message) const {

@@ -18,6 +18,8 @@ class Console {
 
   // Prints the message with --json, and otherwise the text.
   void show(const google::protobuf::Message& message, std::string_view text) const;
+  // The same, but it returns if stdout cannot be written.
+  Status try_show(const google::protobuf::Message& message, std::string_view text) const;
   void fail(int exit_status, const std::string& message) const;
   // Shows a response that holds this refusal, and returns the exit status.
   [[nodiscard]] int refuse(const google::protobuf::Message& response, const v1::Refusal& refusal,

@@ -105,7 +105,16 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
       say(cat("  GPU ", device.device_ordinal(), "  ", device.uuid(), "  lane ", device.lane()));
     }
   }
-  console.show(*response, arguments.dry_run ? "" : grant.id() + "\n");
+  block_signals({SIGPIPE});
+  const Status shown = console.try_show(*response, arguments.dry_run ? "" : grant.id() + "\n");
+  // Nobody could release a grant whose id they never saw, unless by a request id of their own.
+  if (!shown && !arguments.dry_run && request.request_id.empty()) {
+    v1::ReleaseRequest release;
+    release.set_grant_id(grant.id());
+    GPUADMIT_TRY(console.daemon.call(release));
+    return failure(ErrorCode::kInternal, shown.error().message, "; the grant is released");
+  }
+  GPUADMIT_TRY(shown);
   return kDone;
 }
 

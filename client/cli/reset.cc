@@ -1,5 +1,7 @@
 // gpuadmit reset. The client runs nvidia-smi, so that the daemon needs no privilege. Its drain and
 // its detachment are bound to this process, and the daemon undoes both if it dies.
+#include <sys/wait.h>
+
 #include <algorithm>
 
 #include "client/cli/commands.h"
@@ -15,6 +17,9 @@ namespace gpuadmit::cli {
 namespace {
 
 constexpr Duration kPollInterval{200};
+// Two of nvidia-smi's exit statuses.
+constexpr int kSmiNotFound = 6;
+constexpr int kSmiGpuLost = 15;
 
 std::vector<std::string> processes_with_open(const std::string& device_file) {
   std::vector<std::string> found;
@@ -59,7 +64,11 @@ class Reset {
     if (record.facts().has_minor_number()) {
       device_file_ = cat(device_folder, "/nvidia", record.facts().minor_number());
     }
-    command_.arguments = {program, "--gpu-reset", "-i", name_};
+    program_ = program;
+    // An older record's address may be another GPU's by now.
+    if (record.backend_health_generation() == status.backend_health_generation()) {
+      address_ = record.facts().pci_address();
+    }
     return os::check_runnable(program);
   }
 
@@ -118,9 +127,43 @@ class Reset {
     }
   }
 
+  Result<os::Output> nvidia_smi(std::vector<std::string> words, const std::string& gpu) {
+    words.insert(words.begin(), program_);
+    words.insert(words.end(), {"-i", gpu});
+    say("running " + printable(join(words, " ")));
+    command_.arguments = std::move(words);
+    return os::run_to_end(command_);
+  }
+
+  Result<os::Output> try_resets() {
+    std::string gpu = name_;
+    GPUADMIT_ASSIGN(os::Output output, nvidia_smi({"--gpu-reset"}, gpu));
+    // One lost GPU can fail every lookup by UUID.
+    if ((WEXITSTATUS(output.status) == kSmiNotFound || WEXITSTATUS(output.status) == kSmiGpuLost) &&
+        !address_.empty()) {
+      gpu = address_;
+      GPUADMIT_ASSIGN(output, nvidia_smi({"--gpu-reset"}, gpu));
+    }
+    const auto is_persistence_daemon = [](const std::string& holder) {
+      return holder.starts_with("nvidia-persiste");  // the kernel keeps 15 letters
+    };
+    if (output.status == 0 ||
+        std::ranges::none_of(processes_with_open(device_file_), is_persistence_daemon)) {
+      return output;
+    }
+    // It holds the GPU for as long as that is in persistence mode.
+    if (const auto off = nvidia_smi({"-pm", "0"}, gpu); !off || off->status != 0) {
+      return output;
+    }
+    auto again = nvidia_smi({"--gpu-reset"}, gpu);
+    if (const auto on = nvidia_smi({"-pm", "1"}, gpu); !on || on->status != 0) {
+      say("that failed, so the GPU's persistence mode is still off");
+    }
+    return again;
+  }
+
   Status run_nvidia_smi() {
-    say("running " + printable(join(command_.arguments, " ")));
-    GPUADMIT_ASSIGN(const os::Output output, os::run_to_end(command_));
+    GPUADMIT_ASSIGN(const os::Output output, try_resets());
     if (output.status == 0) {
       return Done{};
     }
@@ -157,6 +200,8 @@ class Reset {
   const Arguments& arguments_;
   Console& console_;
   std::string name_;
+  std::string address_;
+  std::string program_;
   std::string device_file_;
   os::Command command_;
 };

@@ -37,14 +37,18 @@ std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& stat
     const auto& named = waiter.devices();
     if (device.cause().empty() &&
         (named.empty() || std::find(named.begin(), named.end(), device.uuid()) != named.end())) {
-      available.push_back(device.available_bytes());
+      available.push_back(device.available_bytes() + device.out_of_reach_bytes());
     }
   }
   if (available.size() < waiter.gpu_count()) {
     return "too few GPUs are granting";
   }
   std::ranges::sort(available, std::greater<>());
-  return cat(format_size(available[waiter.gpu_count() - 1]), " is available");
+  if (const Bytes room = available[waiter.gpu_count() - 1]; room < waiter.bytes()) {
+    return cat(format_size(room), " is available");
+  }
+  return waiter.position() > 1 ? "it fits, but is not next"
+                               : "it lacks an attempt, a stream or quota";
 }
 
 // Empty where the request does not wait.

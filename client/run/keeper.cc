@@ -86,9 +86,9 @@ Result<v1::AcquireResponse> Keeper::acquire() {
 }
 
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
-  // The wait may have been long, and these engines size themselves from what is free now.
+  // The wait may have been long, and engines size themselves from what is free now.
   v1::GetStatusResponse status;
-  if (engine_ != nullptr && engine_->knob != Knob::kShareOfTotal) {
+  if (engine_ != nullptr) {
     GPUADMIT_ASSIGN(status, console_.fresh_status(family_.called_off()));
   }
   std::vector<Room> rooms;
@@ -108,9 +108,15 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   if (!arguments_.ready_url.empty()) {
     GPUADMIT_TRY(parse_url(launch.ready_url));
   }
+  // CUDA may leave out a GPU that is in trouble, which shifts the ordinals of the others.
+  const auto is_in_trouble = [](const v1::DeviceStatus& one) {
+    return one.health() == v1::DeviceStatus::FAULTED || one.health() == v1::DeviceStatus::UNKNOWN;
+  };
+  const bool by_ordinal =
+      engine_ != nullptr && engine_->wants_ordinals &&
+      std::none_of(status.devices().begin(), status.devices().end(), is_in_trouble);
   auto& environment = launch.command.environment;
-  environment["CUDA_VISIBLE_DEVICES"] =
-      selection_.value().visible_devices(grant, engine_ != nullptr && engine_->wants_ordinals);
+  environment["CUDA_VISIBLE_DEVICES"] = selection_.value().visible_devices(grant, by_ordinal);
   environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
   environment["GPUADMIT_SOCKET"] = console_.daemon.socket();
   return launch;

@@ -96,6 +96,10 @@ void Fleet::tick() {
   supervisor_.tick();
   bool all_is_well = true;
   for (Slot& slot : slots_) {
+    if (slot.has_left) {
+      retire_if_idle(slot);
+      save(slot);
+    }
     const bool is_lost = !slot.open && slot.health.fault.has_value();
     if (!slot.retired && (is_lost || !slot.failure.empty())) {
       supervisor_.look_again();
@@ -118,8 +122,15 @@ void Fleet::notice_silence() {
           cat("no sample for ", format_duration(kSilentIntervals * settings_.sample_interval));
       refresh(slot);
     }
+    // Neither the first answer nor a record waits for ever on a sample.
+    if (slot.asked_at && slot.answered_round < slot.asked_round && is_overdue(*slot.asked_at)) {
+      slot.answered_round = slot.asked_round;
+      refresh(slot);
+    }
   }
 }
+
+bool Fleet::is_overdue(Instant asked_at) const { return now() - asked_at > supervisor_.patience(); }
 
 void Fleet::want_sample(const core::DeviceId& id) {
   if (const auto slot = std::ranges::find(slots_, id, &Slot::id); slot != slots_.end()) {
@@ -174,9 +185,10 @@ core::Incarnation Fleet::incarnation(const Slot& slot) const {
 
 void Fleet::read(std::uint32_t index, const probe::Reading& reading) {
   Slot* const slot = open_slot(index);
-  if (slot == nullptr || !std::exchange(slot->asked_at, std::nullopt)) {
+  if (slot == nullptr || !slot->asked_at) {
     return;
   }
+  const bool is_stale = is_overdue(*std::exchange(slot->asked_at, std::nullopt));
   slot->answered_round = slot->asked_round;
   slot->failure = reading.failure().message();
   const bool held_open = std::exchange(slot->held_open, slot->failure.empty());
@@ -190,7 +202,12 @@ void Fleet::read(std::uint32_t index, const probe::Reading& reading) {
                                      reading.persistence_mode(), held_open})
                            .value_or(slot->reset_sign);
     slot->draft.value().facts.free_bytes = GPUADMIT_GET(reading, free_bytes);
-    slot->sampled_at = now();
+    // Its figures may be as old as the question, so nothing is granted on them.
+    slot->sampled_at = is_stale ? std::nullopt : std::optional(now());
+    if (is_stale) {
+      slot->problem = "its last sample came too late";
+      want_sample(slot->id);
+    }
     // Bad news goes before the sample and good news after it: each of them serves the queue.
     if (condition(*slot).health != Health::kHealthy) {
       apply_condition(*slot);
@@ -202,7 +219,11 @@ void Fleet::read(std::uint32_t index, const probe::Reading& reading) {
 }
 
 void Fleet::xid(std::uint32_t index, std::uint32_t number) {
-  Slot* const slot = open_slot(index);
+  Slot* slot = open_slot(index);
+  // A GPU that hangs is closed, and the Xids that explain a hang are fatal.
+  for (auto closed = slots_.begin(); slot == nullptr && closed != slots_.end(); ++closed) {
+    slot = closed->nvml_index == index && closed->draft && !closed->retired ? &*closed : nullptr;
+  }
   if (slot == nullptr) {
     return;
   }

@@ -24,6 +24,7 @@ class Fleet : private probe::ProbeListener {
     std::uint64_t asked_round = 0;
     std::uint64_t answered_round = 0;
     bool held_open = false;
+    bool has_left = false;  // it is retired once it has no grant
     std::map<std::uint32_t, Instant> xids_noted;
     store::DeviceState saved;
     Instant saved_at;
@@ -79,6 +80,7 @@ class Fleet : private probe::ProbeListener {
   void suspects_lost_gpu() override { want_all_samples(); }
 
   Slot* open_slot(std::uint32_t index);
+  [[nodiscard]] bool is_overdue(Instant asked_at) const;
   void close_all(const std::string& problem);
   [[nodiscard]] core::Incarnation incarnation(const Slot& slot) const;
   [[nodiscard]] core::Condition condition(const Slot& slot) const;
@@ -88,7 +90,9 @@ class Fleet : private probe::ProbeListener {
 
   Slot& identify(const probe::Found& found, const std::vector<Slot*>& taken);
   void draft_record(Slot& slot, const probe::Found& found);
+  void leave_gaps(const std::vector<Slot*>& listed);
   void miss(Slot& slot, bool may_retire);
+  void retire_if_idle(Slot& slot);
   [[nodiscard]] std::uint32_t free_ordinal(const Slot& slot, std::uint32_t wanted) const;
   [[nodiscard]] bool is_current(const Slot& slot) const;
   void freeze_if_due(Slot& slot);

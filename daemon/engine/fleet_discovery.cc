@@ -100,6 +100,7 @@ void Fleet::found(const probe::Inventory& inventory) {
       ledger_.set_record(slot.id, slot.record, now());
       records_changed_ = true;
     }
+    slot.has_left = false;
     slot.nvml_index = one.index;
     slot.open = one.problem.empty();
     slot.held_open = slot.held_open && slot.open;
@@ -122,6 +123,7 @@ void Fleet::found(const probe::Inventory& inventory) {
       miss(slot, may_retire);
     }
   }
+  leave_gaps(listed);
   looked_round_ = want_all_samples();
   for (Slot& slot : slots_) {
     refresh(slot);
@@ -132,6 +134,31 @@ void Fleet::found(const probe::Inventory& inventory) {
   }
 }
 
+// CUDA numbers the GPUs as if a lost or hung one had never been there. That one keeps its place in
+// PCI order here, as in nvidia-smi, so that every ordinal is still true when it is back.
+void Fleet::leave_gaps(const std::vector<Slot*>& listed) {
+  std::vector<Slot*> known;
+  for (Slot& slot : slots_) {
+    const bool is_listed = std::ranges::find(listed, &slot) != listed.end();
+    if (!slot.retired && (slot.draft || slot.record) && (is_listed || slot.health.fault)) {
+      known.push_back(&slot);
+    }
+  }
+  if (std::ranges::all_of(known, &Slot::open)) {
+    return;
+  }
+  std::ranges::stable_sort(known, {}, [](const Slot* slot) {
+    const core::DeviceFacts& facts = slot->draft ? slot->draft->facts : slot->record->facts;
+    const std::string address = facts.pci_address.value_or("");
+    return std::tuple(address.empty(), facts.mig_mode.value_or(false), address.size(), address);
+  });
+  for (std::uint32_t rank = 0; rank < known.size(); ++rank) {
+    if (auto& draft = known[rank]->draft) {
+      draft->device_ordinal = rank;
+    }
+  }
+}
+
 // A GPU that the driver no longer lists. It stays on show while anything may hang on it.
 void Fleet::miss(Slot& slot, bool may_retire) {
   slot.open = slot.held_open = false;
@@ -139,13 +166,15 @@ void Fleet::miss(Slot& slot, bool may_retire) {
   slot.sampled_at.reset();
   slot.failure.clear();
   slot.problem = "the driver does not list it";
-  const core::Device* device = ledger_.device(slot.id);
-  if (device == nullptr || !device->grants.empty()) {
-    return;
-  }
-  const bool was_a_placeholder = !slot.record->uuid && !slot.record->installed();
+  const bool was_a_placeholder = slot.record && !slot.record->uuid && !slot.record->installed();
   const bool may_be_lost = slot.health.fault && slot.health.incarnation.boot_id == daemon_.boot_id;
-  if (was_a_placeholder || (may_retire && !may_be_lost)) {
+  slot.has_left = slot.has_left || was_a_placeholder || (may_retire && !may_be_lost);
+  retire_if_idle(slot);
+}
+
+void Fleet::retire_if_idle(Slot& slot) {
+  const core::Device* device = slot.has_left ? ledger_.device(slot.id) : nullptr;
+  if (device != nullptr && device->grants.empty()) {
     slot.retired = records_changed_ = true;
     ledger_.remove_device(slot.id);
   }

@@ -38,7 +38,10 @@ Result<PageStart> parse_token(const std::string& token) {
 }  // namespace
 
 v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
-  return to_api(ledger.status(device, kUsesPerStatus));
+  DeviceStatus status = ledger.status(device, kUsesPerStatus);
+  status.out_of_reach_bytes = status.available_bytes - ledger.within_reach(status);
+  status.available_bytes -= status.out_of_reach_bytes;
+  return to_api(status);
 }
 
 void Reports::describe_status(v1::GetStatusResponse& out) const {

@@ -13,8 +13,11 @@ using daemon::now;
 
 // In units of the patience for one call. Initialising every GPU can take many seconds.
 constexpr int kInitPatience = 4;
-constexpr int kOpenPatience = 2;
 constexpr int kLongestBackOff = 6;
+constexpr Duration kLongestInit = std::chrono::minutes(10);
+// Trying a hung GPU can leave a probe that cannot be killed. Once there is one beside the serving
+// probe and the witness, more would take the room that a successor and its CUDA child need.
+constexpr std::size_t kMostChildrenForRetry = 2;
 
 }  // namespace
 
@@ -27,6 +30,7 @@ Supervisor::Supervisor(daemon::Loop& loop, Environment environment, Duration int
                        ProbeListener& listener)
     : interval_(interval),
       patience_(std::max<Duration>(5 * interval, std::chrono::seconds(1))),
+      init_patience_(kInitPatience * patience_),
       listener_(listener),
       children_(loop, std::move(environment)) {}
 
@@ -42,6 +46,7 @@ void Supervisor::stop() {
   running_ = false;
   active_.reset();
   successor_.reset();
+  witness_.reset();
 }
 
 void Supervisor::begin_successor() {
@@ -75,7 +80,19 @@ void Supervisor::give_up(Probe& probe, const std::string& problem, Loss loss) {
   }
 }
 
+void Supervisor::hear_witness(const Report* report) {
+  if (report == nullptr) {
+    witness_.reset();
+  } else if (report->has_xid() && skipped_.contains(report->index())) {
+    listener_.xid(report->index(), report->xid());
+  }
+}
+
 void Supervisor::hear(Probe& probe, const Report* report) {
+  if (&probe == witness_.get()) {
+    hear_witness(report);
+    return;
+  }
   if (report == nullptr) {
     give_up(probe, "the probe died", Loss::kProbeDied);
     return;
@@ -150,7 +167,12 @@ void Supervisor::advance_successor() {
   const bool cuda_knows_all = std::ranges::all_of(probe.devices, [&](const auto& device) {
     return !device || device->has_failure() || find_in(cuda_, *device) != nullptr;
   });
-  if (cuda_knows_all) {
+  // cuInit opens every GPU, so it would hang as well.
+  const bool one_hangs = std::ranges::any_of(probe.devices, std::logical_not<>());
+  if (!cuda_knows_all && one_hangs) {
+    cuda_.set_problem("it is not asked while a GPU hangs");
+  }
+  if (cuda_knows_all || one_hangs) {
     promote();
     return;
   }
@@ -171,10 +193,12 @@ void Supervisor::advance_successor() {
 }
 
 void Supervisor::promote() {
-  // The old probe has reported these Xids too, if there was one.
-  auto xids = std::exchange(successor_->early_xids, {});
-  if (active_) {
-    xids.clear();
+  // The old probe may have reported these too, which does no harm.
+  const auto xids = std::exchange(successor_->early_xids, {});
+  if (skipped_.empty()) {
+    witness_.reset();
+  } else if (!witness_) {
+    witness_ = std::move(active_);
   }
   active_ = std::move(successor_);
   active_->cuda_child.reset();
@@ -198,27 +222,36 @@ void Supervisor::notice_hangs(Probe& probe, daemon::Instant silent_since) {
   });
 }
 
+// A cold start of many GPUs can take minutes, and starts cold again each time it is killed.
+bool Supervisor::outlasts_init_patience(daemon::Instant since) {
+  const bool ran_out = now() - since > init_patience_;
+  if (ran_out && init_patience_ < kLongestInit) {
+    init_patience_ *= 2;
+  }
+  return ran_out;
+}
+
 void Supervisor::tick() {
   if (!running_) {
     return;
   }
   if (successor_) {
     Probe& probe = *successor_;
-    const auto silence = now() - probe.heard_at;
-    if (!probe.hello && silence > kInitPatience * patience_) {
+    if (!probe.hello && outlasts_init_patience(probe.heard_at)) {
       give_up(probe, "the driver hangs in nvmlInit");
-    } else if (probe.cuda_child && silence > kInitPatience * patience_) {
+    } else if (probe.cuda_child && outlasts_init_patience(probe.heard_at)) {
       cuda_.set_problem("it hangs");
       promote();
-    } else if (!probe.busy_since.empty() && silence > kOpenPatience * patience_) {
+    } else if (!probe.busy_since.empty() && now() - probe.heard_at > init_patience_ / 2) {
       notice_hangs(probe, now());
       advance_successor();
     }
   }
   if (active_) {
     notice_hangs(*active_, now() - patience_);
+    const bool may_retry = !active_->stuck && alive().size() <= kMostChildrenForRetry;
     for (const auto& [index, back_off] : skipped_) {
-      if (!active_->stuck && back_off.due <= now() && index < active_->devices.size() &&
+      if (may_retry && back_off.due <= now() && index < active_->devices.size() &&
           !active_->devices[index] && !active_->busy_since.contains(index)) {
         open(*active_, index);
       }

@@ -35,6 +35,9 @@ class Supervisor {
   void stop();
   [[nodiscard]] std::vector<pid_t> alive() const { return children_.alive(); }
 
+  // How long one call may take before it counts as hung.
+  [[nodiscard]] Duration patience() const { return patience_; }
+
   // Once each interval: notices hangs, and makes the retries that are due.
   void tick();
   // One at a time for each device.
@@ -63,19 +66,24 @@ class Supervisor {
 
   void begin_successor();
   void hear(Probe& probe, const Report* report);
+  void hear_witness(const Report* report);
   void hear_hello(Probe& probe, const Hello& hello);
   static void open(Probe& probe, std::uint32_t index);
   void notice_hangs(Probe& probe, daemon::Instant silent_since);
   void advance_successor();
   void promote();
+  bool outlasts_init_patience(daemon::Instant since);
   void give_up(Probe& probe, const std::string& problem, Loss loss = Loss::kDriverFailed);
 
   const Duration interval_;
   const Duration patience_;  // for one call
+  Duration init_patience_;   // doubles each time it runs out
   ProbeListener& listener_;
   Children children_;
   std::unique_ptr<Probe> active_;
   std::unique_ptr<Probe> successor_;
+  // A replaced probe, for as long as it alone would hear of a hung GPU's Xids.
+  std::unique_ptr<Probe> witness_;
   Cuda cuda_;
   std::map<std::uint32_t, BackOff> skipped_;  // by index: devices that hung
   BackOff replacement_;

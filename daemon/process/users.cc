@@ -3,8 +3,11 @@
 #include <grp.h>
 #include <pwd.h>
 
+#include <atomic>
+#include <future>
 #include <map>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "core/text.h"
@@ -13,6 +16,8 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kMostRemembered = 4096;
+constexpr int kMostUnderWay = 8;
+constexpr std::chrono::milliseconds kPatience{500};
 
 // Calls one of the getpwnam_r family with a buffer that is large enough, and then `use`.
 template <class Entry, class Key, class Use>
@@ -31,18 +36,35 @@ void look_up(int (*function)(Key, Entry*, char*, std::size_t, Entry**), Key key,
 }  // namespace
 
 std::string user_name(std::uint32_t uid) {
+  struct Lookup {
+    std::shared_future<std::string> name;
+    std::chrono::steady_clock::time_point deadline;
+  };
   static std::mutex mutex;
-  static std::map<std::uint32_t, std::string> names;
-  const std::scoped_lock lock(mutex);
-  if (names.size() > kMostRemembered) {
-    names.clear();
+  static std::map<std::uint32_t, Lookup> lookups;
+  static std::atomic<int> under_way{0};
+  std::unique_lock lock(mutex);
+  if (lookups.size() > kMostRemembered) {
+    lookups.clear();
   }
-  const auto [entry, is_new] = names.try_emplace(uid, cat(uid));
-  std::string& name = entry->second;
-  if (is_new) {
-    look_up(getpwuid_r, uid, [&](const passwd& user) { name = printable(user.pw_name); });
+  if (!lookups.contains(uid)) {
+    if (under_way >= kMostUnderWay) {
+      return cat(uid);
+    }
+    ++under_way;
+    std::packaged_task<std::string()> task([uid] {
+      std::string name = cat(uid);
+      look_up(getpwuid_r, uid, [&](const passwd& user) { name = printable(user.pw_name); });
+      --under_way;
+      return name;
+    });
+    lookups[uid] = {task.get_future(), std::chrono::steady_clock::now() + kPatience};
+    std::thread(std::move(task)).detach();
   }
-  return name;
+  const Lookup lookup = lookups[uid];
+  lock.unlock();
+  const bool is_known = lookup.name.wait_until(lookup.deadline) == std::future_status::ready;
+  return is_known ? lookup.name.get() : cat(uid);
 }
 
 std::optional<std::uint32_t> find_user(const std::string& name) {

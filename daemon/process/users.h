@@ -7,8 +7,8 @@
 
 namespace gpuadmit::daemon {
 
-// Printable, and the number where there is no name. Names are remembered, since a lookup may go
-// to a directory server.
+// Printable, and the number where there is no name. A lookup may go to a directory server that
+// hangs, so names are remembered, and the number stands in for one that is slow to come.
 std::string user_name(std::uint32_t uid);
 // Each takes a name or a number.
 std::optional<std::uint32_t> find_user(const std::string& name);

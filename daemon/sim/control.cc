@@ -103,6 +103,16 @@ Status restart_energy(const Target& target) {
   return Done{};
 }
 
+Status unhang(const Target& target) {
+  target.gpu().hung = target.gpu().samples_hang = false;
+  return Done{};
+}
+
+Status init_time(const Target& target) {
+  GPUADMIT_ASSIGN(target.machine.state().init_time, parse_duration(target.words[0]));
+  return Done{};
+}
+
 Status host_use(const Target& target) {
   GPUADMIT_ASSIGN(target.machine.state().host_use, parse_size(target.words[0]));
   return Done{};
@@ -152,7 +162,10 @@ std::vector<Action> actions() {
       {"lose GPU", "Drop the GPU off the bus.", sets(&Gpu::lost, true)},
       {"restore GPU", "Bring it back, initialised anew.", restore},
       {"hang GPU", "Make every call about the GPU block.", sets(&Gpu::hung, true)},
-      {"unhang GPU", "Let those calls return.", sets(&Gpu::hung, false)},
+      {"hang-samples GPU", "Block only a call that follows the memory figures in a sample.",
+       sets(&Gpu::samples_hang, true)},
+      {"unhang GPU", "Let those calls return.", unhang},
+      {"init-time TIME", "Make nvmlInit take this long.", init_time},
       {"plug GPU", "Make a GPU with `present = false` appear.", sets(&Gpu::present, true)},
       {"restart-energy GPU", "Restart its energy counter.", restart_energy},
       {"host-use SIZE", "Take SIZE from MemAvailable, as CPU jobs do.", host_use},

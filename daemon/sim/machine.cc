@@ -206,7 +206,7 @@ bool Machine::is_open(std::uint32_t gpu) const {
 
 void Machine::reinitialise(std::uint32_t gpu) {
   Gpu& device = state_->gpus.at(gpu);
-  device.lost = device.hung = device.reset_required = false;
+  device.lost = device.hung = device.samples_hang = device.reset_required = false;
   device.recovery_action = 0;
   device.powered_at_ms = now_ms();
   ++device.epoch;

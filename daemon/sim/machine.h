@@ -44,6 +44,7 @@ struct Gpu {
 
   bool lost = false;
   bool hung = false;
+  bool samples_hang = false;
   bool reset_required = false;
   bool reset_fails = false;
   std::uint32_t recovery_action = 0;
@@ -77,6 +78,7 @@ struct State {
   std::int32_t cuda_version = 0;  // 0: cuInit fails
   Text<1024> not_supported;       // NVML functions, each between spaces
   Driver driver = Driver::kLoaded;
+  Duration init_time{};
   Bytes host_total = 0;
   Bytes host_available = 0;  // with nothing on the GPUs
   Bytes host_use = 0;

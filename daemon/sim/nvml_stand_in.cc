@@ -4,6 +4,7 @@
 #include <cstring>
 #include <deque>
 #include <set>
+#include <thread>
 
 #include "core/text.h"
 #include "daemon/probe/nvml_api.h"
@@ -119,6 +120,7 @@ nvmlReturn_t nvmlInit_v2() {
   if (machine == nullptr) {
     return NVML_ERROR_DRIVER_NOT_LOADED;
   }
+  std::this_thread::sleep_for(machine->state().init_time);
   const std::scoped_lock lock(*machine);
   hang_with(*machine, {});
   if (const Driver driver = machine->state().driver; driver != Driver::kLoaded) {
@@ -260,7 +262,10 @@ nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t device, unsigned l
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int valuesCount,
                                       nvmlFieldValue_t* values) {
-  return with_gpu(__func__, device, [&](Machine&, const Gpu& gpu) {
+  return with_gpu(__func__, device, [&](Machine& machine, const Gpu& gpu) {
+    while (gpu.samples_hang) {
+      machine.wait_for_change(kForever);
+    }
     for (nvmlFieldValue_t* field = values; field != values + valuesCount; ++field) {
       field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
       field->nvmlReturn = field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION

@@ -94,6 +94,7 @@ def test_a_grant_takes_the_lowest_free_lane(host):
     grants = [host.grant("1GiB") for _ in range(3)]
     assert [grant["devices"][0]["lane"] for grant in grants] == [0, 1, 2]
     assert host.refusal("1GiB")["reason"] == "NO_FREE_ATTEMPT"
+    assert host.device()["available_bytes"] == 0
     host.cli("release", grants[1]["id"])
     assert host.grant("1GiB")["devices"][0]["lane"] == 1
 
@@ -207,3 +208,9 @@ def test_lists_come_in_pages(h100):
 def test_sizes_are_read_as_people_write_them(h100, size, expected):
     answer = h100.cli("acquire", "--mem", size, "--dry-run", "--json")
     assert json.loads(answer.stdout)["grant"]["bytes"] == expected
+
+
+def test_a_grant_whose_id_cannot_be_printed_is_released(h100):
+    done = h100.run("sh", "-c", "gpuadmit acquire --mem 1GiB --ttl 1h >/dev/full", status=1)
+    assert "released" in done.stderr
+    assert h100.grants() == []

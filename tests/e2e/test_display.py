@@ -26,7 +26,7 @@ def test_status_draws_each_part_of_a_gpu_to_scale(h100):
     h100.waiter("50GiB", "--label", "next")
     shown = h100.cli("status").stdout
     bar = shown[shown.index("[") + 1 : shown.index("]")]
-    assert [bar.count(mark) for mark in "#=x:."] == [12, 12, 7, 2, 15]
+    assert [bar.count(mark) for mark in "#=x:-."] == [12, 12, 7, 2, 6, 9]
     assert all(text in shown for text in ("SIMULATED", "server", f"pid {stranger.pid}", "next"))
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, GiB, eventually, gpu, machine
+from harness.namespaces import with_mount
 
 
 def generations(host):
@@ -98,20 +99,18 @@ def test_a_gpu_off_the_bus_stops_no_other_and_returns_by_itself(host, restart):
     eventually(lambda: {device["health"] for device in host.devices()} == {"HEALTHY"})
     found = {device["uuid"]: device["device_health_generation"] for device in host.devices()}
     assert found == dict.fromkeys(uuids, 1) | {uuids[3]: 2}
-    assert [device["device_ordinal"] for device in host.devices()] == list(range(8))
+    assert [(one["device_ordinal"], one["uuid"]) for one in host.devices()] == [*enumerate(uuids)]
     assert host.grant_ids() == [kept["id"], seven["id"]]
 
 
 def test_a_hung_gpu_stops_no_other_and_no_call(host):
     host.start(machine(gpu(), gpu()))
     kept = host.grant("10GiB", "--device", 0)
-    (first_probe,) = host.probes()
     host.sim("hang", 0)
-    host.await_device(0, health="UNKNOWN")
-    eventually(lambda: first_probe not in host.probes())
+    host.await_device(0, health="UNKNOWN", cause="a call to the driver about it hangs")
     assert host.grant("10GiB", "--wait", "30s")["devices"][0]["device_ordinal"] == 1
     assert host.refusal("1GiB", "--device", 0)["reason"] == "DEVICE_UNAVAILABLE"
-    assert len(host.probes()) <= 3
+    assert len(host.probes()) <= 4
     host.sim("unhang", 0)
     host.await_device(0, health="HEALTHY", device_health_generation=1)
     assert kept["id"] in host.grant_ids()
@@ -172,3 +171,86 @@ def test_an_energy_counter_that_restarts_with_nobody_there_is_no_reset(host):
     host.stop()
     host.sim("restart-energy", 0)
     assert generations(host.start()) == [1]
+
+
+def test_a_fatal_xid_is_heard_from_a_gpu_that_hangs(h100):
+    h100.grant("10GiB")
+    h100.sim("hang", 0)
+    h100.await_device(cause="a call to the driver about it hangs")
+    h100.sim("xid", 0, 119)
+    h100.await_device(health="FAULTED", granted_bytes=0)
+    h100.sim("unhang", 0)
+    eventually(lambda: len(h100.probes()) == 1)
+    assert h100.device()["health"] == "FAULTED"
+    h100.sim("exec", "gpuadmit", "reset", 0)
+    assert h100.device()["health"] == "HEALTHY"
+
+
+def test_the_daemon_serves_even_if_its_first_sample_never_comes(h100):
+    grant = h100.grant("10GiB")
+    h100.stop()
+    h100.sim("hang-samples", 0)
+    h100.daemon = h100.spawn(*h100.daemon_command())
+    eventually(lambda: any(len(os.listdir(f"/proc/{pid}/task")) > 2 for pid in h100.probes()))
+    h100.sim("driver", "mismatched")
+    assert h100.json("release", grant["id"])["released"]
+    assert h100.records()[0]["backend_health_generation"] == 2
+
+
+def test_a_sample_that_comes_late_grants_nothing(h100):
+    h100.sim("driver", "mismatched")  # so that no new probe can take over
+    h100.sim("hang-samples", 0)
+    eventually(lambda: "hangs" in h100.log())
+    h100.gpu_process("70GiB")
+    h100.waiter("60GiB")
+    h100.sim("unhang", 0)
+    h100.await_device(health="HEALTHY", foreign_bytes=70 * GiB, granted_bytes=0)
+
+
+def test_a_driver_that_is_slow_to_start_gets_more_time(h100):
+    h100.stop()
+    h100.sim("init-time", "4500ms")
+    assert "nvmlInit" in h100.start().json("status")["driver_problem"]
+    h100.await_device(health="HEALTHY")
+
+
+def test_a_directory_server_that_hangs_stops_nothing(host):
+    os.mkfifo(host.folder / "passwd")
+    host.start(prefix=with_mount(f"--bind {host.folder}/passwd /etc/passwd"))
+    host.gpu_process("5GiB")
+    assert host.grant("1GiB")["user"].isdigit()
+    host.await_device(health="HEALTHY", foreign_bytes=5 * GiB)
+
+
+def test_a_gpu_that_hangs_at_a_restart_keeps_its_ordinal(host):
+    def ordinals():
+        return [(record["device_ordinal"], record["uuid"]) for record in host.records()]
+
+    host.start(machine(gpu(), gpu(), gpu()))
+    before = ordinals()
+    host.sim("hang", 1)
+    host.restart()
+    assert ordinals() == before
+    host.grant("1GiB", "--device", 2)
+    host.sim("unhang", 1)
+    eventually(
+        lambda: {r["memory_manager_installation"]["status"] for r in host.records()} == {"OWNED"}
+    )
+    assert ordinals() == before
+
+
+def test_a_gpu_that_was_taken_out_is_shown_until_its_last_grant_ends(h100):
+    grant = h100.grant("1GiB")
+    h100.stop()
+    h100.start(machine(gpu("t4")))
+    assert sorted(device["health"] for device in h100.devices()) == ["HEALTHY", "UNKNOWN"]
+    h100.cli("release", grant["id"])
+    eventually(lambda: [record["model_name"] for record in h100.records()] == ["Tesla T4"])
+
+
+def test_an_engine_gets_no_ordinal_while_a_gpu_is_lost(host):
+    host.start("8xh100")
+    host.sim("lose", 1)
+    host.await_device(1, health="FAULTED")
+    plan = host.json("run", "--dry-run", "--mem", "8GiB", "--device", 2, "--", "vllm", "serve", "m")
+    assert plan["environment"]["CUDA_VISIBLE_DEVICES"] == host.device(2)["uuid"]

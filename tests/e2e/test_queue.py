@@ -123,3 +123,15 @@ def test_a_grant_that_times_out_at_the_gate_keeps_its_bytes(h100):
     assert h100.grant("10GiB", "--gate")["gate"] == "STARTING"
     assert h100.grants()[0]["gate"] == "TIMED_OUT"
     assert h100.device()["granted_bytes"] == 20 * GiB
+
+
+def test_available_is_what_a_newcomer_may_take_past_the_queue(h100):
+    h100.grant("30GiB")
+    h100.waiter("70GiB")
+    device = h100.device()
+    assert device["available_bytes"] == H100_GRANTABLE - 71 * GiB
+    assert device["out_of_reach_bytes"] == 40 * GiB
+    assert h100.refusal(device["available_bytes"] + 1)["reason"] == "QUEUED_AHEAD"
+    h100.grant(device["available_bytes"])
+    late = h100.waiter("10GiB")
+    assert "fits, but is not next" in late.line(late.stderr)

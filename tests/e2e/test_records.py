@@ -173,3 +173,17 @@ def test_each_missing_nvml_function_leaves_only_its_fact_unknown(host):
     assert (record["model_name"], record["uuid"], record["physical_total_bytes"]) == (None,) * 3
     assert record["memory_manager_installation"]["status"] == "INCOMPLETE"
     host.grant("1GiB")
+
+
+@pytest.mark.parametrize("mig", [False, True])
+def test_a_discrete_gpu_of_unknown_size_is_not_given_the_hosts_memory(host, mig):
+    blind = {
+        "cuda": False,
+        "not_supported": ["nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetMemoryInfo"],
+    }
+    (record,) = host.start(
+        machine(gpu(mig=mig), driver=blind), '[defaults]\nlimit = "60GiB"'
+    ).records()
+    assert (record["facts"]["visible_bytes"], record["facts"]["integrated"]) == (0, False)
+    assert record["memory_manager_installation"]["status"] == "UNINSTALLED"
+    host.refusal("1GiB", status=None)

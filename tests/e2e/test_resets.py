@@ -1,5 +1,7 @@
 """Drains, detachment and `gpuadmit reset`."""
 
+import shutil
+
 import pytest
 
 from harness import eventually
@@ -22,12 +24,17 @@ def start_reset(host, *words):
     return host.spawn("gpuadmit-sim", "exec", "gpuadmit", "reset", *words)
 
 
-def slow_smi(host):
-    """An nvidia-smi that says when it starts, and goes on once its folder has a file `go`."""
-    script = '#!/bin/sh\ncd "${0%/*}"\ntouch started\nuntil [ -e go ]; do sleep 0.02; done\n'
-    path = host.write("smi/slow", script + 'exec nvidia-smi "$@"\n')
+def scripted_smi(host, script):
+    """An nvidia-smi that notes its arguments in `calls`, and runs `script` in its folder."""
+    path = host.write("smi/scripted", f'#!/bin/sh\ncd "${{0%/*}}"\necho "$*" >>calls\n{script}\n')
     path.chmod(0o755)
     return path
+
+
+def slow_smi(host):
+    """An nvidia-smi that says when it starts, and goes on once its folder has a file `go`."""
+    wait = "touch started; until [ -e go ]; do sleep 0.02; done"
+    return scripted_smi(host, f'{wait}; exec nvidia-smi "$@"')
 
 
 def test_a_drain_keeps_grants_and_outlasts_a_restart(h100):
@@ -123,3 +130,23 @@ def test_a_reset_leaves_an_admins_drain_in_place(h100):
     h100.cli("drain", 0)
     assert start_reset(h100, 0).finish().returncode == 0
     assert states(h100) == [("DRAINING", 2)]
+
+
+def test_persistence_mode_is_off_for_as_long_as_the_reset_needs(h100):
+    smi = scripted_smi(
+        h100, "case $1 in -pm) echo $2 >mode;; *) grep -qs 0 mode || exit 255;; esac"
+    )
+    daemon = smi.with_name("nvidia-persistenced")
+    daemon.symlink_to(shutil.which("sh"))
+    holder = h100.spawn(daemon)
+    holder.ask(f"exec 3<{h100.socket}.sim/nvidia0; echo")
+    h100.cli("reset", 0, "--nvidia-smi", smi)
+    calls = [line.split(" -i ")[0] for line in smi.with_name("calls").read_text().splitlines()]
+    assert calls == ["--gpu-reset", "-pm 0", "--gpu-reset", "-pm 1"]
+    assert states(h100) == [("HEALTHY", 2)]
+
+
+def test_a_gpu_that_cannot_be_found_by_uuid_is_reset_by_address(h100):
+    smi = scripted_smi(h100, '[ "$3" = 0000:1b:00.0 ] || exit 15')
+    h100.cli("reset", 0, "--nvidia-smi", smi)
+    assert states(h100) == [("HEALTHY", 2)]

@@ -72,3 +72,4 @@ class DeviceStatus:
     free_attempts: int
     free_streams: int
     uses: tuple[Use, ...]
+    out_of_reach_bytes: int
