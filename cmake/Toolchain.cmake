@@ -45,6 +45,7 @@ endif()
 file(CONFIGURE OUTPUT ${GPUADMIT_GENERATED}/version.h CONTENT [[
 #pragma once
 namespace gpuadmit {
-inline constexpr const char* kVersion = "@PROJECT_VERSION@";
+// Not a constant expression, so that each program has the text once, where a test can change it.
+inline const char* kVersion = "@PROJECT_VERSION@";
 }
 ]] @ONLY)

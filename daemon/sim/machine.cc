@@ -74,7 +74,8 @@ Result<Machine*> Machine::open(const std::string& directory) {
     return invalid(directory, " holds no simulated machine of this version");
   }
   // Never destroyed: closing the file would drop every lock that the process has on it.
-  return new Machine(directory, std::move(file), static_cast<State*>(mapped));
+  static auto* const opened = new std::vector<Machine*>;
+  return opened->emplace_back(new Machine(directory, std::move(file), static_cast<State*>(mapped)));
 }
 
 Machine* Machine::current() {

@@ -1,8 +1,12 @@
 import sys
 
+import pytest
+
 from harness import ROOT
+from harness.paths import SANITIZED
 
 
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized NVML stand-in")
 def test_the_benchmark_takes_every_kind_of_measurement(host):
     bench = host.spawn(
         sys.executable,

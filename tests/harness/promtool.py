@@ -14,10 +14,13 @@ def promtool():
     if found := shutil.which("promtool"):
         return found
     path = ROOT / ".deps/promtool"
+    download = ["apt-get", "download", "-qq"]
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            subprocess.run(["apt-get", "download", "-qq", "prometheus"], cwd=folder, check=True)
+            # From Debian 13 on, it has a package of its own.
+            if subprocess.run([*download, "promtool"], cwd=folder, capture_output=True).returncode:
+                subprocess.run([*download, "prometheus"], cwd=folder, check=True)
             [package] = Path(folder).glob("*.deb")
             subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
             os.replace(Path(folder, "usr/bin/promtool"), path)

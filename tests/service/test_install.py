@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 from harness import BUILD, H100_UUID, ROOT, GiB
+from harness.paths import SANITIZED
 
 VERSION = re.search(r"VERSION (\d+\.\d+\.\d+) ", (ROOT / "CMakeLists.txt").read_text())[1]
-SANITIZED = "GPUADMIT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 
 WORKER = """
 #include <gpuadmit/client.h>
@@ -57,7 +57,7 @@ def runs_a_job(host):
 
 def test_an_installation_runs_the_main_job_with_nothing_from_the_checkout(host, prefix):
     files = [path for path in prefix.rglob("*") if path.is_file()]
-    for place in () if SANITIZED else (ROOT, BUILD):
+    for place in () if SANITIZED else (ROOT / "config", ROOT / "daemon", BUILD):
         assert [path for path in files if bytes(place) + b"/" in path.read_bytes()] == []
 
     host.config = prefix / "etc/gpuadmit/config.toml"

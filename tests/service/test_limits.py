@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 from harness import Api, GiB, MiB, eventually, rpc_error
+from harness.paths import SANITIZED
 from harness.users import ALICE, BOB, as_user, call_as, needs_root
 
 TIGHT = "[defaults]\nmax_active_attempts = 1\n"
@@ -225,6 +226,7 @@ def test_a_user_who_reconnects_in_a_loop_does_not_keep_others_in_the_backlog(sha
     assert lease(host, **as_user(BOB))["grant"]["uid"] == BOB
 
 
+@pytest.mark.skipif(SANITIZED, reason="UBSan needs a descriptor to check a virtual call")
 def test_running_out_of_descriptors_is_survived(h100):
     pid = h100.daemon.pid
     grant = h100.api.Acquire(bytes=GiB).grant
