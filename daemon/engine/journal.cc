@@ -11,8 +11,9 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kHoldersPerEvent = 8;
-// Old rows go in batches, which costs far less than one with each commit.
-constexpr std::int64_t kBatch = 256;
+// Old rows go in batches, which costs far less than one with each commit. The call that pays for
+// a batch is slow, so they are large enough to stay out of the 99th percentile.
+constexpr std::int64_t kBatch = 2048;
 // While the disk is full, events are dropped once this many rows wait. State never is.
 constexpr std::size_t kMostWaitingRows = 4096;
 
