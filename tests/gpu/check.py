@@ -161,8 +161,8 @@ class Check:
         command += [f"--socket={self.scratch}/socket", f"--state-dir={self.scratch}/state"]
         with log.open("w") as file, running(*command, env=env, stdout=file, stderr=file) as daemon:
             wait_until(
-                lambda: (self.scratch / "socket").exists() or daemon.poll() is not None,
-                "the daemon's socket",
+                lambda: "ready on" in log.read_text() or daemon.poll() is not None,
+                "the daemon to be ready",
             )
             try:
                 self.ask("status")

@@ -89,7 +89,9 @@ def test_a_container_with_some_of_the_gpus_gets_one_of_those(host):
         folder / "state",
     ]
     host.spawn("gpuadmit-sim", "exec", "gpuadmitd", *places)
-    eventually((folder / "socket").exists)
+    eventually(
+        lambda: host.cli("status", "--socket", folder / "socket", status=None).returncode == 0
+    )
     records = host.records("--socket", folder / "socket")
     files = {f"dev/nvidia{records[ordinal]['facts']['minor_number']}": "" for ordinal in (3, 6)}
     container = in_container(

@@ -40,7 +40,7 @@ def test_without_a_gpu_it_simulates_one_and_shows_grants_a_refusal_and_the_statu
     assert "waiting for 57.1 GiB, place 1 of 1" in printed
 
     advice = [line for line in printed.partition("# Done")[2].splitlines() if line[:2] == "  "]
-    wait = "until [ -S $GPUADMIT_SOCKET ]; do sleep 0.05; done"
+    wait = "until gpuadmit status &>/dev/null; do sleep 0.05; done"
     script = "\n".join([*advice, wait, "gpuadmit status; kill $!; wait"])
     assert "H100" in host.run("bash", "-c", script, env={"HOME": str(host.folder)}).stdout
 
