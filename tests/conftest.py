@@ -1,7 +1,10 @@
+import os
 import signal
 
 import pytest
 
+# gRPC's fork handlers start threads in a child, which can abort it before it gets to its exec.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 pytest.register_assert_rewrite("harness")
 
 from harness import Host  # noqa: E402

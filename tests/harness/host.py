@@ -25,6 +25,7 @@ class Host:
         self.env = os.environ | {"GPUADMIT_SOCKET": str(self.socket)}
         self.env["PATH"] = f"{BIN}:{self.env['PATH']}"
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        self.env.pop("GRPC_ENABLE_FORK_SUPPORT", None)
         self.daemon = None
         self._api = None
         self._processes = []
