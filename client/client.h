@@ -29,7 +29,7 @@ struct Session;
 // AcquireRequest in gpuadmit/v1/admission.proto describes each field.
 struct Request {
   Bytes bytes = 0;
-  std::optional<Bytes> most_bytes{};
+  std::optional<Bytes> max_bytes{};
   std::vector<std::string> devices{};  // default: those that this process can reach
   std::optional<Capability> min_capability{};
   std::uint32_t gpu_count = 1;

@@ -6,7 +6,7 @@
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X, OPTIONAL) \
   X(bytes) X(gpu_count) X(priority) X(label) X(request_id) X(adopt) X(lease_only) X(processes) \
-  X(streams) X(pack) X(gate) OPTIONAL(most_bytes) OPTIONAL(pid)
+  X(streams) X(pack) X(gate) OPTIONAL(max_bytes) OPTIONAL(pid)
 // clang-format on
 
 namespace gpuadmit::detail {

@@ -33,7 +33,7 @@ install(FILES client/client.h client/reservation.h DESTINATION include/gpuadmit)
 install(FILES core/refusal.h core/result.h core/units.h DESTINATION include/gpuadmit/core)
 install(EXPORT gpuadmit FILE gpuadmit-targets.cmake NAMESPACE gpuadmit::
         DESTINATION lib/cmake/gpuadmit)
-write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${packaging}/gpuadmit-config.cmake ${PROJECT_BINARY_DIR}/gpuadmit-config-version.cmake
         DESTINATION lib/cmake/gpuadmit)
 

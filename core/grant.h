@@ -40,8 +40,8 @@ struct Request {
   std::string process_name;
   bool adopt = false;
 
-  Bytes least_bytes = 0;
-  Bytes most_bytes = 0;
+  Bytes min_bytes = 0;
+  Bytes max_bytes = 0;
   std::vector<DeviceId> devices;  // empty: any
   std::optional<Capability> min_capability;
   std::uint32_t gpu_count = 1;

@@ -10,7 +10,7 @@ namespace {
 constexpr std::size_t kUsesPerRefusal = 16;
 
 std::string size_of(const Request& request) {
-  return cat(format_size(request.least_bytes),
+  return cat(format_size(request.min_bytes),
              request.gpu_count > 1 ? cat(" on each of ", request.gpu_count, " GPUs") : "");
 }
 
@@ -39,7 +39,7 @@ std::string never_fits(const Devices& devices, const Request& request) {
     }
   }
   std::ranges::sort(grantable, std::greater<>());
-  return cat(format_exact_size(request.least_bytes),
+  return cat(format_exact_size(request.min_bytes),
              request.processes > 1 ? cat(" with ", request.processes, " CUDA contexts") : "",
              " can never fit: the most grantable",
              grantable.size() < usable.size() ? cat(" with ", request.streams, " streams") : "",
@@ -92,7 +92,7 @@ Refusal Ledger::explain(const Request& request, const Verdict& verdict) const {
 
 Refusal Ledger::explain_growth(const Grant& grant, Bytes bytes, const Verdict& verdict) const {
   Request request = grant.request;
-  request.least_bytes = verdict.reason == RefusalReason::kNeverFits ? bytes : bytes - grant.bytes;
+  request.min_bytes = verdict.reason == RefusalReason::kNeverFits ? bytes : bytes - grant.bytes;
   request.devices.clear();
   for (const Seat& seat : grant.seats) {
     request.devices.push_back(seat.device);

@@ -16,7 +16,7 @@ bool could_ever_hold(const Record& record, const Request& request) {
   }
   const Bytes contexts = saturating_mul(saturating_sub(request.processes, 1),
                                         record.resource_profile.terms.driver_fixed_bytes);
-  return saturating_add(request.least_bytes, contexts) <= record.resource_profile.grantable_bytes &&
+  return saturating_add(request.min_bytes, contexts) <= record.resource_profile.grantable_bytes &&
          request.streams <= record.stream_pool_size;
 }
 
@@ -70,7 +70,7 @@ Verdict Placement::decide(const Request& request, Rank rank, GrantId id) const {
   }
   if (!quotas_.allows(request)) {
     return refused(RefusalReason::kQuota,
-                   request.least_bytes <= quotas_.quota(request.owner.uid) / request.gpu_count);
+                   request.min_bytes <= quotas_.quota(request.owner.uid) / request.gpu_count);
   }
   for (std::size_t i = 1; i < kHurdles.size(); ++i) {
     if (meeting[i] < request.gpu_count) {
@@ -83,7 +83,7 @@ Verdict Placement::decide(const Request& request, Rank rank, GrantId id) const {
     return request.pack ? a.settled < b.settled : a.settled > b.settled;
   });
   Verdict verdict = choose(request, rank, claim, candidates, View::kNow);
-  if (!unsettled || verdict.bytes == request.most_bytes) {
+  if (!unsettled || verdict.bytes == request.max_bytes) {
     return verdict;
   }
   const Verdict settled = choose(request, rank, claim, candidates, View::kSettled);
@@ -107,18 +107,18 @@ Verdict Placement::choose(const Request& request, Rank rank, const Claim& claim,
     sizes.push_back(view == View::kNow ? one.now : one.settled);
   }
   std::ranges::sort(sizes, std::greater<>());
-  Bytes most = std::min({request.most_bytes, quotas_.room(request), sizes[request.gpu_count - 1]});
-  if (most < request.least_bytes) {
+  Bytes most = std::min({request.max_bytes, quotas_.room(request), sizes[request.gpu_count - 1]});
+  if (most < request.min_bytes) {
     return refused(RefusalReason::kInsufficientMemory);
   }
   const auto seated = [&](Bytes bytes) {
     return seat(request, rank, {claim, bytes}, candidates, view);
   };
   Verdict largest = seated(most);
-  if (largest.granted() || most == request.least_bytes) {
+  if (largest.granted() || most == request.min_bytes) {
     return largest;
   }
-  Verdict best = seated(request.least_bytes);
+  Verdict best = seated(request.min_bytes);
   if (!best.granted()) {
     return best.reason == RefusalReason::kQueuedAhead ? best : largest;
   }
@@ -166,7 +166,7 @@ Verdict Placement::seat(const Request& request, Rank rank, const Prospect& prosp
 Verdict Placement::decide_growth(const Grant& grant, std::vector<Device*> devices,
                                  Bytes bytes) const {
   Request grown = grant.request;
-  grown.least_bytes = bytes;
+  grown.min_bytes = bytes;
   const Claim claim{holder_of(grant.request, grant.id)};
   const Bytes more = bytes - grant.bytes;
   const auto on_all = [&](auto holds) { return std::ranges::all_of(devices, holds); };
@@ -270,7 +270,7 @@ bool Placement::would_fit(const Waiter& waiter, const Addition* addition) const 
     }
     if (attempts <= device->record->max_active_attempts &&
         streams <= device->record->stream_pool_size &&
-        device->account.fits_beside(std::move(staying), passer, {claim, request.least_bytes}) &&
+        device->account.fits_beside(std::move(staying), passer, {claim, request.min_bytes}) &&
         ++fitting == request.gpu_count) {
       return true;
     }

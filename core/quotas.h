@@ -47,7 +47,7 @@ class Quotas {
   }
   [[nodiscard]] bool allows(const Request& request) const {
     return usage(request.owner.uid).grants < limits_.grants_per_user &&
-           room(request) >= request.least_bytes;
+           room(request) >= request.min_bytes;
   }
 
  private:

@@ -20,8 +20,8 @@ Status parse_memory(const std::string& text, Request& request) {
   const std::size_t dots = text.find("..");
   GPUADMIT_ASSIGN(request.bytes, parse_request_size(text.substr(0, dots)));
   if (dots != std::string::npos) {
-    GPUADMIT_ASSIGN(request.most_bytes, parse_request_size(text.substr(dots + 2)));
-    if (request.most_bytes < request.bytes) {
+    GPUADMIT_ASSIGN(request.max_bytes, parse_request_size(text.substr(dots + 2)));
+    if (request.max_bytes < request.bytes) {
       return invalid(quote(text), " has its larger size first");
     }
   }

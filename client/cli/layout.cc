@@ -96,7 +96,7 @@ std::string state_of(const v1::DeviceStatus& device) {
 std::string size_of(const v1::Waiter& waiter) {
   return cat(waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "",
              format_size(waiter.bytes()),
-             waiter.most_bytes() > waiter.bytes() ? ".." + format_size(waiter.most_bytes()) : "");
+             waiter.max_bytes() > waiter.bytes() ? ".." + format_size(waiter.max_bytes()) : "");
 }
 
 }  // namespace gpuadmit::cli

@@ -73,7 +73,7 @@ std::string waiters_table(const v1::ListGrantsResponse& list) {
 }
 
 std::string lines_of(const v1::ListEventsResponse& list) {
-  constexpr std::size_t kKindWidth = 12;
+  constexpr std::size_t kKindWidth = 14;
   std::string text;
   for (const v1::Event& event : list.events()) {
     const auto seconds = static_cast<std::time_t>(event.time_unix_ms() / 1000);
@@ -83,7 +83,7 @@ std::string lines_of(const v1::ListEventsResponse& list) {
     std::string kind = v1::Event::Kind_Name(event.kind());
     kind.resize(kKindWidth, ' ');
     text += cat(time.data(), "  ", kind, printable(event.message()), "\n");
-    for (const v1::Use& use : event.holders()) {
+    for (const v1::Use& use : event.uses()) {
       text += cat("    beside ", format_size(use.bytes()), " ",
                   lowercase(v1::Use::Kind_Name(use.kind())), ": ", describe(from_api(use)), "\n");
     }

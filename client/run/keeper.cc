@@ -51,7 +51,7 @@ Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
   }
   const Request& request = arguments_.request;
   v1::Grant grant;
-  grant.set_bytes(request.most_bytes.value_or(request.bytes));
+  grant.set_bytes(request.max_bytes.value_or(request.bytes));
   grant.add_devices();
   std::optional<Room> smallest;
   for (const v1::GpuBackendDeviceStartupRecord& record : selection_.value().records()) {

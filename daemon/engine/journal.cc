@@ -10,7 +10,7 @@
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr std::size_t kHoldersPerEvent = 8;
+constexpr std::size_t kUsesPerEvent = 8;
 // Old rows go in batches, which costs far less than one with each commit. The call that pays for
 // a batch is slow, so they are large enough to stay out of the 99th percentile.
 constexpr std::int64_t kBatch = 2048;
@@ -19,9 +19,9 @@ constexpr std::size_t kMostWaitingRows = 4096;
 
 void keep_largest(std::vector<Use> uses, v1::Event& event) {
   std::ranges::stable_sort(uses, std::greater<>(), &Use::bytes);
-  uses.resize(std::min(uses.size(), kHoldersPerEvent));
+  uses.resize(std::min(uses.size(), kUsesPerEvent));
   for (const Use& use : uses) {
-    *event.add_holders() = to_api(use);
+    *event.add_uses() = to_api(use);
   }
 }
 
@@ -43,11 +43,11 @@ v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
   return event;
 }
 
-void Journal::add_holders(v1::Event& event) const {
+void Journal::add_uses(v1::Event& event) const {
   std::vector<Use> uses;
   for (const std::string& id : event.devices()) {
     if (const core::Device* device = ledger_.device(id)) {
-      const std::vector<Use> some = ledger_.status(*device, kHoldersPerEvent).uses;
+      const std::vector<Use> some = ledger_.status(*device, kUsesPerEvent).uses;
       uses.insert(uses.end(), some.begin(), some.end());
     }
   }
@@ -92,8 +92,9 @@ void Journal::changed(const core::Grant& grant, core::Change change) {
     append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its process lives"),
            LogLevel::kWarning);
   } else if (change == core::Change::kGate && grant.gate == core::Gate::kTimedOut) {
-    append(about(grant, v1::Event::OVERDUE, " did not report ready in time; the gate moves on"),
-           LogLevel::kWarning);
+    append(
+        about(grant, v1::Event::GATE_TIMEOUT, " did not report ready in time; the gate moves on"),
+        LogLevel::kWarning);
   }
 }
 
@@ -103,7 +104,7 @@ void Journal::ended(const core::Grant& grant, const core::Ending& ending) {
                           cat(" ended: ", describe(ending), "; peak use ", format_size(peak)));
   event.set_peak_bytes(peak);
   if (ending.reason == core::EndReason::kProcessExited) {
-    add_holders(event);
+    add_uses(event);
   }
   const bool revoked = ending.reason == core::EndReason::kDeviceFaulted ||
                        ending.reason == core::EndReason::kDeviceReset;
@@ -111,7 +112,7 @@ void Journal::ended(const core::Grant& grant, const core::Ending& ending) {
 }
 
 void Journal::refused(const core::Request& request, const Refusal& refusal) {
-  if (request.dry_run || request.least_bytes == 0 || refusal.reason == RefusalReason::kClosing) {
+  if (request.dry_run || request.min_bytes == 0 || refusal.reason == RefusalReason::kClosing) {
     return;
   }
   const auto [last, is_first] = last_refusal_.try_emplace(request.owner.uid, now());
@@ -119,7 +120,7 @@ void Journal::refused(const core::Request& request, const Refusal& refusal) {
     return;
   }
   last->second = now();
-  const Use asker = core::use_of(core::Grant{.request = request, .bytes = request.least_bytes});
+  const Use asker = core::use_of(core::Grant{.request = request, .bytes = request.min_bytes});
   v1::Event event;
   event.set_kind(v1::Event::REFUSED);
   event.set_message(cat("refused ", describe(asker), ": ", refusal.message));
@@ -158,7 +159,7 @@ void Journal::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& d
     event.add_devices(device);
   }
   if (kind == v1::Event::XID || level == LogLevel::kError) {
-    add_holders(event);
+    add_uses(event);
   }
   append(std::move(event), level);
 }

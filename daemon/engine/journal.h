@@ -23,7 +23,7 @@ class Journal {
   void forgotten(core::GrantId id) { forgotten_.push_back(id); }
   void refused(const core::Request& request, const Refusal& refusal);
   void noticed(const core::Device& device, const Use& use);
-  // `device` is empty for all. An Xid and a fault come with the device's holders.
+  // `device` is empty for all. An Xid and a fault come with who has the device's memory.
   void note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& device,
             const std::string& message);
 
@@ -33,7 +33,7 @@ class Journal {
 
  private:
   v1::Event about(const core::Grant& grant, v1::Event::Kind kind, std::string_view what) const;
-  void add_holders(v1::Event& event) const;
+  void add_uses(v1::Event& event) const;
   void ended(const core::Grant& grant, const core::Ending& ending);
   void append(v1::Event event, LogLevel level);
   store::Row next_row(v1::Event& event) const;

@@ -87,8 +87,8 @@ void describe(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& ou
   const core::Request& request = waiter.request;
   describe_request(request, out);
   out.set_position(position);
-  out.set_bytes(request.least_bytes);
-  out.set_most_bytes(request.most_bytes);
+  out.set_bytes(request.min_bytes);
+  out.set_max_bytes(request.max_bytes);
   out.set_gpu_count(request.gpu_count);
   out.mutable_devices()->Add(request.devices.begin(), request.devices.end());
   out.set_waited_ms(whole_ms(now() - waiter.since));

@@ -39,12 +39,11 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
   const auto span = [](const std::optional<Duration>& one) { return one ? one->count() : 0; };
   const Capability capability = request.min_capability.value_or(Capability{});
   Fingerprint print;
-  std::apply(
-      [&](auto... numbers) { (print.add(static_cast<std::uint64_t>(numbers)), ...); },
-      std::tuple(request.least_bytes, request.most_bytes, request.gpu_count, request.processes,
-                 request.streams, request.priority, request.pack, span(request.gate_timeout),
-                 span(request.ttl), capability.major, capability.minor, in.lease_only(), in.adopt(),
-                 in.adopt() ? in.pid() : 0, request.owner.contained));
+  std::apply([&](auto... numbers) { (print.add(static_cast<std::uint64_t>(numbers)), ...); },
+             std::tuple(request.min_bytes, request.max_bytes, request.gpu_count, request.processes,
+                        request.streams, request.priority, request.pack, span(request.gate_timeout),
+                        span(request.ttl), capability.major, capability.minor, in.lease_only(),
+                        in.adopt(), in.adopt() ? in.pid() : 0, request.owner.contained));
   print.add(request.label);
   for (const core::DeviceId& device : request.devices) {
     print.add(device);
@@ -57,8 +56,8 @@ Status check_fields(const v1::AcquireRequest& in) {
     return broken ? invalid(message) : Status(Done{});
   };
   GPUADMIT_TRY(rule(in.bytes() == 0, "bytes: must be above 0"));
-  GPUADMIT_TRY(rule(in.has_most_bytes() && in.most_bytes() < in.bytes(),
-                    "most_bytes: must be at least bytes"));
+  GPUADMIT_TRY(
+      rule(in.has_max_bytes() && in.max_bytes() < in.bytes(), "max_bytes: must be at least bytes"));
   GPUADMIT_TRY(rule(in.has_gpu_count() && in.gpu_count() == 0, "gpu_count: must be at least 1"));
   GPUADMIT_TRY(rule(in.has_streams() && in.streams() == 0, "streams: must be at least 1"));
   GPUADMIT_TRY(rule(in.has_pid() && in.pid() == 0, "pid: must be above 0"));
@@ -112,8 +111,8 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   GPUADMIT_TRY(check_fields(in));
   core::Request request{.owner = caller.owner,
                         .adopt = in.adopt(),
-                        .least_bytes = in.bytes(),
-                        .most_bytes = std::max(in.bytes(), in.most_bytes()),
+                        .min_bytes = in.bytes(),
+                        .max_bytes = std::max(in.bytes(), in.max_bytes()),
                         .gpu_count = std::max(1U, in.gpu_count()),
                         .processes = in.processes(),
                         .streams = std::max(1U, in.streams()),

@@ -59,7 +59,7 @@ class Gauges : public prometheus::Collectable {
     const std::map<std::string, Bytes> states = {
         {"capacity", device.capacity_bytes()},   {"driver", device.driver_bytes()},
         {"grantable", device.grantable_bytes()}, {"granted", device.granted_bytes()},
-        {"used", device.used_bytes()},           {"contexts", device.context_bytes()},
+        {"used", device.used_bytes()},           {"context", device.context_bytes()},
         {"overrun", device.overrun_bytes()},     {"orphan", device.orphan_bytes()},
         {"foreign", device.foreign_bytes()},     {"held_back", device.held_back_bytes()},
         {"free", device.free_bytes()},           {"available", device.available_bytes()}};

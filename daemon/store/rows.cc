@@ -8,7 +8,7 @@
 
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X) \
-  X(process_name) X(adopt) X(least_bytes) X(most_bytes) X(gpu_count) X(processes) X(streams) \
+  X(process_name) X(adopt) X(min_bytes) X(max_bytes) X(gpu_count) X(processes) X(streams) \
   X(priority) X(pack) X(label) X(request_id) X(fingerprint)
 #define GPUADMIT_SEAT_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
 #define GPUADMIT_HEALTH_FIELDS(X, OPTIONAL) \

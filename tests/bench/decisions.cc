@@ -41,8 +41,8 @@ class Rig : core::LedgerListener {
   core::Request request(Bytes bytes) {
     ++count_;
     return {.process = core::ProcessId{count_, 1},
-            .least_bytes = bytes,
-            .most_bytes = bytes,
+            .min_bytes = bytes,
+            .max_bytes = bytes,
             .request_id = cat("request-", count_)};
   }
   std::optional<core::GrantId> acquire(core::Request request, Duration wait = {}) {

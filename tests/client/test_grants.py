@@ -25,7 +25,7 @@ def test_a_grant_is_bound_to_its_process_and_ends_with_its_scope(h100, worker):
 
 def test_every_option_reaches_the_daemon(host, start_worker):
     holder = host.start("workstation").idler()
-    options = "most_bytes=2GiB gpu_count=2 min_capability=8.0 label=llama priority=-3 request_id=r"
+    options = "max_bytes=2GiB gpu_count=2 min_capability=8.0 label=llama priority=-3 request_id=r"
     options += f" pid={holder.pid} processes=2 streams=3 ttl=1h gate=1 gate_timeout=1h"
     worker = start_worker()
     grant_id(worker.ask(f"acquire 1GiB {options}"))

@@ -55,8 +55,8 @@ def test_a_duration_is_text_seconds_or_a_timedelta(local, ttl, ms):
         (1.5, {}, "size: 1.5 is not a size"),
         (True, {}, "size: True is not a size"),
         (None, {}, "size: None is not a size"),
-        ("1GiB..lots", {}, 'most_bytes: "lots" is not a size'),
-        ("1GiB..2GiB", {"most_bytes": "3GiB"}, "most_bytes: the range"),
+        ("1GiB..lots", {}, 'max_bytes: "lots" is not a size'),
+        ("1GiB..2GiB", {"max_bytes": "3GiB"}, "max_bytes: the range"),
         ("1GiB", {"wait": "5"}, 'wait: "5" is not a duration'),
         ("1GiB", {"wait": -1}, "wait: -1 is not a duration"),
         ("1GiB", {"ttl": float("nan")}, "ttl: nan is not a duration"),
@@ -111,7 +111,7 @@ def test_the_package_keeps_up_with_the_api(local):
         values = types[name].enum_types[0].values
         assert list(typing.get_args(literal)) == [value.name for value in values][1:]
     names = {field.name.removesuffix("_ms") for field in request.fields}
-    assert set(gpuadmit.Options.__annotations__) == names - {"bytes", "dry_run"}
+    assert set(gpuadmit.AcquireOptions.__annotations__) == names - {"bytes", "dry_run"}
     assert metadata.version("gpuadmit") == local.api.GetStatus().version
 
 

@@ -63,7 +63,7 @@ Request request_of(const std::string& size, const Words& words) {
   const auto count = [](const std::string& word) {
     return static_cast<std::uint32_t>(std::stoul(word));
   };
-  with("most_bytes", request.most_bytes, [](const std::string& word) { return *parse_size(word); });
+  with("max_bytes", request.max_bytes, [](const std::string& word) { return *parse_size(word); });
   with("devices", request.devices, [](const std::string& word) { return std::vector{word}; });
   with("min_capability", request.min_capability,
        [](const std::string& word) { return *parse_capability(word); });

@@ -249,13 +249,13 @@ TEST_F(HeldBack, BytesAreNotLostToASampleThatWasOvertaken) {
 TEST_F(HeldBack, BytesDelayARangeOnlyBriefly) {
   add();
   release(ask(1, 60 * kGiB));
-  const Answer& patient = ask(2, kGiB, {.most_bytes = 50 * kGiB});
+  const Answer& patient = ask(2, kGiB, {.max_bytes = 50 * kGiB});
   EXPECT_TRUE(patient.pending());
   sample();
   EXPECT_EQ(patient.bytes(), 50 * kGiB);
 
   release(patient);
-  const Answer& hurried = ask(3, kGiB, {.most_bytes = 50 * kGiB});
+  const Answer& hurried = ask(3, kGiB, {.max_bytes = 50 * kGiB});
   pass(kPatience);
   EXPECT_EQ(hurried.bytes(), kH100Grantable - 51 * kGiB);
 }

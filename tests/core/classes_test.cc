@@ -184,7 +184,7 @@ TEST_F(AnyDevice, GivesALoneHolderExactlyWhatIsGrantable) {
                  .chunk_slack_bytes = random() % kGiB});
     const Bytes grantable = records[0]->resource_profile.grantable_bytes;
     ASSERT_EQ(ask(1, grantable + 1).reason(), RefusalReason::kNeverFits);
-    ASSERT_EQ(ask(1, 1, {.most_bytes = kMaxBytes}).bytes(), grantable);
+    ASSERT_EQ(ask(1, 1, {.max_bytes = kMaxBytes}).bytes(), grantable);
   }
 }
 

@@ -91,7 +91,7 @@ TEST_F(Grants, OnSeveralGpusAreAllOrNoneAndOfOneSize) {
   ask(1, 50 * kGiB, {.devices = {"0"}});
   EXPECT_TRUE(ask(2, 30 * kGiB, {.gpu_count = 2}).refusal);
   EXPECT_EQ(status("2").granted_bytes, 0U);
-  const Answer& both = ask(2, kGiB, {.most_bytes = 70 * kGiB, .gpu_count = 2});
+  const Answer& both = ask(2, kGiB, {.max_bytes = 70 * kGiB, .gpu_count = 2});
   EXPECT_EQ(both.devices(), "0,2");
   EXPECT_EQ(both.bytes(), kH100Grantable - 51 * kGiB);
 }
@@ -176,8 +176,8 @@ TEST_F(Grants, StopAtTheQuotaOfTheirUserOverAllGpus) {
   EXPECT_TRUE(ask(2, 5 * kGiB).refusal.value().waiting_can_help);
   EXPECT_EQ(wait(2, 11 * kGiB).reason(), RefusalReason::kQuota);
   EXPECT_EQ(resize(held, 5 * kGiB + 1).reason(), RefusalReason::kQuota);
-  EXPECT_EQ(ask(2, 1, {.most_bytes = kMaxBytes}).bytes(), 4 * kGiB);
-  EXPECT_EQ(ask(3, 1, {.owner = {7}, .most_bytes = kMaxBytes}).bytes(), 20 * kGiB);
+  EXPECT_EQ(ask(2, 1, {.max_bytes = kMaxBytes}).bytes(), 4 * kGiB);
+  EXPECT_EQ(ask(3, 1, {.owner = {7}, .max_bytes = kMaxBytes}).bytes(), 20 * kGiB);
 }
 
 TEST_F(Grants, AreBoundedInNumberWithoutHidingWhatNeverFits) {

@@ -28,7 +28,7 @@ TEST_F(Waiters, ArePassedOnlyByWhatCannotDelayThem) {
   const Answer& large = wait(2, 70 * kGiB);
   EXPECT_TRUE(ask(3, 2 * kGiB).grant);
   EXPECT_EQ(ask(4, 10 * kGiB).reason(), RefusalReason::kQueuedAhead);
-  EXPECT_EQ(ask(4, 1, {.most_bytes = 10 * kGiB}).bytes(), kH100Grantable - 74 * kGiB);
+  EXPECT_EQ(ask(4, 1, {.max_bytes = 10 * kGiB}).bytes(), kH100Grantable - 74 * kGiB);
   EXPECT_EQ(ask(5, 1).reason(), RefusalReason::kQueuedAhead);
   release(held);
   sample();
@@ -77,7 +77,7 @@ TEST_F(Waiters, SendARangeToTheDeviceWhereItGetsMost) {
   ask(1, 10 * kGiB, {.devices = {"0"}});
   ask(2, 20 * kGiB, {.devices = {"1"}});
   wait(3, 70 * kGiB, {.devices = {"0"}});
-  const Answer& range = ask(4, kGiB, {.most_bytes = 40 * kGiB});
+  const Answer& range = ask(4, kGiB, {.max_bytes = 40 * kGiB});
   EXPECT_EQ(range.devices(), "1");
   EXPECT_EQ(range.bytes(), 40 * kGiB);
 }

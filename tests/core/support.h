@@ -159,11 +159,11 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     ledger->restart_clocks(now);
   }
 
-  // With `process` 0 it is bound to none. Without `most_bytes` it asks for one size.
+  // With `process` 0 it is bound to none. Without `max_bytes` it asks for one size.
   Answer& ask(std::uint32_t process, Bytes bytes, Request request = {}, Duration wait = {}) {
     request.process = process == 0 ? std::nullopt : std::optional(pid(process));
-    request.least_bytes = bytes;
-    request.most_bytes = std::max(bytes, request.most_bytes);
+    request.min_bytes = bytes;
+    request.max_bytes = std::max(bytes, request.max_bytes);
     Answer& answer = expect();
     last_status = ledger->acquire(answer.ticket, std::move(request), wait, now);
     return answer;

@@ -159,6 +159,7 @@ def test_a_living_process_keeps_its_grant_however_long_it_is_silent(h100):
     plain = h100.grant("20GiB")
     leased = h100.grant("40GiB", "--ttl", "50ms")
     eventually(lambda: h100.grants()[1]["overdue"])
+    assert [event["subject"]["grant_id"] for event in h100.events("OVERDUE")] == [leased["id"]]
     assert h100.grant_ids() == [plain["id"], leased["id"]]
     h100.refusal("20GiB")
     assert not h100.json("renew", leased["id"], "--ttl", "1h")["grant"]["overdue"]

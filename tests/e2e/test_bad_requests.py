@@ -58,7 +58,7 @@ def test_the_cli_names_what_is_wrong(host, words, cause):
     ("fields", "name"),
     [
         ({"bytes": 0}, "bytes"),
-        ({"most_bytes": GiB - 1}, "most_bytes"),
+        ({"max_bytes": GiB - 1}, "max_bytes"),
         ({"devices": ["GPU-ffff"]}, "devices"),
         ({"devices": [""]}, "devices"),
         ({"min_capability": "nine"}, "min_capability"),

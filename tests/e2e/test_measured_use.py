@@ -144,5 +144,5 @@ def test_the_history_tells_who_had_the_memory_and_each_grants_peak(h100):
     holder.die()
     (ended,) = eventually(lambda: h100.events("ENDED"))
     assert (ended["subject"]["name"], ended["peak_bytes"]) == ("victim", 9 * GiB)
-    assert (ended["holders"][0]["pid"], ended["holders"][0]["bytes"]) == (stranger.pid, 70 * GiB)
+    assert (ended["uses"][0]["pid"], ended["uses"][0]["bytes"]) == (stranger.pid, 70 * GiB)
     assert f"pid {stranger.pid}" in h100.cli("events").stdout

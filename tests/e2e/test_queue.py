@@ -122,6 +122,7 @@ def test_a_grant_that_times_out_at_the_gate_keeps_its_bytes(h100):
     h100.grant("10GiB", "--gate", "--gate-timeout", "200ms")
     assert h100.grant("10GiB", "--gate")["gate"] == "STARTING"
     assert h100.grants()[0]["gate"] == "TIMED_OUT"
+    assert [event["subject"]["grant_id"] for event in h100.events("GATE_TIMEOUT")] == ["1-1"]
     assert h100.device()["granted_bytes"] == 20 * GiB
 
 

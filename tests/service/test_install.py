@@ -31,7 +31,7 @@ int main() {
 PROJECT = """
 cmake_minimum_required(VERSION 3.22)
 project(worker CXX)
-find_package(gpuadmit 0.1 REQUIRED)
+find_package(gpuadmit 0.0.1 REQUIRED)  # any later version will do
 add_executable(worker worker.cc)
 target_link_libraries(worker PRIVATE gpuadmit::client)
 """

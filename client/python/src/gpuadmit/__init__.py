@@ -23,12 +23,13 @@ from gpuadmit._errors import (
     Refused,
 )
 from gpuadmit._grant import Grant
-from gpuadmit._request import Options
+from gpuadmit._request import AcquireOptions
 from gpuadmit._reservation import Reservation
 from gpuadmit._units import GiB, KiB, MiB, parse_duration, parse_size
 from gpuadmit._values import DeviceStatus, GrantDevice, Use
 
 __all__ = [
+    "AcquireOptions",
     "Client",
     "DeviceStatus",
     "Error",
@@ -42,7 +43,6 @@ __all__ = [
     "MiB",
     "NoDaemon",
     "NotFound",
-    "Options",
     "PermissionDenied",
     "Refused",
     "Reservation",

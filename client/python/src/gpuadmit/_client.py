@@ -10,7 +10,7 @@ from gpuadmit._acquisition import Acquisition
 from gpuadmit._api import value_of
 from gpuadmit._connection import Connection, find_socket
 from gpuadmit._grant import Grant
-from gpuadmit._request import Options, to_api
+from gpuadmit._request import AcquireOptions, to_api
 from gpuadmit._units import Duration, Size, wait_milliseconds
 from gpuadmit._values import DeviceStatus
 
@@ -47,7 +47,7 @@ class Client:
     ) -> None:
         self._connection = connection_to(socket, restart_patience)
 
-    def acquire(self, size: Size, **options: Unpack[Options]) -> Grant:
+    def acquire(self, size: Size, **options: Unpack[AcquireOptions]) -> Grant:
         """Asks for `size` on each GPU, such as "20GiB", or "8GiB..20GiB" for the most that fits.
 
         It raises Refused if that is not granted within `wait`, by default at once. If it is
@@ -66,7 +66,7 @@ class Client:
         return status_of(self._connection)
 
 
-def acquire(size: Size, **options: Unpack[Options]) -> Grant:
+def acquire(size: Size, **options: Unpack[AcquireOptions]) -> Grant:
     """Client.acquire, on the default socket."""
     return Client().acquire(size, **options)
 

@@ -9,13 +9,13 @@ from gpuadmit._errors import InvalidArgument
 from gpuadmit._units import Duration, Size, milliseconds, parse_request_size, wait_milliseconds
 
 
-class Options(TypedDict, total=False):
+class AcquireOptions(TypedDict, total=False):
     """The keywords of acquire(). None is the default.
 
     AcquireRequest in gpuadmit/v1/admission.proto describes each.
     """
 
-    most_bytes: Size | None
+    max_bytes: Size | None
     devices: str | int | Sequence[str | int] | None
     min_capability: str | None
     gpu_count: int | None
@@ -41,7 +41,7 @@ def _devices(devices: Any) -> list[str]:
 
 _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "size": ("bytes", parse_request_size),
-    "most_bytes": ("most_bytes", parse_request_size),
+    "max_bytes": ("max_bytes", parse_request_size),
     "devices": ("devices", _devices),
     "wait": ("wait_ms", wait_milliseconds),
     "ttl": ("ttl_ms", milliseconds),
@@ -49,12 +49,12 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
 }
 
 
-def to_api(size: Size, options: Options) -> Message:
+def to_api(size: Size, options: AcquireOptions) -> Message:
     given: dict[str, object] = {"size": size}
     if isinstance(size, str) and ".." in size:
-        given["size"], _, given["most_bytes"] = size.partition("..")
+        given["size"], _, given["max_bytes"] = size.partition("..")
     for name, value in options.items():
-        if name not in Options.__annotations__:
+        if name not in AcquireOptions.__annotations__:
             raise TypeError(f"acquire() got an unexpected keyword argument {name!r}")
         if value is not None:
             if name in given:

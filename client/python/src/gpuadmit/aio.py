@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from gpuadmit._acquisition import Acquisition
 from gpuadmit._client import RESTART_PATIENCE, connection_to, status_of
 from gpuadmit._grant import LocalGrant
-from gpuadmit._request import Options, to_api
+from gpuadmit._request import AcquireOptions, to_api
 from gpuadmit._threads import in_background
 from gpuadmit._units import Duration, Size
 from gpuadmit._values import DeviceStatus
@@ -122,11 +122,11 @@ class Client:
     ) -> None:
         self._connection = connection_to(socket, restart_patience)
 
-    def acquire(self, size: Size, **options: Unpack[Options]) -> Acquiring:
+    def acquire(self, size: Size, **options: Unpack[AcquireOptions]) -> Acquiring:
         """If it is cancelled, it leaves neither a waiter nor a grant behind."""
         return Acquiring(self._acquire(size, options))
 
-    async def _acquire(self, size: Size, options: Options) -> Grant:
+    async def _acquire(self, size: Size, options: AcquireOptions) -> Grant:
         acquisition = Acquisition(self._connection, to_api(size, options))
         try:
             acquisition.start()
@@ -142,7 +142,7 @@ class Client:
         return await _on_thread(lambda: status_of(self._connection))
 
 
-def acquire(size: Size, **options: Unpack[Options]) -> Acquiring:
+def acquire(size: Size, **options: Unpack[AcquireOptions]) -> Acquiring:
     """Client.acquire, on the default socket."""
     return Client().acquire(size, **options)
 
