@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <condition_variable>
 #include <random>
 #include <thread>
 
@@ -13,6 +12,7 @@
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "gpuadmit/v1/devices.grpc.pb.h"
 #include "os/paths.h"
+#include "os/sleep.h"
 #include "os/unix_socket.h"
 #include "proto/codes.h"
 
@@ -39,13 +39,6 @@ Status check_not_forked() {
                    "parent has used it; exec first, or acquire only in the children");
   }
   return Done{};
-}
-
-bool sleep_for(Duration duration, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, duration, [] { return false; });
-  return !stop.stop_requested();
 }
 
 std::string random_request_id() {
@@ -169,7 +162,7 @@ Status Connection::persist(const CallOptions& options,
         return status;
       }
     }
-    if (!sleep_for(pause, options.stop)) {
+    if (!os::sleep_for(pause, options.stop)) {
       return cancelled();
     }
   }
@@ -229,7 +222,7 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
     const auto limit = Clock::now() + kWithdrawalLimit;
     const CallOptions once{.patience = Duration::zero(), .answer_limit = kWithdrawalLimit};
     while (is_real && call(withdrawal, once) && Clock::now() < limit &&
-           sleep_for(kFirstRetry, answered)) {
+           os::sleep_for(kFirstRetry, answered)) {
     }
     hanging_up.request_stop();
   };
@@ -289,7 +282,8 @@ std::optional<std::string> Connection::keep_renewing(const v1::Grant& grant,
   v1::RenewRequest request;
   request.set_grant_id(grant.id());
   // A repeated request id can return a grant whose lease is nearly over.
-  for (Duration left(grant.expires_in_ms()); sleep_for(std::max(left / 3, Duration(1)), stop);) {
+  for (Duration left(grant.expires_in_ms());
+       os::sleep_for(std::max(left / 3, Duration(1)), stop);) {
     const auto response = call(request, {stop, kForever});
     if (response && response->has_refusal()) {
       return response->refusal().message();
@@ -331,7 +325,7 @@ Status Connection::watch(const std::string& grant_id, const std::stop_token& sto
       return status;
     }
     // Where there is no room for a watcher now, there may be later.
-    if (!sleep_for(std::chrono::seconds(1), stop)) {
+    if (!os::sleep_for(std::chrono::seconds(1), stop)) {
       return cancelled();
     }
   }

@@ -30,8 +30,6 @@ struct CallOptions {
   Duration answer_limit = std::chrono::seconds(60);
 };
 
-// Returns false if it was stopped first.
-bool sleep_for(Duration duration, const std::stop_token& stop);
 std::string random_request_id();
 // Fails in a forked child whose parent has made a call.
 Status check_not_forked();

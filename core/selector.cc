@@ -40,6 +40,16 @@ std::optional<std::string> normal_pci_address(std::string_view text) {
   return address.data();
 }
 
+std::string format_uuid(std::span<const char, 16> bytes) {
+  std::string text = "GPU";
+  for (std::size_t i = 0; i < bytes.size(); ++i) {
+    std::array<char, 3> digits{};
+    std::snprintf(digits.data(), digits.size(), "%02x", static_cast<unsigned char>(bytes[i]));
+    text += cat(i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-" : "", digits.data());
+  }
+  return text;
+}
+
 Result<Selector> Selector::parse(std::string_view text) {
   Selector selector;
   selector.text_ = trim(text);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,9 @@ struct DeviceName {
 
 // "0000:1b:00.0" from any of "00000000:1B:00.0", "0000:1b:00.0" and "1b:00.0".
 std::optional<std::string> normal_pci_address(std::string_view text);
+
+// "GPU-6f1c74f9-474a-457c-b143-ccd6c95c1bcd", as NVML spells it, from CUDA's bytes.
+std::string format_uuid(std::span<const char, 16> bytes);
 
 class Selector {
  public:

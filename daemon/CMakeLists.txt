@@ -22,15 +22,16 @@ std::vector<gpuadmit::core::ClassFile> gpuadmit::daemon::shipped_classes() { ret
 ]] @ONLY)
 
 add_executable(gpuadmitd main.cc
+  base/log.cc base/loop.cc
   engine/admission.cc engine/engine.cc engine/fleet.cc engine/fleet_discovery.cc engine/journal.cc
-  engine/loop.cc engine/maintenance.cc engine/messages.cc engine/outbox.cc engine/relay.cc
-  engine/reports.cc engine/requests.cc
+  engine/maintenance.cc engine/messages.cc engine/outbox.cc engine/relay.cc engine/reports.cc
+  engine/requests.cc
   metrics/metrics.cc
   probe/child.cc probe/children.cc probe/cuda_driver.cc probe/inventory.cc probe/nvml_driver.cc
   probe/supervisor.cc
   process/caller.cc process/process_watch.cc process/users.cc
-  rpc/archive.cc rpc/connections.cc rpc/listener.cc rpc/server.cc
-  service/errands.cc service/log.cc service/options.cc service/service.cc service/systemd.cc
+  rpc/archive.cc rpc/connections.cc rpc/server.cc
+  service/errands.cc service/options.cc service/service.cc service/socket.cc service/systemd.cc
   settings/class_files.cc settings/device_settings.cc settings/settings.cc
   store/database.cc store/generations.cc store/history.cc store/rows.cc store/store.cc
   ${GPUADMIT_GENERATED}/shipped_classes.cc $<TARGET_OBJECTS:health_messages>)

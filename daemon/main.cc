@@ -2,9 +2,9 @@
 #include <csignal>
 #include <cstdio>
 
+#include "daemon/base/log.h"
 #include "daemon/probe/child.h"
 #include "daemon/service/errands.h"
-#include "daemon/service/log.h"
 #include "daemon/service/service.h"
 #include "daemon/store/store.h"
 

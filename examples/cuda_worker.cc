@@ -12,6 +12,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "core/selector.h"
 #include "core/units.h"
 #include "os/library.h"
 
@@ -37,13 +38,7 @@ Result<std::string> uuid_of(const os::Library& cuda, CUdevice device) {
   CUuuid uuid{};
   // Headers before CUDA 13 do not map the plain name to this one.
   GPUADMIT_CUDA(cuDeviceGetUuid_v2, &uuid, device);
-  std::string text = "GPU";
-  for (std::size_t i = 0; i < sizeof(uuid.bytes); ++i) {
-    std::array<char, 3> digits{};
-    std::snprintf(digits.data(), digits.size(), "%02x", static_cast<unsigned char>(uuid.bytes[i]));
-    text += cat(i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "", digits.data());
-  }
-  return text;
+  return core::format_uuid(uuid.bytes);
 }
 
 Status list_devices(const os::Library& cuda) {

@@ -127,6 +127,11 @@ Result<std::uint32_t> translate_pid(std::uint32_t viewer, std::uint32_t pid) {
   return system_error(cat("pid ", pid), ESRCH);
 }
 
+std::string read_boot_id() {
+  const auto text = read_file("/proc/sys/kernel/random/boot_id");
+  return text ? printable(trim(*text)) : "";
+}
+
 std::string_view field_of(std::string_view text, std::string_view key) {
   for (const std::string_view line : split(text, "\n")) {
     if (line.starts_with(key) && line.substr(key.size()).starts_with(':')) {

@@ -1,4 +1,4 @@
-// What /proc says of a process.
+// What /proc says of a process, and of the boot to which it belongs.
 #pragma once
 
 #include <string>
@@ -30,6 +30,9 @@ std::vector<core::ProcessId> ancestors_of(const ProcessStat& process);
 std::vector<std::uint32_t> all_pids();
 // Our pid for the process that `viewer` knows as `pid` in its own PID namespace.
 Result<std::uint32_t> translate_pid(std::uint32_t viewer, std::uint32_t pid);
+
+// Empty where it is hidden.
+std::string read_boot_id();
 
 // The value of "KEY: value" in a file like /proc/meminfo. Empty where there is none.
 std::string_view field_of(std::string_view text, std::string_view key);

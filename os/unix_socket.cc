@@ -11,11 +11,11 @@ namespace gpuadmit::os {
 namespace {
 
 template <class Use>
-Result<Fd> with_address(const std::string& path, Use use) {
+Result<Fd> with_address(const std::string& path, int type, Use use) {
   GPUADMIT_TRY(check_socket_path(path));
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, path.size());
-  Fd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  Fd fd(socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd || !use(fd.get(), reinterpret_cast<const sockaddr*>(&address))) {
     return system_error(path);
   }
@@ -34,7 +34,7 @@ Status check_socket_path(const std::string& path) {
 }
 
 Result<Fd> connect_to(const std::string& path) {
-  return with_address(path, [](int fd, const sockaddr* address) {
+  return with_address(path, SOCK_STREAM, [](int fd, const sockaddr* address) {
     // Only a blocking connect waits its turn at a full backlog. The other kind fails at once.
     constexpr timeval kPatience{.tv_sec = 10};
     return setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &kPatience, sizeof(kPatience)) == 0 &&
@@ -45,9 +45,35 @@ Result<Fd> connect_to(const std::string& path) {
 }
 
 Result<Fd> listen_on(const std::string& path) {
-  return with_address(path, [](int fd, const sockaddr* address) {
+  return with_address(path, SOCK_STREAM, [](int fd, const sockaddr* address) {
     return bind(fd, address, sizeof(sockaddr_un)) == 0 && listen(fd, SOMAXCONN) == 0;
   });
+}
+
+// A datagram socket gets EPROTOTYPE from a live listener. A real connection would fail on a full
+// backlog too, and would make systemd start the service.
+bool is_stale_socket(const std::string& path) {
+  const auto is_refused = [](int fd, const sockaddr* address) {
+    return connect(fd, address, sizeof(sockaddr_un)) != 0 && errno == ECONNREFUSED;
+  };
+  return with_address(path, SOCK_DGRAM, is_refused).ok();
+}
+
+Result<std::array<Fd, 2>> socket_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return system_error("socketpair");
+  }
+  return std::array{Fd(ends[0]), Fd(ends[1])};
+}
+
+Result<ucred> peer_of(int socket) {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
+    return system_error("SO_PEERCRED");
+  }
+  return peer;
 }
 
 }  // namespace gpuadmit::os

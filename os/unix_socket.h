@@ -1,6 +1,9 @@
-// Unix stream sockets by path.
+// Unix stream sockets.
 #pragma once
 
+#include <sys/socket.h>
+
+#include <array>
 #include <string>
 
 #include "os/files.h"
@@ -11,5 +14,14 @@ Status check_socket_path(const std::string& path);
 // Both descriptors are non-blocking.
 Result<Fd> connect_to(const std::string& path);
 Result<Fd> listen_on(const std::string& path);
+
+// Whether the socket file is one on which nobody listens any more.
+bool is_stale_socket(const std::string& path);
+
+// Two connected, blocking sockets.
+Result<std::array<Fd, 2>> socket_pair();
+
+// Who connected, by the kernel's word.
+Result<ucred> peer_of(int socket);
 
 }  // namespace gpuadmit::os

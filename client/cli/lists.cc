@@ -6,6 +6,7 @@
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
 #include "core/check.h"
+#include "os/sleep.h"
 #include "proto/convert.h"
 #include "proto/json.h"
 
@@ -148,7 +149,7 @@ Result<int> show_events(const Arguments& arguments, Console& console) {
       request.set_after_sequence(list.events().rbegin()->sequence());
     }
     request.clear_last();
-  } while (detail::sleep_for(kFollowInterval, {}));
+  } while (os::sleep_for(kFollowInterval));
   return kDone;
 }
 

@@ -10,6 +10,7 @@
 #include "core/check.h"
 #include "os/paths.h"
 #include "os/procfs.h"
+#include "os/sleep.h"
 #include "os/spawn.h"
 #include "proto/convert.h"
 
@@ -116,7 +117,7 @@ class Reset {
 
   Result<bool> await_idle(const std::string& uuid) {
     const auto deadline = std::chrono::steady_clock::now() + arguments_.wait.value_or(kForever);
-    for (std::string shown;; detail::sleep_for(kPollInterval, {})) {
+    for (std::string shown;; os::sleep_for(kPollInterval)) {
       GPUADMIT_ASSIGN(const std::string remaining, remaining_on(uuid));
       if (!remaining.empty() && std::exchange(shown, remaining) != remaining) {
         say("waiting for " + remaining);

@@ -9,6 +9,7 @@
 #include "client/cli/layout.h"
 #include "core/check.h"
 #include "os/files.h"
+#include "os/sleep.h"
 #include "proto/convert.h"
 #include "proto/json.h"
 
@@ -160,7 +161,7 @@ Result<int> show_status(const Arguments& arguments, Console& console) {
     GPUADMIT_ASSIGN(const std::string text, draw(status, console));
     const bool redraws = arguments.watch && isatty(STDOUT_FILENO) == 1;
     print(cat(redraws ? "\033[H\033[J" : "", text, arguments.watch && !redraws ? "\n" : ""));
-  } while (arguments.watch && detail::sleep_for(std::chrono::seconds(1), {}));
+  } while (arguments.watch && os::sleep_for(std::chrono::seconds(1)));
   return kDone;
 }
 

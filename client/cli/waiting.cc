@@ -8,6 +8,7 @@
 #include "client/cli/layout.h"
 #include "core/check.h"
 #include "os/files.h"
+#include "os/sleep.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -77,7 +78,7 @@ void narrate(Console& console, const std::string& request_id, const std::stop_to
   constexpr std::string_view kClearLine = "\r\033[K";
   const bool terminal = isatty(STDERR_FILENO) == 1;
   std::string shown;
-  for (Duration pause = kFirstWord; detail::sleep_for(pause, stop);) {
+  for (Duration pause = kFirstWord; os::sleep_for(pause, stop);) {
     const auto found = situation(console, request_id, stop);
     const std::string line = found ? *found : "waiting for the daemon to come back";
     if (!stop.stop_requested() && !line.empty() && std::exchange(shown, line) != line) {

@@ -15,6 +15,7 @@
 #include "client/run/keeper.h"
 #include "client/run/relay.h"
 #include "core/check.h"
+#include "os/unix_socket.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -84,20 +85,17 @@ Result<int> run(const Arguments& arguments, Console& console) {
   block_signals({SIGPIPE});
   const sigset_t signals = block_relayed_signals();
   occupy_closed_streams();
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return os::system_error("socketpair");
-  }
+  GPUADMIT_ASSIGN(auto ends, os::socket_pair());
   // Before gRPC or anything else has started a thread.
   const pid_t keeper = fork();
   if (keeper < 0) {
     return os::system_error("fork");
   }
-  close(ends.at(keeper == 0 ? 0 : 1));
+  ends.at(keeper == 0 ? 0 : 1) = os::Fd();
   if (keeper == 0) {
-    be_keeper(arguments, engine, console, signals, ends[1]);
+    be_keeper(arguments, engine, console, signals, ends[1].get());
   }
-  return be_wrapper(signals, ends[0]);
+  return be_wrapper(signals, ends[0].release());
 }
 
 }  // namespace gpuadmit::cli

@@ -27,7 +27,7 @@ Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
 template <class Response>
 Status Admission::answer_with(core::GrantId id, Response& out) const {
   if (const core::Grant* grant = ledger_.grant(id)) {
-    describe(ledger_, *grant, *out.mutable_grant());
+    fill(ledger_, *grant, *out.mutable_grant());
   } else {
     *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
   }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <memory>
 
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 #include "daemon/process/caller.h"
 
 namespace gpuadmit::v1 {

@@ -8,11 +8,6 @@ namespace {
 
 constexpr Duration kStopPatience = std::chrono::seconds(1);
 
-std::string read_boot_id() {
-  const auto text = os::read_file("/proc/sys/kernel/random/boot_id");
-  return text ? printable(trim(*text)) : "";
-}
-
 Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"); }
 
 }  // namespace
@@ -45,7 +40,7 @@ void Engine::start(store::State stored, std::function<void(const Status&)> on_re
 Status Engine::recover(store::State stored) {
   store::DaemonState daemon = stored.daemon;
   ++daemon.backend_generation;
-  daemon.boot_id = read_boot_id();
+  daemon.boot_id = os::read_boot_id();
   const std::string& last_boot = stored.daemon.boot_id;
   const bool rebooted =
       !last_boot.empty() && !daemon.boot_id.empty() && last_boot != daemon.boot_id;
@@ -76,9 +71,7 @@ Status Engine::recover(store::State stored) {
   // The probe starts up while the processes are looked at.
   fleet_.start();
 
-  std::set<core::ProcessId> bound = ledger_.processes();
-  bound.merge(maintenance_.resetters());
-  for (const core::ProcessId& process : bound) {
+  for (const core::ProcessId& process : watched_processes()) {
     const Status watched = rebooted ? Error{ErrorCode::kNotFound} : processes_.watch(process);
     if (!watched && watched.error().code != ErrorCode::kNotFound) {
       return prefixed("cannot watch the holders", watched.error());
@@ -88,6 +81,12 @@ Status Engine::recover(store::State stored) {
     }
   }
   return Done{};
+}
+
+std::set<core::ProcessId> Engine::watched_processes() const {
+  std::set<core::ProcessId> bound = ledger_.processes();
+  bound.merge(maintenance_.resetters());
+  return bound;
 }
 
 void Engine::process_exited(core::ProcessId process) {
@@ -100,9 +99,7 @@ void Engine::process_exited(core::ProcessId process) {
 void Engine::tick() {
   tick_timer_->wake_by(now() + settings_.sample_interval);
   fleet_.tick();
-  std::set<core::ProcessId> bound = ledger_.processes();
-  bound.merge(maintenance_.resetters());
-  processes_.keep_only(bound);
+  processes_.keep_only(watched_processes());
   if (ready_) {
     journal_.tidy();
   }

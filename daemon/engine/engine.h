@@ -36,6 +36,7 @@ class Engine {
 
  private:
   Status recover(store::State stored);
+  [[nodiscard]] std::set<core::ProcessId> watched_processes() const;
   void process_exited(core::ProcessId process);
   void tick();
   bool become_ready();

@@ -37,7 +37,7 @@ Fleet::Slot& Fleet::identify(const probe::Found& found, const std::vector<Slot*>
       return std::ranges::find(taken, &slot) == taken.end() && matches(slot);
     });
   };
-  const core::DeviceId id = found.id.empty() ? cat("index:", found.index) : found.id;
+  const core::DeviceId& id = found.id;
   auto slot = slots_.end();
   if (!found.problem.empty() && !found.device.uuid) {
     const auto& address = found.device.facts.pci_address;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 #include "daemon/engine/messages.h"
 #include "proto/convert.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/ledger.h"
-#include "daemon/service/log.h"
+#include "daemon/base/log.h"
 #include "daemon/store/store.h"
 #include "gpuadmit/v1/devices.pb.h"
 

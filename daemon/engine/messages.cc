@@ -1,6 +1,6 @@
 #include "daemon/engine/messages.h"
 
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -15,7 +15,7 @@ std::uint64_t whole_ms(Span span) {
 
 // What grants and waiters have in common.
 template <class Message>
-void describe_request(const core::Request& request, Message& out) {
+void fill_request(const core::Request& request, Message& out) {
   out.set_label(request.label);
   out.set_uid(request.owner.uid);
   out.set_user(request.owner.user);
@@ -27,7 +27,7 @@ void describe_request(const core::Request& request, Message& out) {
   out.set_priority(request.priority);
 }
 
-void describe_ending(const core::Ending& ending, v1::Ending& out) {
+void fill_ending(const core::Ending& ending, v1::Ending& out) {
   out.set_reason(static_cast<v1::Ending::Reason>(ending.reason));
   out.set_message(core::describe(ending));
 }
@@ -45,9 +45,9 @@ std::uint64_t unix_ms(core::Instant instant) {
   return whole_ms(boot) + whole_ms(instant.time_since_epoch());
 }
 
-void describe(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) {
+void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) {
   const core::Request& request = grant.request;
-  describe_request(request, out);
+  fill_request(request, out);
   out.set_id(request.dry_run ? "" : core::format_grant_id(grant.id));
   out.set_bytes(grant.bytes);
   for (const core::Seat& seat : grant.seats) {
@@ -71,21 +71,21 @@ void describe(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& o
   out.set_overdue(grant.overdue);
   out.set_gate(static_cast<v1::Grant::Gate>(grant.gate));
   if (grant.ending) {
-    describe_ending(*grant.ending, *out.mutable_ending());
+    fill_ending(*grant.ending, *out.mutable_ending());
   }
 }
 
-void describe_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out) {
+void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out) {
   out.set_id(core::format_grant_id(id));
   out.mutable_ending()->set_message("it ended too long ago for the daemon to know why");
   if (const core::EndedGrant* ended = ledger.ended(id)) {
-    describe_ending(ended->ending, *out.mutable_ending());
+    fill_ending(ended->ending, *out.mutable_ending());
   }
 }
 
-void describe(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out) {
+void fill(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out) {
   const core::Request& request = waiter.request;
-  describe_request(request, out);
+  fill_request(request, out);
   out.set_position(position);
   out.set_bytes(request.min_bytes);
   out.set_max_bytes(request.max_bytes);

@@ -1,4 +1,4 @@
-// The ledger's grants and waiters as API messages.
+// Fills API messages from the ledger's grants and waiters.
 #pragma once
 
 #include "core/ledger.h"
@@ -8,9 +8,9 @@ namespace gpuadmit::daemon {
 
 std::uint64_t unix_ms(core::Instant instant);
 
-void describe(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out);
+void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out);
 // Of a grant that has ended, only the id and the ending are left.
-void describe_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out);
-void describe(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out);
+void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out);
+void fill(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out);
 
 }  // namespace gpuadmit::daemon

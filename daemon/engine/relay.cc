@@ -24,7 +24,7 @@ Relay::Reply Relay::take(core::Ticket ticket, std::optional<RefusalReason> refus
 void Relay::granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) {
   const Reply reply = take(ticket, std::nullopt);
   v1::Grant& out = *reply.grant();
-  describe(ledger_, grant, out);
+  fill(ledger_, grant, out);
   const auto& caller = reply.call->caller().process;
   out.set_bound_to_caller(caller && caller->id == grant.request.process);
   outbox_.send(reply.call, Done{}, only_witness ? std::optional(grant.id) : std::nullopt);
@@ -46,17 +46,17 @@ void Relay::noticed(const core::Device& device, const Use& use) { journal_.notic
 void Relay::changed(const core::Grant& grant, core::Change change) {
   journal_.changed(grant, change);
   if (change != core::Change::kPeak && watchers_.contains(grant.id)) {
-    describe(ledger_, grant, news_[grant.id] = {});
+    fill(ledger_, grant, news_[grant.id] = {});
   }
 }
 
 void Relay::watch(core::GrantId id, const CallPtr& call) {
   v1::Grant first;
   if (const core::Grant* grant = ledger_.grant(id)) {
-    describe(ledger_, *grant, first);
+    fill(ledger_, *grant, first);
     call->on_cancel = [this, place = watchers_.emplace(id, call)] { watchers_.erase(place); };
   } else {
-    describe_ended(ledger_, id, first);
+    fill_ended(ledger_, id, first);
   }
   call->push(first);
 }

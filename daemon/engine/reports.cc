@@ -32,7 +32,7 @@ Result<PageStart> parse_token(const std::string& token) {
   if (number && priority) {
     return PageStart{.waiter = core::Rank{*priority, core::Arrival{*number}}};
   }
-  return invalid("page_token: ", quote(token), " is not from an earlier page");
+  return store::bad_page_token(token);
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   return to_api(status);
 }
 
-void Reports::describe_status(v1::GetStatusResponse& out) const {
+void Reports::fill_status(v1::GetStatusResponse& out) const {
   for (const auto& device : ledger_.devices()) {
     *out.add_devices() = status_of(ledger_, *device);
   }
@@ -71,7 +71,7 @@ Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse
       call, now() + core::kPatience,
       [this, round] { return fleet_.sampled(round, core::kPatience); },
       [this, &out] {
-        describe_status(out);
+        fill_status(out);
         return Done{};
       });
   return Done{};
@@ -88,7 +88,7 @@ Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsRespo
       out.set_next_page_token(cat(static_cast<std::uint64_t>(grant->first)));
       return Done{};
     }
-    describe(ledger_, grant->second, *out.add_grants());
+    fill(ledger_, grant->second, *out.add_grants());
   }
   std::uint32_t position = 0;
   for (const auto& [rank, waiter] : ledger_.queue()) {
@@ -100,7 +100,7 @@ Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsRespo
       out.set_next_page_token(cat(static_cast<std::uint64_t>(rank.arrival), ":", rank.priority));
       break;
     }
-    describe(waiter, position, *out.add_waiters());
+    fill(waiter, position, *out.add_waiters());
   }
   return Done{};
 }

@@ -24,7 +24,7 @@ class Reports {
   Status list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
                      const CallPtr& call);
 
-  void describe_status(v1::GetStatusResponse& out) const;
+  void fill_status(v1::GetStatusResponse& out) const;
   // One line, for systemd.
   [[nodiscard]] std::string summary() const;
 

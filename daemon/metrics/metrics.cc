@@ -29,7 +29,7 @@ class Gauges : public prometheus::Collectable {
     auto future = promise->get_future();
     loop_.post([promise, &engine = engine_] {
       v1::GetStatusResponse status;
-      engine.reports().describe_status(status);
+      engine.reports().fill_status(status);
       promise->set_value(std::move(status));
     });
     Registry registry;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 #include "daemon/engine/meter.h"
 
 namespace gpuadmit::daemon {

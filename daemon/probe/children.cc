@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include "core/check.h"
+#include "os/unix_socket.h"
 
 namespace gpuadmit::probe {
 namespace {
@@ -25,12 +26,11 @@ Result<std::shared_ptr<Children::Child>> Children::start(std::string_view kind, 
   if (exits_.size() >= kMostChildren) {
     return failure(ErrorCode::kLimitReached, exits_.size(), " probes are stuck in the driver");
   }
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return os::system_error("cannot start the probe");
+  auto ends = os::socket_pair();
+  if (!ends) {
+    return prefixed("cannot start the probe", ends.error());
   }
-  os::Fd ours(ends[0]);
-  const os::Fd theirs(ends[1]);
+  auto& [ours, theirs] = *ends;
   fcntl(ours.get(), F_SETFL, O_NONBLOCK);
 
   // This very binary, even if a package upgrade has replaced its file.

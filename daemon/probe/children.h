@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 #include "daemon/probe/wire.h"
 #include "os/spawn.h"
 

@@ -14,24 +14,13 @@
 namespace gpuadmit::probe {
 namespace {
 
-// As NVML spells it.
-std::string format_uuid(const CUuuid& uuid) {
-  std::string text = "GPU";
-  for (std::size_t i = 0; i < sizeof(uuid.bytes); ++i) {
-    std::array<char, 3> digits{};
-    std::snprintf(digits.data(), digits.size(), "%02x", static_cast<unsigned char>(uuid.bytes[i]));
-    text += cat(i == 0 || i == 4 || i == 6 || i == 8 || i == 10 ? "-" : "", digits.data());
-  }
-  return text;
-}
-
 void describe(const os::Library& library, CUdevice device, CudaDevice& out) {
   // Both versions have one signature, and which of them a header declares varies.
   for (const char* name : {"cuDeviceGetUuid_v2", "cuDeviceGetUuid"}) {
     CUuuid uuid{};
     if (library.call<decltype(cuDeviceGetUuid)>(name, CUDA_ERROR_NOT_FOUND, &uuid, device) ==
         CUDA_SUCCESS) {
-      out.set_uuid(format_uuid(uuid));
+      out.set_uuid(core::format_uuid(uuid.bytes));
       break;
     }
   }

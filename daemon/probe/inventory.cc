@@ -88,7 +88,7 @@ Inventory make_inventory(const Hello& hello, const std::vector<std::optional<Ope
     Found found = opened ? join_facts(hello, *opened, cuda)
                          : Found{.problem = "a call to the driver about it hangs"};
     found.index = index;
-    if (found.id.empty() && found.problem.empty()) {
+    if (found.id.empty()) {
       found.id = cat("index:", index);
     }
     if (const CudaDevice* in_cuda = opened ? find_in(cuda, *opened) : nullptr) {

@@ -13,7 +13,7 @@ namespace gpuadmit::probe {
 
 struct Found {
   std::uint32_t index = 0;  // NVML's
-  core::DeviceId id;        // empty where the device could not tell who it is
+  core::DeviceId id;        // its UUID, else its PCI address, else "index:N"
   std::string problem;      // empty where it is open
   bool fault = false;       // the problem is GPU_IS_LOST or RESET_REQUIRED
   core::DiscoveredDevice device;

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "daemon/base/log.h"
 #include "daemon/probe/child.h"
-#include "daemon/service/log.h"
 
 namespace gpuadmit::probe {
 namespace {

@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "daemon/process/users.h"
 #include "os/files.h"
+#include "os/unix_socket.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -29,11 +30,7 @@ std::size_t own_namespace_depth() {
 }  // namespace
 
 Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid) {
-  ucred peer{};
-  socklen_t length = sizeof(peer);
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
-    return os::system_error("SO_PEERCRED");
-  }
+  GPUADMIT_ASSIGN(const ucred peer, os::peer_of(socket));
   // A process that cannot be seen counts as contained, so that hiding never makes an admin.
   Caller caller{.owner = {peer.uid, user_name(peer.uid), true}};
   const auto pid = static_cast<std::uint32_t>(peer.pid);

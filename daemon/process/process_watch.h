@@ -6,7 +6,7 @@
 #include <set>
 
 #include "core/process.h"
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 
 namespace gpuadmit::daemon {
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "daemon/process/descriptors.h"
+#include "os/unix_socket.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -18,13 +19,6 @@ constexpr Duration kPause{50};
 ino_t inode_of(int fd) {
   struct stat about {};
   return fstat(fd, &about) == 0 && S_ISSOCK(about.st_mode) ? about.st_ino : 0;
-}
-
-std::uint32_t peer_uid(int socket) {
-  ucred peer{};
-  socklen_t length = sizeof(peer);
-  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length);
-  return peer.uid;
 }
 
 // With few descriptors, one user must still be unable to take them all.
@@ -102,9 +96,10 @@ void Connections::accept_one() {
     }
     return;
   }
-  // A flood is dropped before /proc is read, so that the backlog moves. Root's may be a
-  // container's.
-  const std::uint32_t uid = peer_uid(accepted.get());
+  // A flood is dropped before /proc is read, so that the backlog moves. Only /proc tells whether
+  // root's comes from a container.
+  const auto peer = os::peer_of(accepted.get());
+  const std::uint32_t uid = peer ? peer->uid : 0;
   const auto own = numbers_by_uid_.find(uid);
   const bool floods =
       own != numbers_by_uid_.end() && own->second >= (end_number_ - first_number_) / 2;

@@ -10,7 +10,7 @@
 #include <map>
 #include <thread>
 
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 #include "daemon/process/caller.h"
 #include "daemon/rpc/tally.h"
 

@@ -8,7 +8,6 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
-#include <condition_variable>
 #include <future>
 #include <thread>
 
@@ -18,6 +17,7 @@
 #include "daemon/rpc/reactors.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "gpuadmit/v1/devices.grpc.pb.h"
+#include "os/sleep.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -139,14 +139,11 @@ void keep_awake(const std::stop_token& stop) {
     v1::ReleaseResponse response;
   };
   v1::Admission::Stub stub(grpc::CreateChannel("", nullptr));
-  std::mutex mutex;
-  std::condition_variable_any stopped;
-  for (std::unique_lock lock(mutex); !stop.stop_requested();) {
+  do {
     const auto nudge = std::make_shared<Nudge>();
     stub.async()->Release(&nudge->context, &nudge->request, &nudge->response,
                           [nudge](const grpc::Status& /*failure*/) {});
-    stopped.wait_for(lock, stop, kPeriod, [] { return false; });
-  }
+  } while (os::sleep_for(kPeriod, stop));
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "core/text.h"
-#include "daemon/service/log.h"
+#include "daemon/base/log.h"
 #include "os/paths.h"
 #include "version.h"
 

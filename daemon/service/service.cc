@@ -1,7 +1,5 @@
 #include "daemon/service/service.h"
 
-#include <sys/stat.h>
-
 #include <csignal>
 #include <thread>
 
@@ -9,8 +7,8 @@
 #include "daemon/engine/engine.h"
 #include "daemon/metrics/metrics.h"
 #include "daemon/process/descriptors.h"
-#include "daemon/rpc/listener.h"
 #include "daemon/rpc/server.h"
+#include "daemon/service/socket.h"
 #include "daemon/service/systemd.h"
 #include "daemon/sim/description.h"
 #include "daemon/sim/environment.h"
@@ -23,10 +21,8 @@ constexpr Duration kStatusPeriod = std::chrono::seconds(2);
 class Service {
  public:
   Service(const Options& options, const Settings& settings, const probe::Environment& stand_ins,
-          Listener& listener, store::Store& store, store::State stored)
-      : settings_(settings),
-        listener_(listener),
-        engine_(loop_, settings, stand_ins, store, stored) {
+          ServiceSocket& socket, store::Store& store, store::State stored)
+      : settings_(settings), socket_(socket), engine_(loop_, settings, stand_ins, store, stored) {
     loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
     loop_.dispatch([&] {
       engine_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
@@ -51,8 +47,8 @@ class Service {
       if (!outcome_) {
         stop();
       } else if (!stopper_.joinable()) {
-        server_->start(listener_.take_socket());
-        log_info(cat("ready on ", listener_.path(), ": ", engine_.reports().summary()));
+        server_->start(socket_.take_fd());
+        log_info(cat("ready on ", socket_.path(), ": ", engine_.reports().summary()));
         notify_systemd("READY=1");
         report_to_systemd();
       }
@@ -95,7 +91,7 @@ class Service {
   }
 
   const Settings& settings_;
-  Listener& listener_;
+  ServiceSocket& socket_;
   Loop loop_;
   Engine engine_;
   std::optional<Server> server_;
@@ -104,13 +100,6 @@ class Service {
   std::thread stopper_;
   Status outcome_ = Done{};
 };
-
-// Whoever can read the database can lock it. The store reports a folder that could not be made.
-void make_private_directory(const std::string& path) {
-  if (!os::exists(path) && os::make_directories(path)) {
-    chmod(path.c_str(), S_IRWXU);
-  }
-}
 
 }  // namespace
 
@@ -123,17 +112,16 @@ Status serve(const Options& options) {
   }
   start_log(settings.log_level);
   // Clients that come from here on wait in the socket's backlog until the records are frozen.
-  GPUADMIT_ASSIGN(Listener listener, Listener::open(options.socket));
-  make_private_directory(options.state_dir);
+  GPUADMIT_ASSIGN(ServiceSocket socket, ServiceSocket::open(options.socket));
   store::State stored;
   GPUADMIT_ASSIGN(const auto store, store::Store::open(options.state_dir, stored));
   probe::Environment stand_ins;
   if (description) {
-    const std::string directory = os::simulation_directory(listener.path());
+    const std::string directory = os::simulation_directory(socket.path());
     GPUADMIT_TRY(sim::Machine::create(directory, *description));
     stand_ins = sim::environment(directory);
   }
-  return Service(options, settings, stand_ins, listener, *store, std::move(stored)).run();
+  return Service(options, settings, stand_ins, socket, *store, std::move(stored)).run();
 }
 
 }  // namespace gpuadmit::daemon

@@ -9,7 +9,7 @@
 #include "core/health.h"
 #include "core/quotas.h"
 #include "core/selector.h"
-#include "daemon/service/log.h"
+#include "daemon/base/log.h"
 
 namespace gpuadmit::daemon {
 

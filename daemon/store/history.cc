@@ -30,10 +30,14 @@ Status scan(Database& database, Table table, std::int64_t after, Database::Order
 
 }  // namespace
 
+Error bad_page_token(const std::string& token) {
+  return invalid("page_token: ", quote(token), " is not from an earlier page");
+}
+
 Result<std::int64_t> parse_page_token(const std::string& token) {
   const auto key = token.empty() ? 0 : parse_integer<std::int64_t>(token);
   if (!key || *key < 0) {
-    return invalid("page_token: ", quote(token), " is not from an earlier page");
+    return bad_page_token(token);
   }
   return *key;
 }

@@ -14,6 +14,7 @@ inline int page_size(std::uint32_t asked) {
   return static_cast<int>(asked == 0 ? kLargestPage : std::min(asked, kLargestPage));
 }
 
+Error bad_page_token(const std::string& token);
 // A token is the number of the last row of the page before.
 Result<std::int64_t> parse_page_token(const std::string& token);
 

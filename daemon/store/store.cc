@@ -6,7 +6,7 @@
 #include <ctime>
 
 #include "core/check.h"
-#include "daemon/service/log.h"
+#include "daemon/base/log.h"
 
 namespace gpuadmit::store {
 namespace {
@@ -95,8 +95,12 @@ Error explain(const std::string& directory, const Error& error) {
 }
 
 Result<std::unique_ptr<Store>> Store::open(const std::string& directory, State& state) {
+  const bool is_new = !os::exists(directory);
   if (const Status made = os::make_directories(directory); !made) {
     return prefixed("the state directory (see --state-dir)", made.error());
+  }
+  if (is_new) {
+    chmod(directory.c_str(), S_IRWXU);  // whoever can read the database can lock it
   }
   GPUADMIT_ASSIGN(os::Fd lock, lock_directory(directory));
   auto database = open_database(directory, state);

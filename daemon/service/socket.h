@@ -8,19 +8,19 @@
 
 namespace gpuadmit::daemon {
 
-class Listener {
+class ServiceSocket {
  public:
   // `path` is used unless systemd has passed a socket.
-  static Result<Listener> open(const std::string& path);
-  Listener(Listener&&) = default;
+  static Result<ServiceSocket> open(const std::string& path);
+  ServiceSocket(ServiceSocket&&) = default;
   // Removes the socket file, if it is the daemon's own.
-  ~Listener();
+  ~ServiceSocket();
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  os::Fd take_socket() { return std::move(socket_); }
+  os::Fd take_fd() { return std::move(socket_); }
 
  private:
-  Listener(std::string path, os::Fd socket, os::Fd lock)
+  ServiceSocket(std::string path, os::Fd socket, os::Fd lock)
       : path_(std::move(path)), socket_(std::move(socket)), lock_(std::move(lock)) {}
 
   std::string path_;

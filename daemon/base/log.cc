@@ -1,4 +1,4 @@
-#include "daemon/service/log.h"
+#include "daemon/base/log.h"
 
 #include <spdlog/async.h>
 #include <spdlog/sinks/base_sink.h>

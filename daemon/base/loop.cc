@@ -1,4 +1,4 @@
-#include "daemon/engine/loop.h"
+#include "daemon/base/loop.h"
 
 #include <utility>  // Boost 1.74 uses std::exchange without it
 
