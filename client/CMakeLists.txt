@@ -1,8 +1,8 @@
-add_library(gpuadmit_connection STATIC connection.cc requests.cc run/selection.cc)
+add_library(gpuadmit_connection STATIC connection.cc reachable.cc requests.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
 
 # libgpuadmit.so. It exports nothing of gRPC's or protobuf's.
-add_library(gpuadmit_client SHARED client.cc)
+add_library(gpuadmit_client SHARED client.cc grant.cc)
 add_library(gpuadmit::client ALIAS gpuadmit_client)
 set_target_properties(gpuadmit_client PROPERTIES OUTPUT_NAME gpuadmit EXPORT_NAME client SOVERSION 0)
 target_compile_features(gpuadmit_client PUBLIC cxx_std_20)
@@ -20,10 +20,10 @@ gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cl
 target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
 
 add_executable(gpuadmit
-  cli/admin.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/grants.cc cli/layout.cc
-  cli/lists.cc cli/main.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
-  run/engines.cc run/family.cc run/keeper.cc run/launch.cc run/readiness.cc run/relay.cc
-  run/run.cc)
+  cli/admin.cc cli/admission.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/layout.cc
+  cli/lists.cc cli/main.cc cli/phrases.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
+  cli/run/engines.cc cli/run/examine.cc cli/run/family.cc cli/run/forwarding.cc cli/run/keeper.cc
+  cli/run/knobs.cc cli/run/launch.cc cli/run/readiness.cc cli/run/run.cc cli/run/words.cc)
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "proto/convert.h"
+#include "proto/fields.h"
 
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X, OPTIONAL) \
@@ -39,6 +40,15 @@ Result<v1::AcquireRequest> to_api(const Request& in) {
     out.set_gate_timeout_ms(timeout);
   }
   return out;
+}
+
+Failure refused(const v1::Refusal& refusal) {
+  const std::string& arithmetic = refusal.arithmetic();
+  Failure refused(failure(ErrorCode::kRefused, "refused: ", refusal.message(),
+                          arithmetic.empty() ? "" : "\n",
+                          arithmetic.substr(0, arithmetic.size() - 1)));
+  refused.refusal = from_api(refusal);
+  return refused;
 }
 
 }  // namespace gpuadmit::detail

@@ -1,4 +1,4 @@
-// A request as the API's message.
+// The library's requests as the API's messages, and the API's refusals as its failures.
 #pragma once
 
 #include "client/client.h"
@@ -7,5 +7,19 @@
 namespace gpuadmit::detail {
 
 Result<v1::AcquireRequest> to_api(const Request& in);
+
+Failure refused(const v1::Refusal& refusal);
+
+// Fails where the call failed or was refused.
+template <class Response>
+Result<Done, Failure> granted(const Result<Response>& response) {
+  if (!response) {
+    return Failure(response.error());
+  }
+  if (response->has_refusal()) {
+    return refused(response->refusal());
+  }
+  return Done{};
+}
 
 }  // namespace gpuadmit::detail

@@ -30,7 +30,8 @@ install(CODE [[
 
 install(TARGETS gpuadmit_client EXPORT gpuadmit DESTINATION lib)
 install(FILES client/client.h client/reservation.h DESTINATION include/gpuadmit)
-install(FILES core/refusal.h core/result.h core/units.h DESTINATION include/gpuadmit/core)
+install(FILES core/device_status.h core/refusal.h core/result.h core/units.h
+        DESTINATION include/gpuadmit/core)
 install(EXPORT gpuadmit FILE gpuadmit-targets.cmake NAMESPACE gpuadmit::
         DESTINATION lib/cmake/gpuadmit)
 write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY AnyNewerVersion)

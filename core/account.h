@@ -9,8 +9,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/device_status.h"
 #include "core/grant.h"
-#include "core/refusal.h"
+#include "core/sample.h"
 
 namespace gpuadmit::core {
 

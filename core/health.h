@@ -6,8 +6,8 @@
 #include <set>
 #include <string>
 
+#include "core/device_status.h"
 #include "core/process.h"
-#include "core/refusal.h"
 
 namespace gpuadmit::core {
 

@@ -1,4 +1,4 @@
-// Devices, and the life of a grant: its start, size, lease, gate and end.
+// The life of a grant: its start, its size and its end.
 #include "core/ledger.h"
 
 #include <algorithm>
@@ -12,11 +12,6 @@ namespace {
 // So that one holder cannot pile up calls while the probe is slow.
 constexpr std::size_t kMostGrowthsPerGrant = 4;
 
-bool share_a_device(const Grant& a, const Grant& b) {
-  return std::ranges::find_first_of(a.seats, b.seats, {}, &Seat::device, &Seat::device) !=
-         a.seats.end();
-}
-
 }  // namespace
 
 Ledger::Ledger(Limits limits, std::uint64_t backend_generation, LedgerListener& listener)
@@ -24,17 +19,6 @@ Ledger::Ledger(Limits limits, std::uint64_t backend_generation, LedgerListener& 
       listener_(listener),
       next_grant_((backend_generation << kCounterBits) + 1),
       next_arrival_(next_grant_) {}
-
-const Device* Ledger::device(const DeviceId& id) const {
-  const auto found = std::ranges::find(devices_, id, &Device::id);
-  return found == devices_.end() ? nullptr : found->get();
-}
-
-Device& Ledger::at(const DeviceId& id) {
-  const auto found = std::ranges::find(devices_, id, &Device::id);
-  invariant(found != devices_.end(), "a device has a record before it is used");
-  return **found;
-}
 
 const Grant* Ledger::grant(GrantId id) const {
   const auto found = grants_.find(id);
@@ -48,80 +32,6 @@ std::vector<Device*> Ledger::devices_of(const Grant& grant) {
     devices.push_back(&at(seat.device));
   }
   return devices;
-}
-
-void Ledger::set_record(const DeviceId& id, std::shared_ptr<const Record> record, Instant now,
-                        const std::string& why) {
-  if (device(id) == nullptr) {
-    devices_.push_back(std::make_unique<Device>());
-    devices_.back()->id = id;
-  }
-  Device& device = at(id);
-  if (device.record &&
-      device.record->device_health_generation != record->device_health_generation) {
-    revoke(device, {EndReason::kDeviceReset, why});
-  }
-  device.record = record;
-  device.account.set_record(std::move(record));
-  std::ranges::stable_sort(devices_, {},
-                           [](const auto& one) { return one->record->device_ordinal; });
-  serve(now);
-}
-
-void Ledger::set_condition(const DeviceId& id, Condition condition, Instant now) {
-  Device& device = at(id);
-  if (device.condition == condition) {
-    return;
-  }
-  device.condition = std::move(condition);
-  if (device.condition.health == Health::kFaulted) {
-    revoke(device, {EndReason::kDeviceFaulted, device.condition.cause});
-  }
-  serve(now);
-}
-
-void Ledger::revoke(Device& device, const Ending& ending) {
-  while (!device.grants.empty()) {
-    finish(device.grants.begin()->first, ending);
-  }
-}
-
-void Ledger::remove_device(const DeviceId& id) {
-  invariant(at(id).grants.empty(), "a device with grants stays");
-  std::erase_if(devices_, [&](const auto& device) { return device->id == id; });
-}
-
-std::uint64_t Ledger::begin_sample(const DeviceId& id) { return at(id).account.begin_sample(); }
-
-void Ledger::apply_sample(const DeviceId& id, Sample sample, Instant now) {
-  Device& device = at(id);
-  for (const Use& use : device.account.apply(std::move(sample))) {
-    listener_.noticed(device, use);
-  }
-  note_use(device);
-  serve(now);
-}
-
-void Ledger::note_use(Device& device) {
-  std::set<HolderId> overrunning;
-  for (const auto& [id, grant] : device.grants) {
-    const HolderId holder = holder_of(grant->request, id);
-    Seat& seat = *std::ranges::find(grant->seats, device.id, &Seat::device);
-    seat.used_bytes = device.account.measured(holder);
-    if (seat.used_bytes > seat.peak_bytes) {
-      seat.peak_bytes = seat.used_bytes;
-      listener_.changed(*grant, Change::kPeak);
-    }
-    const Bytes over = seat.used_bytes > grant->bytes ? device.account.overrun(holder) : 0;
-    if (over > 0 && overrunning.insert(holder).second && !device.overrunning.contains(holder)) {
-      listener_.noticed(device, overrun_of(*grant, over));
-    }
-  }
-  device.overrunning = std::move(overrunning);
-}
-
-DeviceStatus Ledger::status(const Device& device, std::size_t most_uses) const {
-  return device.status({.holder = {.lease = GrantId{next_grant_}}}, most_uses);
 }
 
 Result<const Grant*> Ledger::open_grant(const Waiter& waiter, const Verdict& verdict, Instant now) {
@@ -232,20 +142,6 @@ void Ledger::restore(EndedGrant grant) {
 
 void Ledger::restore(Grant grant) { enter(std::move(grant)); }
 
-void Ledger::restart_clocks(Instant now) {
-  for (auto& [id, grant] : grants_) {
-    if (grant.request.ttl && !grant.overdue) {
-      set_deadline(grant, &Grant::lease_deadline, now + *grant.request.ttl);
-    }
-  }
-  rejoin_deadline_ = now + kRejoinGrace;
-  serve(now);
-}
-
-void Ledger::restore(const DeviceId& id, const std::vector<Attribution>& attributions) {
-  at(id).account.restore(attributions);
-}
-
 void Ledger::end(GrantId id, const Ending& ending, Instant now) {
   if (grants_.contains(id)) {
     finish(id, ending);
@@ -336,93 +232,6 @@ bool Ledger::try_resize(const Growth& growth) {
   }
   listener_.granted(growth.ticket, grant, false);
   return true;
-}
-
-void Ledger::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
-  const auto found = grants_.find(id);
-  if (found == grants_.end()) {
-    return;
-  }
-  Grant& grant = found->second;
-  const bool differs = grant.overdue || (ttl && ttl != grant.request.ttl);
-  grant.request.ttl = ttl ? ttl : grant.request.ttl;
-  grant.overdue = false;
-  if (grant.request.ttl) {
-    set_deadline(grant, &Grant::lease_deadline, now + *grant.request.ttl);
-  }
-  if (differs) {
-    listener_.changed(grant, Change::kLease);
-  }
-}
-
-void Ledger::set_deadline(Grant& grant, std::optional<Instant> Grant::*which,
-                          std::optional<Instant> to) {
-  if (const std::optional<Instant> from = std::exchange(grant.*which, to)) {
-    deadlines_.erase(deadlines_.find({*from, grant.id}));
-  }
-  if (to) {
-    deadlines_.emplace(*to, grant.id);
-  }
-}
-
-// Gates go in grant order, so an earlier grant that waits for one blocks it too.
-bool Ledger::gates_are_free(const Grant& grant) const {
-  return std::ranges::none_of(at_gate_, [&](GrantId id) {
-    const Grant& other = grants_.at(id);
-    return (id < grant.id || other.gate == Gate::kStarting) && share_a_device(grant, other);
-  });
-}
-
-void Ledger::open_gates(Instant now) {
-  for (const GrantId id : at_gate_) {
-    Grant& grant = grants_.at(id);
-    if (grant.gate == Gate::kWaiting && gates_are_free(grant)) {
-      grant.gate = Gate::kStarting;
-      set_deadline(grant, &Grant::gate_deadline, now + grant.request.gate_timeout.value());
-      listener_.changed(grant, Change::kGate);
-    }
-  }
-}
-
-void Ledger::leave_gate(Grant& grant, Gate to) {
-  grant.gate = to;
-  set_deadline(grant, &Grant::gate_deadline, std::nullopt);
-  at_gate_.erase(grant.id);
-  listener_.changed(grant, Change::kGate);
-}
-
-void Ledger::mark_ready(GrantId id, Instant now) {
-  const auto found = grants_.find(id);
-  if (found != grants_.end() && found->second.gate != Gate::kNone &&
-      found->second.gate != Gate::kReady) {
-    leave_gate(found->second, Gate::kReady);
-    open_gates(now);
-  }
-}
-
-void Ledger::advance(Instant now) {
-  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
-    const auto [due, id] = *deadlines_.begin();
-    Grant& grant = grants_.at(id);
-    if (grant.gate_deadline == due) {
-      leave_gate(grant, Gate::kTimedOut);
-    } else if (grant.request.process) {
-      // Its process lives, so its bytes are still in use, whatever the lease says.
-      grant.overdue = true;
-      set_deadline(grant, &Grant::lease_deadline, std::nullopt);
-      listener_.changed(grant, Change::kOverdue);
-    } else {
-      finish(id, {EndReason::kLeaseExpired});
-    }
-  }
-  serve(now);
-}
-
-std::optional<Instant> Ledger::next_deadline() const {
-  if (deadlines_.empty()) {
-    return queue_deadline_;
-  }
-  return std::min(deadlines_.begin()->first, queue_deadline_.value_or(Instant::max()));
 }
 
 }  // namespace gpuadmit::core

@@ -106,16 +106,21 @@ class Ledger {
     Bytes bytes = 0;
   };
 
-  // ledger.cc: devices and the life of a grant.
+  // ledger_devices.cc: records, conditions and samples.
   Device& at(const DeviceId& id);
+  void revoke(Device& device, const Ending& ending);
+  void note_use(Device& device);
+  [[nodiscard]] Claim newcomer() const;
+
+  // ledger.cc: the life of a grant.
   [[nodiscard]] std::vector<Device*> devices_of(const Grant& grant);
   [[nodiscard]] Grant draft(const Waiter& waiter, const Verdict& verdict, Instant now) const;
   Result<const Grant*> open_grant(const Waiter& waiter, const Verdict& verdict, Instant now);
   Grant& enter(Grant entering);
   void finish(GrantId id, const Ending& ending);
-  void revoke(Device& device, const Ending& ending);
-  void note_use(Device& device);
   bool try_resize(const Growth& growth);
+
+  // ledger_deadlines.cc: leases and the start gate.
   void set_deadline(Grant& grant, std::optional<Instant> Grant::*which, std::optional<Instant> to);
   [[nodiscard]] bool gates_are_free(const Grant& grant) const;
   void open_gates(Instant now);

@@ -226,15 +226,6 @@ std::optional<GrantId> Ledger::withdraw(std::uint32_t uid, const std::string& re
   return std::nullopt;
 }
 
-Bytes Ledger::within_reach(const DeviceStatus& status) const {
-  if (status.free_attempts == 0 || status.free_streams == 0) {
-    return 0;
-  }
-  Device& device = **std::ranges::find(devices_, status.uuid, &Device::id);
-  return placement_.most_that_passes(device, {.holder = {.lease = GrantId{next_grant_}}},
-                                     status.available_bytes);
-}
-
 void Ledger::ask_for_samples(const Request& request) {
   for (const auto& device : devices_) {
     if (device->open() && device->suits(request) && device->account.needs_new_sample()) {

@@ -7,6 +7,7 @@
 
 #include "core/device.h"
 #include "core/quotas.h"
+#include "core/refusal.h"
 
 namespace gpuadmit::core {
 

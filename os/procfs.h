@@ -2,9 +2,11 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/process.h"
+#include "core/result.h"
 
 namespace gpuadmit::os {
 

@@ -1,5 +1,7 @@
 #include "proto/convert.h"
 
+#include "proto/fields.h"
+
 // The fields that have the same name and type on both sides, listed once for both directions.
 // clang-format off
 #define GPUADMIT_USE_FIELDS(X) X(bytes) X(user) X(name) X(grant_id)

@@ -3,7 +3,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 
 namespace gpuadmit::cli {

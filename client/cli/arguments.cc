@@ -5,7 +5,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/run/engines.h"
+#include "client/cli/run/engines.h"
 #include "core/check.h"
 #include "os/paths.h"
 #include "version.h"

@@ -28,7 +28,7 @@ Result<int> show_status(const Arguments& arguments, Console& console);
 Result<int> show_records(const Arguments& arguments, Console& console);
 Result<int> show_grants(const Arguments& arguments, Console& console);
 Result<int> show_events(const Arguments& arguments, Console& console);
-// grants.cc
+// admission.cc
 Result<int> acquire(const Arguments& arguments, Console& console);
 Result<int> release(const Arguments& arguments, Console& console);
 Result<int> renew(const Arguments& arguments, Console& console);
@@ -43,7 +43,7 @@ Result<int> attach(const Arguments& arguments, Console& console);
 Result<int> reset(const Arguments& arguments, Console& console);
 // doctor.cc
 Result<int> doctor(const Arguments& arguments, Console& console);
-// ../run/run.cc
+// run/run.cc
 Result<int> run(const Arguments& arguments, Console& console);
 
 }  // namespace gpuadmit::cli

@@ -10,23 +10,32 @@
 #include "proto/json.h"
 
 namespace gpuadmit::cli {
+namespace {
 
-void print(std::string_view text) {
-  if (const Status written = os::write_all(STDOUT_FILENO, text); !written) {
-    say(cat("gpuadmit: cannot print: ", written.error().message));
+Status try_print(std::string_view text) {
+  const Status written = os::write_all(STDOUT_FILENO, text);
+  return written ? written : prefixed("cannot print", written.error());
+}
+
+void exit_unless(const Status& printed) {
+  if (!printed) {
+    say("gpuadmit: " + printed.error().message);
     _exit(kError);
   }
 }
 
+}  // namespace
+
+void print(std::string_view text) { exit_unless(try_print(text)); }
+
 void say(std::string_view line) { std::ignore = os::write_all(STDERR_FILENO, cat(line, "\n")); }
 
 void Console::show(const google::protobuf::Message& message, std::string_view text) const {
-  print(json ? to_json(message) + "\n" : text);
+  exit_unless(try_show(message, text));
 }
 
 Status Console::try_show(const google::protobuf::Message& message, std::string_view text) const {
-  const Status written = os::write_all(STDOUT_FILENO, json ? to_json(message) + "\n" : text);
-  return written ? written : prefixed("cannot print", written.error());
+  return try_print(json ? to_json(message) + "\n" : text);
 }
 
 void Console::fail(int exit_status, const std::string& message) const {

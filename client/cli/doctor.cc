@@ -8,6 +8,7 @@
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
 #include "client/cli/output.pb.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 #include "os/paths.h"
 #include "os/spawn.h"

@@ -5,6 +5,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 #include "os/sleep.h"
 #include "proto/convert.h"
@@ -23,8 +24,6 @@ std::uint64_t unix_ms_now() {
   return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
 }
 
-std::string whole_seconds(std::uint64_t ms) { return format_duration(Duration(ms / 1000 * 1000)); }
-
 std::string notes_on(const v1::Grant& grant) {
   std::vector<std::string> notes;
   if (grant.gate() != v1::Grant::NONE && grant.gate() != v1::Grant::READY) {
@@ -39,8 +38,8 @@ std::string notes_on(const v1::Grant& grant) {
 // The last three columns of a grant or a waiter.
 template <class Message>
 std::vector<std::string> with_holder(std::vector<std::string> row, const Message& message) {
-  row.insert(row.end(), {message.user(), message.has_pid() ? cat(message.pid()) : "-",
-                         message.label().empty() ? message.process_name() : message.label()});
+  row.insert(row.end(),
+             {message.user(), message.has_pid() ? cat(message.pid()) : "-", name_of(message)});
   return row;
 }
 

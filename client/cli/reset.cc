@@ -6,7 +6,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 #include "os/paths.h"
 #include "os/procfs.h"

@@ -7,6 +7,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 #include "os/files.h"
 #include "os/sleep.h"
@@ -114,14 +115,11 @@ std::string draw_queue(const v1::ListGrantsResponse& grants) {
       return cat(text, "  and ", grants.waiters_size() - kMostWaitersShown,
                  " more; see `gpuadmit grants`\n");
     }
-    const Use who{.pid = waiter.pid(),
-                  .user = waiter.user(),
-                  .name = waiter.label().empty() ? waiter.process_name() : waiter.label()};
-    text +=
-        fit(cat("  ", waiter.position(), ". ", size_of(waiter), " for ",
-                format_duration(Duration(waiter.waited_ms() / 1000 * 1000)), "  ", describe(who)),
-            kColumns) +
-        "\n";
+    const Use who{.pid = waiter.pid(), .user = waiter.user(), .name = name_of(waiter)};
+    text += fit(cat("  ", waiter.position(), ". ", size_of(waiter), " for ",
+                    whole_seconds(waiter.waited_ms()), "  ", describe(who)),
+                kColumns) +
+            "\n";
   }
   return text;
 }

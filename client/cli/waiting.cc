@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "core/check.h"
 #include "os/files.h"
 #include "os/sleep.h"

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "proto/convert.h"
+#include "proto/fields.h"
 
 namespace gpuadmit::daemon {
 namespace {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/text.h"
-#include "proto/convert.h"
+#include "proto/fields.h"
 
 namespace gpuadmit::probe {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/capacity.h"
-#include "core/process.h"
+#include "core/sample.h"
 #include "daemon/probe/probe.pb.h"
 
 namespace gpuadmit::probe {

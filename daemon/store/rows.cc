@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "daemon/store/state.pb.h"
 #include "proto/convert.h"
+#include "proto/fields.h"
 
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X) \

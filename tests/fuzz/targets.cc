@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "client/run/engines.h"
-#include "client/run/readiness.h"
+#include "client/cli/run/engines.h"
+#include "client/cli/run/readiness.h"
 #include "core/check.h"
 #include "core/grant.h"
 #include "core/toml_reader.h"

@@ -16,7 +16,7 @@ from gpuadmit._api import Message, field, grant_of
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
 from gpuadmit._errors import Error, NoDaemon, Refused
 from gpuadmit._grant import Holding
-from gpuadmit._selection import reachable_devices
+from gpuadmit._reachable import reachable_devices
 from gpuadmit._threads import Stop, Stopped, in_background
 from gpuadmit._units import FOREVER_MS
 

@@ -11,9 +11,10 @@
 #include <array>
 
 #include "client/cli/commands.h"
+#include "client/cli/run/examine.h"
+#include "client/cli/run/forwarding.h"
+#include "client/cli/run/keeper.h"
 #include "client/cli/signals.h"
-#include "client/run/keeper.h"
-#include "client/run/relay.h"
 #include "core/check.h"
 #include "os/unix_socket.h"
 
@@ -46,14 +47,14 @@ void take_keepers_name() {
                             const sigset_t& signals, int wrapper) {
   take_keepers_name();
   Family family;
-  relay_to_family(signals, wrapper, family);
+  forward_to_family(signals, wrapper, family);
   Keeper keeper(arguments, engine, console, family);
   keeper.keep([&](int status) { send(wrapper, &status, sizeof(status), MSG_NOSIGNAL); });
   _exit(0);
 }
 
 Result<int> be_wrapper(const sigset_t& signals, int channel) {
-  relay_to_keeper(signals, channel);
+  forward_to_keeper(signals, channel);
   int status = 0;
   if (TEMP_FAILURE_RETRY(recv(channel, &status, sizeof(status), MSG_WAITALL)) != sizeof(status)) {
     return failure(ErrorCode::kInternal,
@@ -83,7 +84,7 @@ Result<int> run(const Arguments& arguments, Console& console) {
 
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
-  const sigset_t signals = block_relayed_signals();
+  const sigset_t signals = block_forwarded_signals();
   occupy_closed_streams();
   GPUADMIT_ASSIGN(auto ends, os::socket_pair());
   // Before gRPC or anything else has started a thread.

@@ -1,4 +1,4 @@
-#include "client/run/family.h"
+#include "client/cli/run/family.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>

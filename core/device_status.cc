@@ -1,4 +1,4 @@
-#include "core/refusal.h"
+#include "core/device_status.h"
 
 #include "core/text.h"
 

@@ -1,4 +1,4 @@
-#include "client/run/readiness.h"
+#include "client/cli/run/readiness.h"
 
 #include <nss.h>
 

@@ -1,29 +1,14 @@
-// The engines that `gpuadmit run` knows, and the knob that keeps each inside a grant.
+// The inference engines that `gpuadmit run` knows, and how it recognises each.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "core/units.h"
+#include "client/cli/run/knobs.h"
+#include "client/cli/run/words.h"
 
 namespace gpuadmit::cli {
-
-using Words = std::vector<std::string>;
-
-// A grant as one of its GPUs has it.
-struct Room {
-  Bytes granted = 0;
-  Bytes visible = 0;
-  Bytes free = 0;  // at launch
-  double ceiling = 1;
-};
-
-enum class Knob {
-  kShareOfTotal,
-  kShareOfFree,
-  kMibToLeaveFree,
-};
 
 struct Engine {
   std::string name;
@@ -41,21 +26,11 @@ struct Engine {
   bool wants_ordinals = false;  // in CUDA_VISIBLE_DEVICES
 };
 
-std::string base_name(const std::string& path);
-// Whether it runs another program, which stands somewhere among its arguments.
-bool is_launcher(std::string_view program);
-
 const std::vector<Engine>& engines();
 // Null for "none".
 const Engine* engine_named(std::string_view name);
 const Engine* recognise(const Words& command);
 std::string engine_names();
 Result<std::string> parse_engine_name(std::string_view text);
-
-// The value that keeps the engine inside the grant.
-std::string knob_value(Knob knob, const std::vector<Room>& rooms);
-// `origin` names where the user set the knob to `value`.
-Status check_knob(Knob knob, const std::vector<Room>& rooms, const std::string& origin,
-                  const std::string& value);
 
 }  // namespace gpuadmit::cli

@@ -7,15 +7,15 @@
 
 #include <csignal>
 
-#include "client/run/family.h"
+#include "client/cli/run/family.h"
 
 namespace gpuadmit::cli {
 
 // Blocks the signals that are passed on. Call it before the keeper is forked.
-sigset_t block_relayed_signals();
+sigset_t block_forwarded_signals();
 // In the wrapper: tells the keeper of each signal.
-void relay_to_keeper(const sigset_t& signals, int channel);
+void forward_to_keeper(const sigset_t& signals, int channel);
 // In the keeper. `family` must last as long as the process.
-void relay_to_family(const sigset_t& signals, int channel, Family& family);
+void forward_to_family(const sigset_t& signals, int channel, Family& family);
 
 }  // namespace gpuadmit::cli

@@ -1,4 +1,4 @@
-#include "client/run/selection.h"
+#include "client/reachable.h"
 
 #include <unistd.h>
 
@@ -8,7 +8,7 @@
 #include "core/check.h"
 #include "core/selector.h"
 
-namespace gpuadmit::cli {
+namespace gpuadmit::detail {
 namespace {
 
 core::DeviceName name_of(const v1::GpuBackendDeviceStartupRecord& record) {
@@ -18,23 +18,23 @@ core::DeviceName name_of(const v1::GpuBackendDeviceStartupRecord& record) {
 }  // namespace
 
 // A container has device files for its own GPUs only. Where no GPU has one, they tell nothing.
-Selection::Selection(v1::ListRecordsResponse records, bool simulated) : list_(std::move(records)) {
+Reachable::Reachable(v1::ListRecordsResponse records, bool simulated) : list_(std::move(records)) {
   for (const bool needs_file : {!simulated, false}) {
     for (const Record& record : list_.records()) {
       const v1::DeviceFacts& facts = record.facts();
       if (!needs_file ||
           (facts.has_minor_number() &&
            access(cat("/dev/nvidia", facts.minor_number()).c_str(), R_OK | W_OK) == 0)) {
-        reachable_.push_back(&record);
+        records_.push_back(&record);
       }
     }
-    if (!reachable_.empty()) {
+    if (!records_.empty()) {
       break;
     }
   }
 }
 
-bool Selection::is_among(const Record& record, const std::vector<std::string>& devices) {
+bool Reachable::is_among(const Record& record, const std::vector<std::string>& devices) {
   return devices.empty() || std::ranges::any_of(devices, [&](const std::string& device) {
            const auto selector = core::Selector::parse(device);
            return selector && selector->matches(name_of(record));
@@ -42,15 +42,15 @@ bool Selection::is_among(const Record& record, const std::vector<std::string>& d
 }
 
 // As CUDA does, it stops at the first entry that names no GPU.
-std::vector<const Selection::Record*> Selection::visible(std::string_view variable) const {
+std::vector<const Reachable::Record*> Reachable::visible(std::string_view variable) const {
   std::vector<const Record*> found;
   for (const std::string_view entry : split(variable, ", ")) {
     const auto place = parse_integer<std::size_t>(entry);
-    const auto named = std::ranges::find_if(reachable_, [&](const Record* const& record) {
-      return place ? &record - reachable_.data() == static_cast<std::ptrdiff_t>(*place)
+    const auto named = std::ranges::find_if(records_, [&](const Record* const& record) {
+      return place ? &record - records_.data() == static_cast<std::ptrdiff_t>(*place)
                    : entry.size() > 4 && lowercase(record->uuid()).starts_with(lowercase(entry));
     });
-    if (named == reachable_.end()) {
+    if (named == records_.end()) {
       break;
     }
     found.push_back(*named);
@@ -58,9 +58,9 @@ std::vector<const Selection::Record*> Selection::visible(std::string_view variab
   return found;
 }
 
-Result<std::vector<std::string>> Selection::allowed(const std::vector<std::string>& asked) const {
+Result<std::vector<std::string>> Reachable::allowed(const std::vector<std::string>& asked) const {
   const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
-  if (variable == nullptr && std::ssize(reachable_) == list_.records_size()) {
+  if (variable == nullptr && std::ssize(records_) == list_.records_size()) {
     return asked;
   }
   std::vector<core::DeviceName> all;
@@ -71,7 +71,7 @@ Result<std::vector<std::string>> Selection::allowed(const std::vector<std::strin
     GPUADMIT_TRY(core::select_device(device, all));
   }
   std::vector<std::string> names;
-  for (const Record* record : variable == nullptr ? reachable_ : visible(variable)) {
+  for (const Record* record : variable == nullptr ? records_ : visible(variable)) {
     if (is_among(*record, asked)) {
       names.push_back(record->has_uuid() ? record->uuid() : cat(record->device_ordinal()));
     }
@@ -84,26 +84,26 @@ Result<std::vector<std::string>> Selection::allowed(const std::vector<std::strin
   return names;
 }
 
-std::string Selection::visible_devices(const v1::Grant& grant, bool prefer_ordinals) const {
+std::string Reachable::visible_devices(const v1::Grant& grant, bool prefer_ordinals) const {
   // A GPU that CUDA leaves out, or that came late, shifts the ordinals of the others.
   const auto address = [](const Record* record) { return record->facts().pci_address(); };
-  const bool ordinals_are_sure = std::ranges::is_sorted(reachable_, {}, address) &&
-                                 std::ranges::all_of(reachable_, [&](const Record* record) {
-                                   return !record->facts().mig_mode() &&
-                                          !record->memory_manager_installation().retry_can_help() &&
-                                          record->backend_health_generation() ==
-                                              reachable_.front()->backend_health_generation();
-                                 });
+  const bool ordinals_are_sure =
+      std::ranges::is_sorted(records_, {}, address) &&
+      std::ranges::all_of(records_, [&](const Record* record) {
+        return !record->facts().mig_mode() &&
+               !record->memory_manager_installation().retry_can_help() &&
+               record->backend_health_generation() == records_.front()->backend_health_generation();
+      });
   std::vector<std::string> entries;
   for (const v1::GrantDevice& device : grant.devices()) {
     const auto place =
-        std::ranges::find(reachable_, device.device_ordinal(), &Record::device_ordinal);
+        std::ranges::find(records_, device.device_ordinal(), &Record::device_ordinal);
     const bool by_ordinal =
         (prefer_ordinals && ordinals_are_sure) || !device.uuid().starts_with("GPU-");
-    entries.push_back(by_ordinal && place != reachable_.end() ? cat(place - reachable_.begin())
-                                                              : device.uuid());
+    entries.push_back(by_ordinal && place != records_.end() ? cat(place - records_.begin())
+                                                            : device.uuid());
   }
   return join(entries, ",");
 }
 
-}  // namespace gpuadmit::cli
+}  // namespace gpuadmit::detail

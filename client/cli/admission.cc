@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "client/cli/commands.h"
-#include "client/cli/layout.h"
+#include "client/cli/phrases.h"
 #include "client/cli/signals.h"
 #include "client/cli/waiting.h"
 #include "client/requests.h"

@@ -1,4 +1,4 @@
-#include "client/run/keeper.h"
+#include "client/cli/run/keeper.h"
 
 #include <fcntl.h>
 #include <sys/wait.h>
@@ -9,9 +9,9 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.pb.h"
+#include "client/cli/run/readiness.h"
 #include "client/cli/waiting.h"
 #include "client/requests.h"
-#include "client/run/readiness.h"
 #include "core/check.h"
 
 namespace gpuadmit::cli {
@@ -54,9 +54,10 @@ Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
   grant.set_bytes(request.max_bytes.value_or(request.bytes));
   grant.add_devices();
   std::optional<Room> smallest;
-  for (const v1::GpuBackendDeviceStartupRecord& record : selection_.value().records()) {
+  for (const v1::GpuBackendDeviceStartupRecord& record : reachable_.value().records()) {
     const v1::DeviceResourceProfile& profile = record.resource_profile();
-    if (profile.grantable_bytes() >= request.bytes && Selection::is_among(record, allowed) &&
+    if (profile.grantable_bytes() >= request.bytes &&
+        detail::Reachable::is_among(record, allowed) &&
         (!smallest || profile.visible_bytes() < smallest->visible)) {
       smallest = Room{grant.bytes(), profile.visible_bytes(), 0, profile.terms().util_ceiling()};
     }
@@ -71,10 +72,10 @@ Result<v1::AcquireResponse> Keeper::acquire() {
   const std::stop_token stop = family_.called_off();
   GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status(stop));
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
-  const Selection& selection = selection_.emplace(std::move(records), status.simulated());
+  const detail::Reachable& reachable = reachable_.emplace(std::move(records), status.simulated());
 
   Request request = arguments_.request;
-  GPUADMIT_ASSIGN(request.devices, selection.allowed(request.devices));
+  GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_knob_early(request.devices));
   request.wait = arguments_.wait.value_or(kForever);
   request.gate = request.gate || request.gate_timeout || !arguments_.ready_url.empty() ||
@@ -98,7 +99,7 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
     for (const v1::DeviceStatus& one : status.devices()) {
       room.free = one.uuid() == device.uuid() ? one.free_bytes() : room.free;
     }
-    for (const v1::GpuBackendDeviceStartupRecord& record : selection_.value().records()) {
+    for (const v1::GpuBackendDeviceStartupRecord& record : reachable_.value().records()) {
       if (record.device_ordinal() == device.device_ordinal()) {
         room.ceiling = record.resource_profile().terms().util_ceiling();
       }
@@ -116,7 +117,7 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
       engine_ != nullptr && engine_->wants_ordinals &&
       std::none_of(status.devices().begin(), status.devices().end(), is_in_trouble);
   auto& environment = launch.command.environment;
-  environment["CUDA_VISIBLE_DEVICES"] = selection_.value().visible_devices(grant, by_ordinal);
+  environment["CUDA_VISIBLE_DEVICES"] = reachable_.value().visible_devices(grant, by_ordinal);
   environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
   environment["GPUADMIT_SOCKET"] = console_.daemon.socket();
   return launch;

@@ -1,4 +1,4 @@
-#include "client/run/relay.h"
+#include "client/cli/run/forwarding.h"
 
 #include <sys/socket.h>
 #include <unistd.h>
@@ -53,7 +53,7 @@ bool is_deadly(int number) {
 }  // namespace
 
 // Those that we were told to ignore too, since the command may set a handler all the same.
-sigset_t block_relayed_signals() {
+sigset_t block_forwarded_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number :
@@ -64,7 +64,7 @@ sigset_t block_relayed_signals() {
   return signals;
 }
 
-void relay_to_keeper(const sigset_t& signals, int channel) {
+void forward_to_keeper(const sigset_t& signals, int channel) {
   handle_signals(signals, [channel](const siginfo_t& about) {
     // Of a hang-up, a terminal tells only the session's leader.
     if (!is_from_terminal(about) || (about.si_signo == SIGHUP && getsid(0) == getpid())) {
@@ -74,7 +74,7 @@ void relay_to_keeper(const sigset_t& signals, int channel) {
   });
 }
 
-void relay_to_family(const sigset_t& signals, int channel, Family& family) {
+void forward_to_family(const sigset_t& signals, int channel, Family& family) {
   const auto pass_on = [&family, meeting = std::make_shared<Meeting>()](
                            Receiver receiver, int number, bool from_terminal) {
     if (is_deadly(number)) {

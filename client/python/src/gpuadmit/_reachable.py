@@ -1,4 +1,4 @@
-"""The GPUs that this process can reach, by the rules of `gpuadmit run`."""
+"""The GPUs that this process can reach, by the rules of client/reachable.cc."""
 
 import os
 import re

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/arguments.h"
-#include "client/run/engines.h"
+#include "client/cli/run/engines.h"
 #include "gpuadmit/v1/types.pb.h"
 #include "os/spawn.h"
 
@@ -13,14 +13,7 @@ struct Launch {
   std::string ready_url;
 };
 
-// The engine that the command is, or null. It fails for a command that no grant could hold, so
-// that nobody waits in the queue to hear that.
-Result<const Engine*> examine(const Arguments& arguments);
-
 Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
                     const std::vector<Room>& rooms);
-
-// As a shell would need it.
-std::string shell_quoted(const std::string& word);
 
 }  // namespace gpuadmit::cli

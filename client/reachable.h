@@ -1,4 +1,4 @@
-// Which of the host's GPUs a command may use, and how CUDA is to be told.
+// Which of the host's GPUs this process and its children can reach, and how CUDA is to be told.
 #pragma once
 
 #include <string>
@@ -7,13 +7,13 @@
 #include "core/result.h"
 #include "gpuadmit/v1/devices.pb.h"
 
-namespace gpuadmit::cli {
+namespace gpuadmit::detail {
 
-class Selection {
+class Reachable {
  public:
-  Selection(v1::ListRecordsResponse records, bool simulated);
-  Selection(const Selection&) = delete;
-  Selection& operator=(const Selection&) = delete;
+  Reachable(v1::ListRecordsResponse records, bool simulated);
+  Reachable(const Reachable&) = delete;
+  Reachable& operator=(const Reachable&) = delete;
 
   // The devices that a request may name: those asked for, within CUDA_VISIBLE_DEVICES and within
   // what a container can reach. Empty: any.
@@ -31,7 +31,7 @@ class Selection {
   [[nodiscard]] std::vector<const Record*> visible(std::string_view variable) const;
 
   v1::ListRecordsResponse list_;
-  std::vector<const Record*> reachable_;  // by ordinal
+  std::vector<const Record*> records_;  // by ordinal
 };
 
-}  // namespace gpuadmit::cli
+}  // namespace gpuadmit::detail

@@ -6,9 +6,9 @@
 #include <functional>
 
 #include "client/cli/console.h"
-#include "client/run/family.h"
-#include "client/run/launch.h"
-#include "client/run/selection.h"
+#include "client/cli/run/family.h"
+#include "client/cli/run/launch.h"
+#include "client/reachable.h"
 
 namespace gpuadmit::cli {
 
@@ -35,7 +35,7 @@ class Keeper {
   const Engine* const engine_;
   Console& console_;
   Family& family_;
-  std::optional<Selection> selection_;
+  std::optional<detail::Reachable> reachable_;
   std::stop_source finished_;
   std::atomic<bool> holds_gate_ = true;
 };

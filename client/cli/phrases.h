@@ -1,0 +1,26 @@
+// How the commands word what the API reports.
+#pragma once
+
+#include <string>
+
+#include "gpuadmit/v1/devices.pb.h"
+
+namespace gpuadmit::cli {
+
+// "0,1"
+std::string ordinals_of(const v1::Grant& grant);
+// "GPU 0 is DRAINING, generation 2: drained by an admin"
+std::string state_of(const v1::DeviceStatus& device);
+// "20.0 GiB", "10.0 GiB..20.0 GiB" or "2 x 20.0 GiB"
+std::string size_of(const v1::Waiter& waiter);
+
+// "1m30s"
+std::string whole_seconds(std::uint64_t ms);
+
+// Of a grant or a waiter: its label, or else its process's name.
+template <class Message>
+std::string name_of(const Message& message) {
+  return message.label().empty() ? message.process_name() : message.label();
+}
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,13 @@
+// Looks a command over before it asks for a grant.
+#pragma once
+
+#include "client/cli/arguments.h"
+#include "client/cli/run/engines.h"
+
+namespace gpuadmit::cli {
+
+// The engine that the command is, or null. It fails for a command that no grant could hold, so
+// that nobody waits in the queue to hear that.
+Result<const Engine*> examine(const Arguments& arguments);
+
+}  // namespace gpuadmit::cli

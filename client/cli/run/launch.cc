@@ -1,0 +1,101 @@
+#include "client/cli/run/launch.h"
+
+#include <map>
+
+#include "core/check.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Command& command) {
+  bool is_set = false;
+  for (const Words* names : {&engine.flags, &engine.variables}) {
+    for (const std::string& name : *names) {
+      for (const std::string& value : settings_of(command.arguments, name)) {
+        is_set = true;
+        if (value.find("GPUADMIT_FRACTION") == std::string::npos) {
+          GPUADMIT_TRY(check_knob(engine.knob, rooms, name, value));
+        }
+      }
+    }
+  }
+  if (is_set) {
+    return Done{};
+  }
+  const std::string value = knob_value(engine.knob, rooms);
+  if (!engine.variables.empty()) {
+    command.environment[engine.variables.front()] = value;
+  } else if (!script_of(command.arguments)) {
+    command.arguments.insert(command.arguments.end(), {engine.flags.front(), value});
+  } else {
+    return invalid("a flag cannot be added to a shell's script; write ", engine.flags.front(),
+                   " {fraction} in it, or use --engine none");
+  }
+  return Done{};
+}
+
+// Nothing in a command shows that it is JAX, so any command gets JAX's variable. JAX refuses to
+// start when both of its spellings have a value.
+void limit_jax(const std::vector<Room>& rooms, os::Command& command) {
+  const Engine& jax = *engine_named("jax");
+  if (!set_knob(jax, rooms, command)) {
+    for (const std::string& variable : jax.variables) {
+      command.environment[variable] = "";
+    }
+    command.environment[jax.variables.front()] = knob_value(jax.knob, rooms);
+  }
+}
+
+std::string health_url(const Engine& engine, const Words& command) {
+  const auto setting = [&](const char* flag, const std::string& variable,
+                           const std::string& otherwise) {
+    Words values = settings_of(command, flag);
+    values = values.empty() && !variable.empty() ? settings_of(command, variable) : values;
+    return values.empty() ? otherwise : values.back();
+  };
+  std::string host = setting("--host", engine.host_variable, "0.0.0.0");
+  host = host == "0.0.0.0" ? "127.0.0.1" : host == "::" ? "::1" : host;
+  return cat("http://", host.find(':') == std::string::npos ? host : cat("[", host, "]"), ":",
+             setting("--port", engine.port_variable, cat(engine.port)), "/health");
+}
+
+}  // namespace
+
+Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
+                    const std::vector<Room>& rooms) {
+  const bool of_free = engine != nullptr && engine->knob == Knob::kShareOfFree;
+  const std::map<std::string, std::string> figures = {
+      {"bytes", cat(grant.bytes())},
+      {"mib", cat(grant.bytes() / kMiB)},
+      {"fraction", knob_value(of_free ? Knob::kShareOfFree : Knob::kShareOfTotal, rooms)},
+      {"lane", cat(grant.devices(0).lane())}};
+  Launch launch{.ready_url = substitute(arguments.ready_url, figures)};
+  os::Command& command = launch.command;
+  for (const std::string& word : arguments.words) {
+    command.arguments.push_back(substitute(word, figures));
+  }
+  Words uuids;
+  Words lanes;
+  for (const v1::GrantDevice& device : grant.devices()) {
+    uuids.push_back(device.uuid());
+    lanes.push_back(cat(device.lane()));
+  }
+  command.environment = {
+      {"GPUADMIT_GRANT_ID", grant.id()},     {"GPUADMIT_BYTES", figures.at("bytes")},
+      {"GPUADMIT_MIB", figures.at("mib")},   {"GPUADMIT_FRACTION", figures.at("fraction")},
+      {"GPUADMIT_LANE", figures.at("lane")}, {"GPUADMIT_LANES", join(lanes, ",")},
+      {"GPUADMIT_DEVICES", join(uuids, ",")}};
+  if (engine == nullptr) {
+    if (arguments.engine.empty()) {
+      limit_jax(rooms, command);
+    }
+    return launch;
+  }
+  GPUADMIT_TRY(set_knob(*engine, rooms, command));
+  if (launch.ready_url.empty() && engine->port != 0) {
+    launch.ready_url = health_url(*engine, command.arguments);
+  }
+  return launch;
+}
+
+}  // namespace gpuadmit::cli

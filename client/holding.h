@@ -1,0 +1,111 @@
+// What a Grant shares with the threads that renew and watch it.
+#pragma once
+
+#include <unistd.h>
+
+#include <thread>
+
+#include "client/client.h"
+#include "client/connection.h"
+#include "client/requests.h"
+#include "core/check.h"
+
+namespace gpuadmit::detail {
+
+struct Holding : std::enable_shared_from_this<Holding> {
+  Holding(std::shared_ptr<Connection> shared, const v1::Grant& grant)
+      : connection(std::move(shared)),
+        id(grant.id()),
+        bytes(grant.bytes()),
+        budget(new Budget(grant.bytes())) {
+    for (const v1::GrantDevice& device : grant.devices()) {
+      devices.push_back({device.uuid(), device.device_ordinal(), device.lane(),
+                         device.device_health_generation(), device.visible_bytes()});
+    }
+  }
+  Holding(const Holding&) = delete;
+  Holding& operator=(const Holding&) = delete;
+  ~Holding() { budget->abandon(bytes); }
+
+  // Call with the mutex held. The thread keeps this alive, so a callback may destroy the Grant.
+  void in_background(std::function<void(const std::stop_token&)> work) {
+    threads.emplace_back(
+        [self = shared_from_this(), work = std::move(work)] { work(self->stop.get_token()); });
+  }
+
+  void revoke(const std::string& why) {
+    const std::scoped_lock lock(mutex);
+    if (std::exchange(ended, true)) {
+      return;
+    }
+    budget->close();
+    revocation = why;
+    if (!callbacks.empty()) {
+      in_background([why, waiting = std::exchange(callbacks, {})](const std::stop_token&) {
+        for (const auto& callback : waiting) {
+          callback(why);
+        }
+      });
+    }
+  }
+
+  template <class Change>
+  Result<Done, Failure> change(Change request) {
+    request.set_grant_id(id);
+    const auto response = connection->call(request);
+    if (response && response->refusal().reason() == v1::Refusal::GRANT_ENDED) {
+      revoke(response->refusal().message());
+    }
+    return granted(response);
+  }
+
+  // After this no callback runs, and no lease is renewed.
+  void let_go() {
+    std::unique_lock lock(mutex);
+    if (!std::exchange(ended, true)) {
+      budget->close();
+    }
+    std::vector<std::thread> running = std::exchange(threads, {});
+    lock.unlock();
+    stop.request_stop();
+    for (std::thread& thread : running) {
+      thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+    }
+  }
+
+  Status release(const CallOptions& options) {
+    let_go();
+    if (released) {
+      return Done{};
+    }
+    v1::ReleaseRequest request;
+    request.set_grant_id(id);
+    const auto response = connection->call(request, options);
+    if (!response && response.error().code == ErrorCode::kNoDaemon) {
+      // The grant would otherwise stay until this process exits.
+      connection->release_eventually(request);
+    }
+    GPUADMIT_TRY(response);
+    released = true;
+    return Done{};
+  }
+
+  const std::shared_ptr<Connection> connection;
+  const pid_t process = getpid();
+  const std::string id;
+  std::vector<GrantDevice> devices;
+  std::atomic<Bytes> bytes;
+  Budget* const budget;
+  std::atomic<bool> released{false};
+  std::stop_source stop;
+  std::mutex resizing;
+
+  std::mutex mutex;  // for the rest
+  bool ended = false;
+  bool watched = false;
+  std::optional<std::string> revocation;
+  std::vector<std::function<void(const std::string&)>> callbacks;
+  std::vector<std::thread> threads;
+};
+
+}  // namespace gpuadmit::detail
