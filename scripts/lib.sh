@@ -56,6 +56,13 @@ need_requirements() {
   cp "$1" "$stamp"
 }
 
+need_test_tools() {
+  local packages
+  mapfile -t packages < <(grep -v '^#' "$root/tests/packages.txt")
+  need_packages "${packages[@]}"
+  need_requirements "$root/tests/requirements.txt"
+}
+
 # Installs the Python package in place, and again whenever what it is built from has changed.
 need_python_package() {
   local stamp=$venv/gpuadmit.installed package=$root/client/python sums

@@ -1,14 +1,12 @@
 """Measures the daemon beside its floor and its peers. Run it through scripts/bench."""
 
 import argparse
-import contextlib
 
 import footprint
 import replay
 import speed
+from servers import quiet_host
 from table import Scale
-
-from harness import Host
 
 PARTS = {
     "calls": speed.calls,
@@ -31,12 +29,8 @@ def main():
         parser.error(f"there is no part {unknown.pop()}")
     print("The GPUs are simulated. Each figure is the median of its rounds (least to most).")
     for name in arguments.parts or PARTS:
-        host = Host()
-        try:
+        with quiet_host() as host:
             PARTS[name](host, Scale(arguments.quick))
-        finally:
-            with contextlib.redirect_stdout(None):
-                host.close()
 
 
 if __name__ == "__main__":

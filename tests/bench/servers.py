@@ -1,22 +1,28 @@
 """The floor and the peers, started for one run, and the program that times calls to them."""
 
+import contextlib
 import json
-import socket
 import subprocess
 
-from harness import BUILD, eventually
+from harness import BUILD, Host, eventually, free_port
 
 PROGRAM = BUILD / "tests" / "gpuadmit-bench"
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
+@contextlib.contextmanager
+def quiet_host():
+    """A host that does not print its daemon's log when it closes."""
+    host = Host()
+    try:
+        yield host
+    finally:
+        with contextlib.redirect_stdout(None):
+            host.close()
+
+
 def measure(*words):
     return json.loads(subprocess.check_output([PROGRAM, *map(str, words)]))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def await_calls(host, kind, address):

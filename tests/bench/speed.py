@@ -7,10 +7,10 @@ import subprocess
 import time
 from functools import partial
 
-from servers import QUIET, measure, start_empty, start_etcd, start_redis
+from servers import QUIET, measure, quiet_host, start_empty, start_etcd, start_redis
 from table import interleave, report, report_ratio
 
-from harness import BIN, Api, GiB, Host, MiB, eventually
+from harness import BIN, Api, GiB, MiB, eventually
 
 
 def calls(host, scale):
@@ -115,13 +115,10 @@ def time_restart(host, grants):
 def restart(host, scale):
     grants = scale.of(500)
     hold(host.start("8xh100", interval="1s"), grants)
-    empty = Host().start("8xh100", interval="1s")
-    try:
+    with quiet_host() as empty:
+        empty.start("8xh100", interval="1s")
         full, none = partial(time_restart, host, grants), partial(time_restart, empty, 0)
         results = interleave(scale.of(31), full=full, none=none)
-    finally:
-        with contextlib.redirect_stdout(None):
-            empty.close()
     what = f"Restart with {grants} grants / with none"
     report_ratio(what, results["full"], results["none"], "ms", at_most=1.5)
 

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from harness import BUILD, H100_UUID, ROOT
+from harness import BUILD, H100_UUID, H100_VISIBLE, ROOT
 
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.DOTALL)
 PRELUDE = f"""
 import runpy, sys, types
 Cuda = runpy.run_path("{ROOT}/tests/harness/torch_stand_in.py")["Cuda"]
-sys.modules["torch"] = types.SimpleNamespace(cuda=Cuda({{"{H100_UUID}": 85017755648}}))
+sys.modules["torch"] = types.SimpleNamespace(cuda=Cuda({{"{H100_UUID}": {H100_VISIBLE}}}))
 def serve(): print("serving")
 """
 

@@ -4,10 +4,8 @@ import signal
 
 import pytest
 
-from harness import H100_GRANTABLE, H100_UUID, GiB, eventually
+from harness import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, eventually
 from harness.workers import WORKERS
-
-H100_VISIBLE = 85017755648
 
 
 def grant_id(answer):

@@ -16,7 +16,7 @@ import pytest
 
 import gpuadmit
 from gpuadmit import _values
-from harness import H100_GRANTABLE, H100_UUID, GiB, eventually
+from harness import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, eventually
 from harness.api import methods
 
 
@@ -25,7 +25,7 @@ def test_a_block_that_raises_releases_its_grant(local):
         assert local.grant_ids() == [grant.id]
         raise ZeroDivisionError
     assert local.grants() == []
-    assert grant.devices == (gpuadmit.GrantDevice(H100_UUID, 0, 0, 1, 85017755648),)
+    assert grant.devices == (gpuadmit.GrantDevice(H100_UUID, 0, 0, 1, H100_VISIBLE),)
 
 
 def test_dropping_the_object_does_not_end_the_grant(local):

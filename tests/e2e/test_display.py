@@ -1,23 +1,18 @@
 """What the CLI shows people."""
 
 import json
-import os
-import pty
 
 import pytest
 
 from harness import eventually
+from harness.commands import Terminal
 
 HOSTILE = "a\x1b[2Jb\nc\u202ed\x9b"
 
 
-def on_terminal(host, *words, env=None):
-    ours, theirs = pty.openpty()
-    host.cli(*words, stdout=theirs, env={"TERM": "xterm", "NO_COLOR": ""} | (env or {}))
-    shown = os.read(ours, 65536).decode()
-    os.close(ours)
-    os.close(theirs)
-    return shown
+def on_terminal(host, no_color):
+    with Terminal(host, "env", "TERM=xterm", f"NO_COLOR={no_color}", "gpuadmit", "status") as shown:
+        return shown.expect("available")
 
 
 def test_status_draws_each_part_of_a_gpu_to_scale(h100):
@@ -40,8 +35,8 @@ def test_status_fits_eighty_columns(host):
 
 
 def test_colour_is_only_for_a_terminal_that_wants_it(h100):
-    assert "\x1b[" in on_terminal(h100, "status")
-    assert "\x1b" not in on_terminal(h100, "status", env={"NO_COLOR": "1"})
+    assert "\x1b[" in on_terminal(h100, no_color="")
+    assert "\x1b" not in on_terminal(h100, no_color="1")
     assert "\x1b" not in h100.cli("status").stdout
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import H100_GRANTABLE, H100_UUID, GiB, eventually, gpu, machine
+from harness import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, eventually, gpu, machine
 from harness.namespaces import with_mount
 
 
@@ -131,7 +131,7 @@ def test_only_the_probe_loads_the_driver_and_it_dies_with_the_daemon(h100):
     (probe,) = h100.probes()
     assert "libnvidia-ml" in Path(f"/proc/{probe}/maps").read_text()
     assert "libnvidia-ml" not in Path(f"/proc/{h100.daemon.pid}/maps").read_text()
-    assert h100.device()["free_bytes"] >= 85017755648
+    assert h100.device()["free_bytes"] >= H100_VISIBLE
     h100.crash()
     reset = ("exec", "nvidia-smi", "--gpu-reset", "-i", H100_UUID)
     eventually(lambda: h100.sim(*reset, status=None).returncode == 0)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from harness import H100_GRANTABLE, GiB, eventually, gpu, machine
-from harness.namespaces import unshare
+from harness.namespaces import own_pids
 
 PARTITION = '[[device]]\nmatch = "GPU-6f1c"\npartition = "40GiB"'
 
@@ -123,7 +123,7 @@ def test_without_process_lists_the_device_rule_still_holds(host):
 
 
 def test_a_worker_in_its_own_pid_namespace_holds_its_own_use(h100):
-    container = h100.spawn(*unshare("--pid", "--fork", "--kill-child"), "bash")
+    container = h100.spawn(*own_pids(), "bash")
     grant_id = container.ask("gpuadmit acquire --mem 20GiB --pid 1")
     allocate_in_child(container, "15GiB")
     h100.await_device(used_bytes=15 * GiB, foreign_bytes=0)

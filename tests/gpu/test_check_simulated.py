@@ -8,6 +8,7 @@ import pytest
 
 from harness import BUILD, H100_GRANTABLE, H100_UUID, ROOT, MiB, gpu, machine
 from harness.commands import program
+from harness.paths import SANITIZED
 
 CHECK = ROOT / "tests/gpu/check.py"
 FAILED, SKIPPED = 1, 77
@@ -97,9 +98,8 @@ def test_it_fails_where_the_driver_takes_more_than_its_class_allows(host):
     assert any("cuMemAlloc failed with error 2" in line for line in found)
 
 
+@pytest.mark.skipif(SANITIZED, reason="a build with sanitizers is not packed")
 def test_the_packed_folder_is_small_and_needs_only_the_hosts_c_and_cxx_runtimes(h100):
-    if "GPUADMIT_SANITIZE:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text():
-        pytest.skip("a build with sanitizers is not packed")
     h100.run(ROOT / "tests/gpu/pack", h100.folder / "packed")
     folder = (h100.folder / "packed").rename(h100.folder / "copied here")
     assert sum(file.lstat().st_size for file in folder.rglob("*")) < 60 * MiB

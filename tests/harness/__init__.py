@@ -2,15 +2,16 @@
 
 from harness.api import Api, rpc_error
 from harness.host import Host
-from harness.machines import H100_GRANTABLE, H100_UUID, GiB, MiB, gpu, machine
+from harness.machines import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, MiB, gpu, machine
 from harness.paths import BIN, BUILD, ROOT
-from harness.processes import Process, eventually
+from harness.processes import Process, eventually, free_port
 
 __all__ = [
     "BIN",
     "BUILD",
     "H100_GRANTABLE",
     "H100_UUID",
+    "H100_VISIBLE",
     "ROOT",
     "Api",
     "GiB",
@@ -18,6 +19,7 @@ __all__ = [
     "MiB",
     "Process",
     "eventually",
+    "free_port",
     "gpu",
     "machine",
     "rpc_error",

@@ -1,9 +1,13 @@
 """Command prefixes that give a process namespaces of its own."""
 
 import os
+import shlex
+import shutil
 import subprocess
 
 import pytest
+
+from harness.paths import SANITIZED
 
 
 def unshare(*flags):
@@ -21,3 +25,30 @@ def with_mount(arguments):
 
 def with_boot_id(host, boot_id):
     return with_mount(f"--bind {host.write(boot_id, boot_id)} /proc/sys/kernel/random/boot_id")
+
+
+def own_pids(*flags):
+    """A PID namespace, as a container has. The socket's folder is shared with the host."""
+    return unshare("--pid", "--fork", "--kill-child", *flags)
+
+
+def in_container(host, mounts, entry_point, files=None):
+    """The words that start `entry_point` in a root with only busybox, `files` and `mounts`."""
+    if SANITIZED:
+        pytest.skip("a build with sanitizers is not static")
+    prefix = own_pids("--mount")
+    root = host.folder / "root"
+    (root / "bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", root / "bin/sh")
+    for name, text in (files or {}).items():
+        host.write(f"root/{name}", text)
+    steps = []
+    for source, target in mounts.items():
+        inside = root / str(target).lstrip("/")
+        if source.is_dir():
+            inside.mkdir(parents=True)
+        else:
+            inside.touch()
+        steps.append(shlex.join(["mount", "--bind", str(source), str(inside)]))
+    steps.append(shlex.join(["exec", "unshare", f"--root={root}", entry_point]) + ' "$@"')
+    return [*prefix, "sh", "-c", " && ".join(steps), "sh"]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import signal
+import socket
 import subprocess
 import time
 
@@ -19,6 +20,11 @@ def eventually(condition, timeout=PATIENCE_S):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.1)
     return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class Process(subprocess.Popen):

@@ -1,4 +1,4 @@
-"""Other users, and containers. They are numbers with no account, so the machine stays as it is."""
+"""Other users. They are numbers with no account, so the machine stays as it is."""
 
 import json
 import os
@@ -10,9 +10,6 @@ import pytest
 from harness.paths import BUILD, ROOT
 
 ALICE, BOB, CAROL = 61001, 61002, 61003
-
-# A PID namespace of its own, as a container has. The socket's folder is shared with the host.
-CONTAINER = ("unshare", "--pid", "--fork", "--kill-child", "--mount-proc")
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
@@ -52,9 +49,3 @@ def share_programs(host):
         path.chmod(0o755)
     host.env["PATH"] = f"{host.folder}/bin:/usr/bin:/bin"
     return host
-
-
-def skip_without_containers(host):
-    done = host.run(*CONTAINER, "true", status=None)
-    if done.returncode != 0:
-        pytest.skip(f"no PID namespace can be made here: {done.stderr}")

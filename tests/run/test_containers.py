@@ -10,7 +10,7 @@ import pytest
 
 from harness import BIN, H100_UUID, eventually
 from harness.commands import Health, dry_run, refused
-from harness.container import in_container
+from harness.namespaces import in_container
 
 COMMAND = ["--", "/bin/sh", "-c", "echo $PPID $CUDA_VISIBLE_DEVICES; read line; exit 5"]
 

@@ -4,10 +4,8 @@ import shlex
 
 import pytest
 
-from harness import H100_UUID, GiB, MiB, gpu, machine
+from harness import H100_UUID, H100_VISIBLE, GiB, MiB, gpu, machine
 from harness.commands import dry_run, program, refused, run
-
-H100_VISIBLE = 85017755648
 
 
 def environment(host, *words, mem="8GiB", **options):

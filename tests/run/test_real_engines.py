@@ -10,12 +10,11 @@ import json
 import os
 import shlex
 import signal
-import socket
 from pathlib import Path
 
 import pytest
 
-from harness import H100_UUID, eventually
+from harness import H100_UUID, eventually, free_port
 from harness.commands import dry_run
 from harness.recipes import examples
 
@@ -29,8 +28,7 @@ def engines_on_path(host):
 
 
 def start_llama(host, name):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = free_port()
     (recipe,) = examples()["llama.cpp", "sh"]
     with (host.folder / name).open("w") as log:
         words = shlex.split(recipe.replace("8001", str(port)))

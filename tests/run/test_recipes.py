@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
-from harness import BIN, H100_UUID, ROOT, GiB, eventually
+from harness import BIN, H100_UUID, H100_VISIBLE, GiB, eventually
 from harness.commands import Health, program
-from harness.container import in_container
+from harness.namespaces import in_container
 from harness.recipes import examples
 
 STAND_IN = '#!/bin/sh\necho "${0##*/} $* |" $LLAMA_ARG_FIT_TARGET $XLA_CLIENT_MEM_FRACTION\n'
@@ -49,7 +49,7 @@ from types import SimpleNamespace as Thing
 cuda = Thing(
     is_initialized=lambda: False, is_available=lambda: True, init=lambda: None,
     device_count=lambda: 1, set_device=lambda index: None, device=contextlib.nullcontext,
-    get_device_properties=lambda index: Thing(uuid="{H100_UUID[4:]}", total_memory=85017755648),
+    get_device_properties=lambda index: Thing(uuid="{H100_UUID[4:]}", total_memory={H100_VISIBLE}),
     set_per_process_memory_fraction=lambda share, index: print(f"cap {{share:.4f}} on {{index}}"),
 )
 def ones(count, device):
@@ -88,15 +88,6 @@ def test_a_shell_example_starts_its_engine_inside_the_grant(host, ports, heading
 def test_the_pytorch_examples_cap_the_allocator(h100):
     with_package, without = examples()["PyTorch", "python"]
     h100.write("torch.py", TORCH)
-    # This checkout's package, laid out as in its wheel.
-    package = shutil.copytree(ROOT / "client/python/src/gpuadmit", h100.folder / "gpuadmit")
-    options = [
-        "--experimental_allow_proto3_optional",
-        "--include_imports",
-        f"-o{package}/api.binpb",
-    ]
-    protos = ["gpuadmit/v1/admission.proto", "gpuadmit/v1/devices.proto"]
-    h100.run("protoc", *options, *protos, cwd=ROOT / "proto")
     env = {"PYTHONPATH": str(h100.folder)}
     done = h100.run(sys.executable, "-c", with_package, env=env)
     assert done.stdout == "cap 0.2526 on 0\n1000 on cuda\n"

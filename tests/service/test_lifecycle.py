@@ -65,9 +65,8 @@ def test_a_signal_stops_it_cleanly_and_keeps_the_grants(h100, number):
     grant = h100.grant("60GiB")
     waiting = h100.api.future("Acquire", bytes=grant["bytes"], wait_ms=60_000)
     eventually(h100.waiters)
+    probes = h100.probes()
     daemon, h100.daemon = h100.daemon, None
-    threads = Path(f"/proc/{daemon.pid}/task").iterdir()
-    probes = [pid for thread in threads for pid in (thread / "children").read_text().split()]
 
     daemon.send_signal(number)
     assert daemon.finish().returncode == 0
@@ -75,7 +74,7 @@ def test_a_signal_stops_it_cleanly_and_keeps_the_grants(h100, number):
     assert refusal.reason == refusal.CLOSING
     assert not h100.socket.exists()
     assert probes
-    assert not any(Path("/proc", pid).exists() for pid in probes)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in probes)
     assert h100.start().grant_ids() == [grant["id"]]
 
 

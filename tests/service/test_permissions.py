@@ -7,16 +7,8 @@ import socket
 import pytest
 
 from harness import GiB, eventually
-from harness.users import (
-    ALICE,
-    BOB,
-    CAROL,
-    CONTAINER,
-    as_user,
-    call_as,
-    needs_root,
-    skip_without_containers,
-)
+from harness.namespaces import own_pids
+from harness.users import ALICE, BOB, CAROL, as_user, call_as, needs_root
 
 pytestmark = needs_root
 
@@ -119,9 +111,8 @@ def test_an_unprivileged_daemon_sees_the_holders_of_other_users_use_memory_and_e
 
 def test_root_in_a_container_is_no_admin(shared):
     host = shared.start()
-    skip_without_containers(host)
+    inside = (*own_pids("--mount-proc"), "gpuadmit")
     on_host = host.grant("1GiB")["id"]
-    inside = (*CONTAINER, "gpuadmit")
     for words in MAINTENANCE:
         assert "calls from another PID namespace" in host.run(*inside, *words, status=1).stderr
     assert "belongs to root on the host" in host.run(*inside, "release", on_host, status=1).stderr
@@ -133,9 +124,9 @@ def test_root_in_a_container_is_no_admin(shared):
 
 def test_root_in_a_container_cannot_use_up_the_connections_of_the_admin(shared):
     host = shared.start(config="[limits]\nconnections_per_user = 1")
-    skip_without_containers(host)
-    host.spawn(*CONTAINER, "gpuadmit", "events", "--follow").line()
-    assert "limit of 1 connections" in host.run(*CONTAINER, "gpuadmit", "status", status=1).stderr
+    inside = (*own_pids("--mount-proc"), "gpuadmit")
+    host.spawn(*inside, "events", "--follow").line()
+    assert "limit of 1 connections" in host.run(*inside, "status", status=1).stderr
     host.cli("drain", 0)
 
 
