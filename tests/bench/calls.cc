@@ -1,8 +1,5 @@
 // Round trips to the daemon, to its floor and to its peers.
-#include <absl/synchronization/mutex.h>
 #include <grpcpp/create_channel.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 #include <hiredis/hiredis.h>
 
 #include <future>
@@ -71,13 +68,15 @@ class DaemonCaller : public GrpcCaller<v1::Admission> {
     v1::AcquireRequest request;
     request.set_bytes(kSize);
     request.set_request_id(request_id);
-    const auto answer = call(&Stub::Acquire, request);
+    answer = call(&Stub::Acquire, request);
     require(answer.has_grant(), answer.refusal().message());
     release_.set_grant_id(answer.grant().id());
   }
   void give_back(const std::string& /*request_id*/) override {
     require(call(&Stub::Release, release_).released(), "nothing was released");
   }
+
+  v1::AcquireResponse answer;
 
  private:
   v1::ReleaseRequest release_;
@@ -175,26 +174,12 @@ Times repeat(Caller& caller, const std::string& prefix, int pairs) {
   return times;
 }
 
-struct EmptyService : v1::Admission::CallbackService {
-  grpc::ServerUnaryReactor* Release(grpc::CallbackServerContext* context,
-                                    const v1::ReleaseRequest* /*request*/,
-                                    v1::ReleaseResponse* /*response*/) override {
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    reactor->Finish(grpc::Status::OK);
-    return reactor;
-  }
-};
-
 }  // namespace
 
-void serve_empty_calls(const std::string& socket) {
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  EmptyService service;
-  grpc::ServerBuilder builder;
-  builder.AddListeningPort("unix:" + socket, grpc::InsecureServerCredentials());
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  builder.RegisterService(&service).BuildAndStart()->Wait();
+std::string typical_answer(const std::string& socket) {
+  DaemonCaller caller(socket);
+  repeat(caller, cat(std::chrono::steady_clock::now().time_since_epoch().count()), 1);
+  return caller.answer.SerializeAsString();
 }
 
 Figures time_calls(const std::string& kind, const std::string& address, int clients, int pairs) {

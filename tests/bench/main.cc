@@ -23,7 +23,7 @@ Figures measure(const std::vector<std::string>& words) {
     return time_reservations(words.at(1), number(2));
   }
   require(what == "serve", "there is no measurement " + what);
-  serve_empty_calls(words.at(1));
+  serve_floor(words.at(1), words.at(2), typical_answer(words.at(3)));
   return {};
 }
 

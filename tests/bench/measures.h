@@ -13,10 +13,17 @@ namespace gpuadmit::bench {
 using Figures = std::map<std::string, double>;
 
 // calls.cc
-// Serves a call that does nothing, with the daemon's transport settings, until killed.
-void serve_empty_calls(const std::string& socket);
-// Each client takes memory and gives it back. `kind` is empty, gpuadmit, etcd or redis.
+// Each client takes memory and gives it back. `kind` is empty, etcd or redis; any other speaks
+// the daemon's API.
 Figures time_calls(const std::string& kind, const std::string& address, int clients, int pairs);
+
+// The daemon's answer to such an Acquire, serialized.
+std::string typical_answer(const std::string& socket);
+
+// floors.cc
+// Serves until killed, with the daemon's transport settings. Every Acquire gets `answer`, and if
+// `kind` is committing, every call makes one commit first.
+void serve_floor(const std::string& kind, const std::string& socket, const std::string& answer);
 
 // decisions.cc
 Figures time_decisions(int grants);

@@ -30,9 +30,9 @@ def await_calls(host, kind, address):
     return address
 
 
-def start_empty(host):
-    host.spawn(PROGRAM, "serve", host.folder / "empty")
-    return await_calls(host, "empty", host.folder / "empty")
+def start_floor(host, kind):
+    host.spawn(PROGRAM, "serve", kind, host.folder / kind, host.socket)
+    return await_calls(host, kind, host.folder / kind)
 
 
 def start_etcd(host):

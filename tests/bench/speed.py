@@ -7,14 +7,19 @@ import subprocess
 import time
 from functools import partial
 
-from servers import QUIET, measure, quiet_host, start_empty, start_etcd, start_redis
+from servers import QUIET, measure, quiet_host, start_etcd, start_floor, start_redis
 from table import interleave, report, report_ratio
 
 from harness import BIN, Api, GiB, MiB, eventually
 
+# Two steps from the empty call towards the daemon, which decide nothing.
+FLOORS = {"canned": "A canned grant", "committing": "A canned grant and one commit"}
+
 
 def calls(host, scale):
-    addresses = {"gpuadmit": host.start("8xh100", interval="1s").socket, "empty": start_empty(host)}
+    addresses = {"gpuadmit": host.start("8xh100", interval="1s").socket}
+    addresses |= {kind: start_floor(host, kind) for kind in ("empty", *FLOORS)}
+    crowded = list(addresses)
     for kind, program, start in (
         ("etcd", "etcd", start_etcd),
         ("redis", "redis-server", start_redis),
@@ -30,8 +35,7 @@ def calls(host, scale):
     results = interleave(
         scale.of(15),
         **{kind: timer(kind, 1, 300 if kind == "etcd" else 3000) for kind in addresses},
-        gpuadmit_16=timer("gpuadmit", 16, 300),
-        empty_16=timer("empty", 16, 300),
+        **{f"{kind}_16": timer(kind, 16, 300) for kind in crowded},
         reserve_1=partial(measure, "reservations", host.socket, 1),
         reserve_2=partial(measure, "reservations", host.socket, 2),
     )
@@ -45,6 +49,10 @@ def calls(host, scale):
             report_ratio(f"{call.title()} {figure} / empty call", ours, floor, "µs", at_most=most)
     ours, floor = column("gpuadmit_16", "per_second"), column("empty_16", "per_second")
     report_ratio("Decisions, 16 clients / empty calls", ours, floor, "a second", at_least=0.8)
+    for kind, what in FLOORS.items():
+        for suffix, key, unit in (("", "acquire_median", "µs"), ("_16", "per_second", "a second")):
+            above, below = (column(name + suffix, key) for name in (kind, "empty"))
+            report_ratio(f"{what}{suffix and ', 16 clients'} / empty", above, below, unit)
     ours = column("gpuadmit", "acquire_median")
     if "etcd" in results:
         report_ratio(

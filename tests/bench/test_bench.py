@@ -16,5 +16,14 @@ def test_the_benchmark_takes_every_kind_of_measurement(host):
     )
     done = bench.finish(110)
     assert done.returncode == 0, done.stderr
-    for row in ("Acquire p99", "1,000 waiters", "SIGKILL", "Restart", "Idle", "pairs", "per GPU"):
+    for row in (
+        "Acquire p99",
+        "one commit",
+        "1,000 waiters",
+        "SIGKILL",
+        "Restart",
+        "Idle",
+        "pairs",
+        "per GPU",
+    ):
         assert row in done.stdout
