@@ -1,5 +1,6 @@
 #include "daemon/base/loop.h"
 
+#include <atomic>
 #include <utility>  // Boost 1.74 uses std::exchange without it
 
 // clang-format off
@@ -115,8 +116,10 @@ class Alarm : public Loop::Timer {
 
 struct Loop::Impl {
   auto with_epilogue(Task task) {
+    ++unfinished;
     return [this, task = std::move(task)] {
       task();
+      --unfinished;
       if (epilogue) {
         epilogue();
       }
@@ -134,6 +137,7 @@ struct Loop::Impl {
 
   asio::io_context io;
   asio::strand<InPlace> strand{InPlace{&io}};
+  std::atomic<int> unfinished{0};
   Task epilogue;
   std::optional<asio::signal_set> signals;
   std::function<void(int)> on_signal;
@@ -143,6 +147,8 @@ Loop::Loop() : impl_(std::make_unique<Impl>()) {}
 Loop::~Loop() = default;
 
 void Loop::after_each_task(Task epilogue) { impl_->epilogue = std::move(epilogue); }
+
+bool Loop::has_more_tasks() const { return impl_->unfinished > 0; }
 
 void Loop::dispatch(Task task) {
   if (impl_->strand.running_in_this_thread()) {

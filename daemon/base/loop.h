@@ -36,6 +36,8 @@ class Loop {
 
   // Runs after each task, before the next.
   void after_each_task(Task epilogue);
+  // In the epilogue: whether another task is sure to follow without a wait.
+  [[nodiscard]] bool has_more_tasks() const;
   // From any thread. If the loop is idle the task runs at once on the caller's thread, because
   // waking another would take longer than most tasks do.
   void dispatch(Task task);

@@ -6,6 +6,7 @@
 namespace gpuadmit::daemon {
 namespace {
 
+constexpr int kMostTasksPerCommit = 32;
 constexpr Duration kStopPatience = std::chrono::seconds(1);
 
 Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"); }
@@ -25,7 +26,11 @@ Engine::Engine(Loop& loop, const Settings& settings, const probe::Environment& s
       reports_(settings, !stand_ins.empty(), ledger_, fleet_, store, outbox_),
       tick_timer_(loop.timer([this] { tick(); })),
       deadline_timer_(loop.timer([this] { ledger_.advance(now()); })) {
-  loop.after_each_task([this] { settle(); });
+  loop.after_each_task([this] {
+    if (!may_settle_later()) {
+      settle();
+    }
+  });
 }
 
 void Engine::start(store::State stored, std::function<void(const Status&)> on_ready) {
@@ -136,6 +141,15 @@ void Engine::publish_records() {
     }
     board_.publish(std::move(sheet));
   }
+}
+
+// Tasks that arrive together share a commit. A grant that may yet be abandoned goes out first, or
+// a repeat of its request could be told of it too.
+bool Engine::may_settle_later() {
+  const bool may = loop_.has_more_tasks() && ++unsettled_tasks_ < kMostTasksPerCommit &&
+                   !outbox_.has_sole_copy();
+  unsettled_tasks_ = may ? unsettled_tasks_ : 0;
+  return may;
 }
 
 void Engine::settle() {

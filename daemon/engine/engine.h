@@ -41,6 +41,7 @@ class Engine {
   void tick();
   bool become_ready();
   void publish_records();
+  bool may_settle_later();
   void settle();
 
   Loop& loop_;
@@ -63,6 +64,7 @@ class Engine {
   std::function<void(const Status&)> on_ready_;
   Loop::Task on_stopped_;
   Instant stop_deadline_;
+  int unsettled_tasks_ = 0;
   bool ready_ = false;
   bool closed_ = false;
 };

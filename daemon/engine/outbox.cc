@@ -17,6 +17,10 @@ void Outbox::postpone(const CallPtr& call, Instant deadline, std::function<bool(
   call->on_cancel = [this, place = std::prev(postponed_.end())] { postponed_.erase(place); };
 }
 
+bool Outbox::has_sole_copy() const {
+  return std::ranges::any_of(answers_, [](const Answer& one) { return one.sole_copy.has_value(); });
+}
+
 std::vector<core::GrantId> Outbox::flush() {
   postponed_.remove_if([this](const Postponed& one) {
     const bool due = one.deadline <= now() || one.is_due();

@@ -17,6 +17,7 @@ class Outbox {
   void postpone(const CallPtr& call, Instant deadline, std::function<bool()> is_due,
                 std::function<Status()> answer);
 
+  [[nodiscard]] bool has_sole_copy() const;
   // Returns the grants whose only answer found its caller gone.
   std::vector<core::GrantId> flush();
   [[nodiscard]] std::optional<Instant> next_deadline() const;

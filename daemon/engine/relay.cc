@@ -51,17 +51,19 @@ void Relay::changed(const core::Grant& grant, core::Change change) {
 }
 
 void Relay::watch(core::GrantId id, const CallPtr& call) {
-  v1::Grant first;
+  v1::Grant& first = greetings_.emplace_back(call, v1::Grant()).second;
   if (const core::Grant* grant = ledger_.grant(id)) {
     fill(ledger_, *grant, first);
     call->on_cancel = [this, place = watchers_.emplace(id, call)] { watchers_.erase(place); };
   } else {
     fill_ended(ledger_, id, first);
   }
-  call->push(first);
 }
 
 void Relay::tell_watchers() {
+  for (const auto& [call, grant] : std::exchange(greetings_, {})) {
+    call->push(grant);
+  }
   for (const auto& [id, grant] : std::exchange(news_, {})) {
     const auto [first, last] = watchers_.equal_range(id);
     for (auto watcher = first; watcher != last; ++watcher) {

@@ -27,7 +27,7 @@ class Relay : public core::LedgerListener {
 
   core::Ticket expect(Reply reply);
   void forget(core::Ticket ticket) { replies_.erase(ticket); }
-  // The call is sent the grant now and after each change, and is finished when the grant ends.
+  // The call is sent the grant as it is and after each change, and is finished when the grant ends.
   void watch(core::GrantId id, const CallPtr& call);
   // After the commit.
   void tell_watchers();
@@ -53,6 +53,7 @@ class Relay : public core::LedgerListener {
   std::uint64_t last_ticket_ = 0;
   std::unordered_map<core::Ticket, Reply> replies_;
   std::multimap<core::GrantId, CallPtr> watchers_;
+  std::vector<std::pair<CallPtr, v1::Grant>> greetings_;  // for watchers that have just come
   std::map<core::GrantId, v1::Grant> news_;
   std::set<core::DeviceId> wanted_samples_;
 };
