@@ -28,7 +28,7 @@ add_executable(gpuadmitd main.cc
   engine/requests.cc
   metrics/metrics.cc
   probe/child.cc probe/children.cc probe/cuda_driver.cc probe/inventory.cc probe/nvml_driver.cc
-  probe/supervisor.cc
+  probe/roster.cc probe/supervisor.cc
   process/caller.cc process/process_watch.cc process/users.cc
   rpc/archive.cc rpc/connections.cc rpc/server.cc
   service/errands.cc service/options.cc service/service.cc service/socket.cc service/systemd.cc

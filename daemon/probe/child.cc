@@ -11,9 +11,8 @@
 
 #include "daemon/probe/cuda_driver.h"
 #include "daemon/probe/nvml_driver.h"
+#include "daemon/probe/roster.h"
 #include "daemon/probe/wire.h"
-#include "daemon/process/users.h"
-#include "os/procfs.h"
 
 namespace gpuadmit::probe {
 namespace {
@@ -40,8 +39,9 @@ std::size_t gpus_in_procfs() {
   return names ? names->size() : 0;
 }
 
-// One device's lifecycle thread, so that a GPU that hangs holds up no other.
-class DeviceThread {
+// The commands for one device's lifecycle thread. Each has its own, so that a GPU that hangs holds
+// up no other.
+class CommandQueue {
  public:
   void post(const Command& command) {
     {
@@ -59,47 +59,10 @@ class DeviceThread {
     return command;
   }
 
-  // Names and ancestors are looked up only when a process is new or has a new parent or name.
-  void describe(const std::map<unsigned, Bytes>& listed, Reading& reading) {
-    std::map<unsigned, Known> still_there;
-    for (const auto& [pid, bytes] : listed) {
-      Known& known = still_there[pid] = std::move(known_[pid]);
-      const auto stat = os::read_stat(pid);
-      if (!stat || stat->id != known.stat.id || stat->parent != known.stat.parent ||
-          stat->name != known.stat.name) {
-        known = look_up(stat ? *stat : os::ProcessStat{.id = {pid, 0}});
-      }
-      known.process.set_bytes(bytes);
-      *reading.add_processes() = known.process;
-    }
-    known_ = std::move(still_there);
-  }
-
  private:
-  struct Known {
-    os::ProcessStat stat;
-    Process process;
-  };
-
-  static Known look_up(const os::ProcessStat& stat) {
-    Known known{stat};
-    std::vector<core::ProcessId> lineage = os::ancestors_of(stat);
-    lineage.insert(lineage.begin(), stat.id);
-    for (const core::ProcessId& id : lineage) {
-      known.process.add_pids(id.pid);
-      known.process.add_start_ticks(id.start_ticks);
-    }
-    known.process.set_name(stat.name);
-    if (const auto status = os::read_status(stat.id.pid)) {
-      known.process.set_user(daemon::user_name(status->real_uid));
-    }
-    return known;
-  }
-
   std::mutex mutex_;
   std::condition_variable posted_;
   std::deque<Command> commands_;
-  std::map<unsigned, Known> known_;
 };
 
 class NvmlChild {
@@ -126,25 +89,26 @@ class NvmlChild {
   }
 
   void dispatch(const Command& command) {
-    const auto [entry, is_new] = threads_.try_emplace(command.index());
-    DeviceThread& thread = entry->second;
-    thread.post(command);
+    const auto [entry, is_new] = queues_.try_emplace(command.index());
+    CommandQueue& commands = entry->second;
+    commands.post(command);
     if (is_new) {
-      std::thread([this, &thread] { serve(thread); }).detach();
+      std::thread([this, &commands] { serve(commands); }).detach();
     }
   }
 
  private:
-  [[noreturn]] void serve(DeviceThread& thread) {
+  [[noreturn]] void serve(CommandQueue& commands) {
     nvmlDevice_t device = nullptr;
+    Roster roster;
     while (true) {
-      const Command command = thread.next();
+      const Command command = commands.next();
       Report report;
       report.set_index(command.index());
       if (command.sample()) {
         Reading& reading = *report.mutable_reading();
         reading.set_serial(command.serial());
-        thread.describe(driver_->read(device, command.unified(), reading), reading);
+        roster.fill(driver_->read(device, command.unified(), reading), reading);
         send(report);
       } else {
         device = driver_->open(command.index(), *report.mutable_opened());
@@ -183,7 +147,7 @@ class NvmlChild {
   std::mutex mutex_;
   std::unique_ptr<NvmlDriver> driver_;  // set before the hello, and so before any command
   std::map<nvmlDevice_t, unsigned> indices_;
-  std::map<unsigned, DeviceThread> threads_;
+  std::map<unsigned, CommandQueue> queues_;
 };
 
 }  // namespace

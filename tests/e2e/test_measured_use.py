@@ -1,6 +1,7 @@
 """What processes really use: strangers, overruns, orphans and the device rule."""
 
 import os
+import shlex
 
 import pytest
 
@@ -67,6 +68,35 @@ def test_a_shells_earlier_job_is_not_taken_for_its_next(h100):
     allocate_in_child(shell, "50GiB")
     h100.await_device(foreign_bytes=50 * GiB)
     assert shell.ask("gpuadmit acquire --mem 50GiB; echo $?") == "3"
+
+
+def become_familiar(host, **expected):
+    """Samples until the probe trusts what it knows of each process, and reads /proc no more."""
+    for _ in range(3):
+        host.await_device(**expected)
+
+
+def test_a_process_that_has_lost_its_parent_is_no_longer_its_grandparents_to_adopt(h100):
+    shell = h100.spawn("bash")
+    shell.ask("(gpuadmit-sim use 0 50GiB </dev/null & wait) &")
+    become_familiar(h100, foreign_bytes=50 * GiB)
+    h100.grant("50GiB", "--dry-run", holder=shell)
+    shell.ask("kill $!; wait; echo")
+    h100.refusal("50GiB", holder=shell)
+
+
+def test_a_reused_pid_is_a_new_process_even_at_the_same_size(host):
+    # Only in a namespace of its own may a test choose the next pid.
+    shell = host.configure(config="", interval="10m").spawn(*own_pids("--mount-proc"), "bash")
+    shell.tell(shlex.join(map(str, host.daemon_command())) + " &")
+    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    pid = allocate_in_child(shell, "5GiB")
+    shell.ask("gpuadmit acquire --mem 10GiB")
+    become_familiar(host, granted_bytes=10 * GiB, foreign_bytes=5 * GiB)
+    shell.ask(f"kill {pid}; wait {pid}; echo {pid - 1} >/proc/sys/kernel/ns_last_pid; echo")
+    assert allocate_in_child(shell, "5GiB") == pid
+    device = host.device()
+    assert (device["used_bytes"], device["foreign_bytes"]) == (5 * GiB, 0)
 
 
 def test_descendants_count_for_their_holder(h100):

@@ -1,0 +1,88 @@
+#include "daemon/probe/roster.h"
+
+#include <poll.h>
+
+#include "daemon/process/descriptors.h"
+#include "daemon/process/users.h"
+#include "os/spawn.h"
+
+namespace gpuadmit::probe {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Only a new name goes unnoticed for so long.
+constexpr Duration kTrust = std::chrono::seconds(10);
+
+// None once descriptors are scarce: /proc and the driver need theirs, and select() knows 1024.
+os::Fd watch(std::uint32_t pid) {
+  static const int end = std::min(daemon::descriptor_limit(), 1024) / 2;
+  auto pidfd = os::open_pidfd(static_cast<pid_t>(pid));
+  return pidfd && pidfd->get() < end ? *std::move(pidfd) : os::Fd();
+}
+
+}  // namespace
+
+Roster::Entry Roster::look_up(const os::ProcessStat& stat) {
+  Entry entry{stat};
+  std::vector<core::ProcessId> lineage = os::ancestors_of(stat);
+  lineage.insert(lineage.begin(), stat.id);
+  for (const core::ProcessId& id : lineage) {
+    entry.process.add_pids(id.pid);
+    entry.process.add_start_ticks(id.start_ticks);
+  }
+  entry.process.set_name(stat.name);
+  if (const auto status = os::read_status(stat.id.pid)) {
+    entry.process.set_user(daemon::user_name(status->real_uid));
+  }
+  return entry;
+}
+
+void Roster::check(unsigned pid, Entry& entry) {
+  // Opened before /proc is read, so that a match proves which processes they hold.
+  if (!entry.parent_exit && entry.stat.parent != 0) {
+    entry.own_exit = watch(pid);
+    entry.parent_exit = entry.own_exit ? watch(entry.stat.parent) : os::Fd();
+  }
+  const auto stat = os::read_stat(pid);
+  if (!stat || stat->id != entry.stat.id || stat->parent != entry.stat.parent ||
+      stat->name != entry.stat.name) {
+    entry = look_up(stat ? *stat : os::ProcessStat{.id = {pid, 0}});
+  } else if (entry.parent_exit) {
+    entry.trusted_until = Clock::now() + kTrust;
+  }
+}
+
+void Roster::distrust_exited() {
+  std::vector<Entry*> watched;
+  std::vector<pollfd> exits;
+  for (auto& [pid, entry] : entries_) {
+    if (entry.parent_exit) {
+      watched.push_back(&entry);
+      exits.push_back({entry.own_exit.get(), POLLIN});
+      exits.push_back({entry.parent_exit.get(), POLLIN});
+    }
+  }
+  const bool failed = !exits.empty() && poll(exits.data(), exits.size(), 0) < 0;
+  for (std::size_t i = 0; i < exits.size(); ++i) {
+    if (failed || exits[i].revents != 0) {
+      watched[i / 2]->parent_exit = os::Fd();
+      watched[i / 2]->trusted_until = {};
+    }
+  }
+}
+
+void Roster::fill(const std::map<unsigned, Bytes>& listed, Reading& reading) {
+  std::erase_if(entries_, [&](const auto& known) { return !listed.contains(known.first); });
+  distrust_exited();
+  for (const auto& [pid, bytes] : listed) {
+    Entry& entry = entries_[pid];
+    if (bytes != entry.process.bytes() || Clock::now() >= entry.trusted_until) {
+      check(pid, entry);
+    }
+    entry.process.set_bytes(bytes);
+    *reading.add_processes() = entry.process;
+  }
+}
+
+}  // namespace gpuadmit::probe

@@ -1,0 +1,37 @@
+// Who the processes on one device are. The driver gives only their pids.
+//
+// Reading /proc for each of them would be the largest cost of a sample. So one that has not changed
+// its size is not read again while pidfds show that it and its parent live.
+#pragma once
+
+#include <chrono>
+#include <map>
+
+#include "daemon/probe/probe.pb.h"
+#include "os/files.h"
+#include "os/procfs.h"
+
+namespace gpuadmit::probe {
+
+class Roster {
+ public:
+  // Adds each listed process to the reading. `listed` has their use by pid.
+  void fill(const std::map<unsigned, Bytes>& listed, Reading& reading);
+
+ private:
+  struct Entry {
+    os::ProcessStat stat;
+    Process process;
+    os::Fd own_exit;
+    os::Fd parent_exit;
+    std::chrono::steady_clock::time_point trusted_until;
+  };
+
+  static Entry look_up(const os::ProcessStat& stat);
+  static void check(unsigned pid, Entry& entry);
+  void distrust_exited();
+
+  std::map<unsigned, Entry> entries_;
+};
+
+}  // namespace gpuadmit::probe
