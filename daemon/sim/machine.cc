@@ -16,7 +16,7 @@
 namespace gpuadmit::sim {
 namespace {
 
-// Byte 0 of the state file is the machine's lock, and byte 1 + N is context N's.
+// The lock on byte N of the state file is context N's.
 struct flock byte_lock(int type, std::uint32_t byte) {
   return {.l_type = static_cast<short>(type), .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
 }
@@ -35,6 +35,16 @@ std::optional<std::uint32_t> locker_of(int fd, std::uint32_t byte) {
   return static_cast<std::uint32_t>(std::max(lock.l_pid, 0));
 }
 
+// For all processes, any of which may be killed while it holds the mutex.
+void make_robust(pthread_mutex_t& mutex) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  pthread_mutex_init(&mutex, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+}
+
 std::string state_path(const std::string& directory) { return directory + "/machine"; }
 
 // Like device nodes, the machine's files are open to every user.
@@ -50,7 +60,9 @@ Status write_shared(const std::string& path, std::string_view data) {
 }  // namespace
 
 Status Machine::create(const std::string& directory, const State& description) {
-  const std::string_view bytes(reinterpret_cast<const char*>(&description), sizeof(State));
+  const auto state = std::make_unique<State>(description);
+  make_robust(state->mutex);
+  const std::string_view bytes(reinterpret_cast<const char*>(state.get()), sizeof(State));
   const auto existing = os::read_file(state_path(directory));
   if (existing && existing->size() == bytes.size() &&
       existing->starts_with(bytes.substr(0, sizeof(State::description_hash)))) {
@@ -87,14 +99,12 @@ Machine* Machine::current() {
 }
 
 void Machine::lock() {
-  mutex_.lock();
-  set_lock(file_.get(), F_SETLKW, F_WRLCK, 0);
+  if (pthread_mutex_lock(&state_->mutex) == EOWNERDEAD) {
+    pthread_mutex_consistent(&state_->mutex);
+  }
 }
 
-void Machine::unlock() {
-  set_lock(file_.get(), F_SETLK, F_UNLCK, 0);
-  mutex_.unlock();
-}
+void Machine::unlock() { pthread_mutex_unlock(&state_->mutex); }
 
 void Machine::announce_change() {
   ++state_->changes;
@@ -119,14 +129,15 @@ std::vector<std::uint32_t> Machine::present() const {
   return gpus;
 }
 
-std::vector<Listed> Machine::contexts_on(std::uint32_t gpu) {
+std::vector<Listed> Machine::contexts_on(std::uint32_t gpu, const std::set<Listing>& listings) {
   std::vector<Listed> listed;
   for (std::uint32_t index = 0; index < state_->contexts_end; ++index) {
     Context& context = state_->contexts.at(index);
-    if (!context.live || context.gpu != gpu) {
+    if (!context.live || context.gpu != gpu ||
+        (!listings.empty() && !listings.contains(context.listing))) {
       continue;
     }
-    const auto pid = locker_of(file_.get(), 1 + index);
+    const auto pid = locker_of(file_.get(), index);
     context.live = pid.has_value();
     if (pid && context.epoch == state_->gpus.at(gpu).epoch) {
       listed.push_back({*pid, context});
@@ -165,7 +176,7 @@ std::optional<std::uint32_t> Machine::make_context(std::uint32_t gpu, Bytes byte
   }
   for (std::uint32_t index = 0; index < state_->contexts.size(); ++index) {
     if (!state_->contexts.at(index).live) {
-      set_lock(file_.get(), F_SETLK, F_WRLCK, 1 + index);
+      set_lock(file_.get(), F_SETLK, F_WRLCK, index);
       state_->contexts.at(index) = {true, gpu, state_->gpus.at(gpu).epoch, bytes, listing};
       state_->contexts_end = std::max(state_->contexts_end, index + 1);
       return index;
@@ -185,7 +196,7 @@ bool Machine::resize_context(std::uint32_t context, Bytes bytes) {
 
 void Machine::end_context(std::uint32_t context) {
   state_->contexts.at(context).live = false;
-  set_lock(file_.get(), F_SETLK, F_UNLCK, 1 + context);
+  set_lock(file_.get(), F_SETLK, F_UNLCK, context);
 }
 
 os::Fd Machine::device_file(std::uint32_t gpu) const {

@@ -4,10 +4,14 @@
 // memory and handles vanish when it dies, and its pid shows as each PID namespace would see it.
 #pragma once
 
+#include <pthread.h>
+
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -73,6 +77,7 @@ enum class Driver : std::uint32_t { kLoaded, kNotLoaded, kMismatched, kHung };
 
 struct State {
   std::uint64_t description_hash = 0;
+  pthread_mutex_t mutex{};
   std::uint32_t changes = 0;  // a futex, raised at each change that someone may wait for
   Text<32> driver_version;
   std::int32_t cuda_version = 0;  // 0: cuInit fails
@@ -114,7 +119,8 @@ class Machine {
 
   // The GPUs that are plugged in, in NVML's order.
   [[nodiscard]] std::vector<std::uint32_t> present() const;
-  std::vector<Listed> contexts_on(std::uint32_t gpu);
+  // With `listings`, only those that are listed in one of these ways.
+  std::vector<Listed> contexts_on(std::uint32_t gpu, const std::set<Listing>& listings = {});
   Bytes free_bytes(std::uint32_t gpu);
   Bytes host_available();
 
@@ -139,7 +145,6 @@ class Machine {
   std::string directory_;
   os::Fd file_;
   State* state_;
-  std::mutex mutex_;
 };
 
 }  // namespace gpuadmit::sim

@@ -89,8 +89,8 @@ nvmlReturn_t list(const char* function, nvmlDevice_t device, const std::set<List
                   unsigned* count, nvmlProcessInfo_v2_t* out) {
   return with_gpu(function, device, [&](Machine& machine, const Gpu&) {
     const unsigned room = std::exchange(*count, 0);
-    for (const auto& [pid, context] : machine.contexts_on(device->gpu)) {
-      if (pid != 0 && listings.contains(context.listing) && (*count)++ < room) {
+    for (const auto& [pid, context] : machine.contexts_on(device->gpu, listings)) {
+      if (pid != 0 && (*count)++ < room) {
         out[*count - 1] = {pid, context.listing == Listing::kUnknownSize ? ~0ULL : context.bytes,
                            ~0U, ~0U};
       }
