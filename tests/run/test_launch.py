@@ -102,6 +102,10 @@ def test_engines_are_recognised_however_they_are_started(h100):
         "conda run -n vllm python train.py": None,
         "python bench.py -m vllm": None,
         "pip install vllm": None,
+        "vllm chat --quick hello": None,
+        "python /opt/venv/bin/vllm complete": None,
+        "sh -c 'vllm bench serve --model m'": None,
+        "vllm bench throughput --model chat": "vllm",
         "python -m vllm_tools": None,
     }
     found = {line: dry_run(h100, "--", *shlex.split(line)).get("engine") for line in commands}

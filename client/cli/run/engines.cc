@@ -11,6 +11,7 @@ const std::vector<Engine>& engines() {
       {.name = "vllm",
        .programs = {"vllm"},
        .modules = {"vllm"},
+       .clients = {"chat", "complete", "collect-env", "bench serve"},
        .knob = Knob::kShareOfTotal,
        .flags = {"--gpu-memory-utilization", "--device-memory-utilization"},
        .bypasses = {"--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override",
@@ -54,6 +55,15 @@ const Engine* engine_with(Words Engine::*names, std::string_view name) {
   return found == engines().end() ? nullptr : &*found;
 }
 
+const Engine* engine_started_by(Words::const_iterator program, Words::const_iterator end) {
+  const Engine* engine = engine_with(&Engine::programs, base_name(*program));
+  const auto is_subcommand = [&](const std::string& client) {
+    return cat(join({program + 1, end}, " "), " ").starts_with(client + " ");
+  };
+  return engine != nullptr && std::ranges::any_of(engine->clients, is_subcommand) ? nullptr
+                                                                                  : engine;
+}
+
 const Engine* recognise_after_python(Words::const_iterator word, Words::const_iterator end) {
   for (; word != end && word->starts_with('-') && *word != "-c"; ++word) {
     if (*word == "-m" && word + 1 != end) {
@@ -61,7 +71,7 @@ const Engine* recognise_after_python(Words::const_iterator word, Words::const_it
     }
     word += (*word == "-X" || *word == "-W") && word + 1 != end ? 1 : 0;
   }
-  return word == end ? nullptr : engine_with(&Engine::programs, base_name(*word));
+  return word == end ? nullptr : engine_started_by(word, end);
 }
 
 }  // namespace
@@ -81,7 +91,7 @@ const Engine* recognise(const Words& command) {
     if (program.starts_with("python") && word->find('=') == std::string::npos) {
       return recognise_after_python(word + 1, command.end());
     }
-    const Engine* engine = engine_with(&Engine::programs, program);
+    const Engine* engine = engine_started_by(word, command.end());
     if (engine != nullptr && word->find('=') == std::string::npos &&
         (!may_be_value || program != engine->name)) {
       return engine;

@@ -14,6 +14,7 @@ struct Engine {
   std::string name;
   Words programs;  // by which it is recognised
   Words modules;   // and after `python -m`
+  Words clients;   // subcommands that load no model, and so have no knob
   Knob knob = Knob::kShareOfTotal;
   Words flags;      // the knob's spellings; the first is ours
   Words variables;  // the same in the environment
