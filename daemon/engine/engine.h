@@ -1,5 +1,5 @@
-// The one owner of state. Each task on its loop changes the ledger; settle() then stores the
-// change, and only after that lets the answers out.
+// The one owner of state. Tasks on its loop change the ledger; settle() then stores the changes,
+// and only after that lets the answers out.
 #pragma once
 
 #include "daemon/engine/admission.h"

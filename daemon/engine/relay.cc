@@ -45,7 +45,8 @@ void Relay::noticed(const core::Device& device, const Use& use) { journal_.notic
 
 void Relay::changed(const core::Grant& grant, core::Change change) {
   journal_.changed(grant, change);
-  if (change != core::Change::kPeak && watchers_.contains(grant.id)) {
+  // News whose watchers have gone is kept current too, for one that comes before it is told.
+  if (change != core::Change::kPeak && (watchers_.contains(grant.id) || news_.contains(grant.id))) {
     fill(ledger_, grant, news_[grant.id] = {});
   }
 }

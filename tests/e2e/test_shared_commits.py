@@ -64,3 +64,21 @@ def test_a_repeat_is_never_given_a_grant_that_is_being_abandoned(two):
         repeat = arrive(two, "Acquire", **request)
     assert release.result().released
     assert [repeat.result().grant.id] == two.grant_ids()
+
+
+def test_a_new_watcher_is_not_sent_the_news_of_one_that_has_gone(two):
+    held = two.api.Acquire(**ON_FIRST).grant
+    gone = two.api.WatchGrant(grant_id=held.id)
+    next(gone)
+    with stalled(two):
+        resizes = [arrive(two, "Resize", grant_id=held.id, bytes=2 * GiB)]
+        gone.cancel()
+        two.api.ListRecords()
+        resizes.append(arrive(two, "Resize", grant_id=held.id, bytes=3 * GiB))
+        watch = two.api.WatchGrant(grant_id=held.id)
+        two.api.ListRecords()
+    assert [resize.result().grant.bytes for resize in resizes] == [2 * GiB, 3 * GiB]
+    (grant,) = two.grants()
+    two.cli("release", held.id)
+    *_, last_alive, ended = (state.grant for state in watch)
+    assert (last_alive.bytes, ended.HasField("ending")) == (grant["bytes"], True)
