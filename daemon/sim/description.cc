@@ -56,7 +56,7 @@ Gpu read_gpu(const core::TomlTable& table, std::set<std::string>& taken) {
 
 Result<std::unique_ptr<State>> parse_description(const std::string& file, std::string_view text) {
   auto state = std::make_unique<State>();
-  state->description_hash = std::hash<std::string_view>()(text);
+  state->identity = std::hash<std::string_view>()(text);
   const core::TomlTable root = core::TomlTable::parse(text);
   root.allow_only({"driver", "host", "gpu"});
 

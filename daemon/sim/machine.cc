@@ -12,6 +12,7 @@
 
 #include "core/check.h"
 #include "os/paths.h"
+#include "os/procfs.h"
 
 namespace gpuadmit::sim {
 namespace {
@@ -35,7 +36,10 @@ std::optional<std::uint32_t> locker_of(int fd, std::uint32_t byte) {
   return static_cast<std::uint32_t>(std::max(lock.l_pid, 0));
 }
 
-// For all processes, any of which may be killed while it holds the mutex.
+// For all processes, any of which may be killed while it holds the mutex. The kernel knows the
+// owner by its thread id alone, so the death of a waiter with that id in another PID namespace
+// frees it early. A file lock is exact, but would cost the stand-ins two system calls for each of
+// theirs.
 void make_robust(pthread_mutex_t& mutex) {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
@@ -62,10 +66,12 @@ Status write_shared(const std::string& path, std::string_view data) {
 Status Machine::create(const std::string& directory, const State& description) {
   const auto state = std::make_unique<State>(description);
   make_robust(state->mutex);
+  // A crash of the host can leave the mutex locked in the file.
+  state->identity ^= std::hash<std::string>()(os::read_boot_id());
   const std::string_view bytes(reinterpret_cast<const char*>(state.get()), sizeof(State));
   const auto existing = os::read_file(state_path(directory));
   if (existing && existing->size() == bytes.size() &&
-      existing->starts_with(bytes.substr(0, sizeof(State::description_hash)))) {
+      existing->starts_with(bytes.substr(0, sizeof(State::identity)))) {
     return Done{};
   }
   GPUADMIT_TRY(os::make_directories(directory));

@@ -76,7 +76,7 @@ struct Xid {
 enum class Driver : std::uint32_t { kLoaded, kNotLoaded, kMismatched, kHung };
 
 struct State {
-  std::uint64_t description_hash = 0;
+  std::uint64_t identity = 0;  // a hash of its description and the boot
   pthread_mutex_t mutex{};
   std::uint32_t changes = 0;  // a futex, raised at each change that someone may wait for
   Text<32> driver_version;
@@ -102,7 +102,7 @@ struct Listed {
 
 class Machine {
  public:
-  // Keeps a machine of the same description as it is: GPUs outlive their daemon.
+  // Keeps a machine of the same description and boot as it is: GPUs outlive their daemon.
   static Status create(const std::string& directory, const State& description);
   static Result<Machine*> open(const std::string& directory);
   // The machine that the environment names, or null.

@@ -67,6 +67,7 @@ def test_a_reboot_ends_every_grant_and_fault_and_keeps_a_drain(host):
     host.sim("xid", 1, 79)
     host.await_device(1, health="FAULTED")
     host.cli("drain", 2)
+    host.sim("driver", "hung")
     host.crash()
     host.start(prefix=with_boot_id(host, "second"))
     assert host.grants() == []
