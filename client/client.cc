@@ -45,7 +45,8 @@ struct detail::Session {
 Client::Client(const std::string& socket, Duration restart_patience)
     : session_(std::make_shared<detail::Session>(socket, restart_patience)) {}
 
-Result<Grant, Failure> Client::acquire(const Request& request, const std::stop_token& stop) const {
+Result<Grant, Failure> Client::acquire(const AcquireRequest& request,
+                                       const std::stop_token& stop) const {
   auto message = detail::to_api(request);
   if (message && request.devices.empty() && !request.pid && !request.lease_only) {
     const auto devices = session_->reachable_devices(stop);
@@ -70,11 +71,13 @@ Result<Grant, Failure> Client::acquire(const Request& request, const std::stop_t
   return Grant(holding);
 }
 
-Result<std::vector<DeviceStatus>> Client::status() const {
-  GPUADMIT_ASSIGN(const v1::GetStatusResponse response,
-                  session_->connection->call(v1::GetStatusRequest()));
+Result<std::vector<DeviceStatus>, Failure> Client::status() const {
+  const auto response = session_->connection->call(v1::GetStatusRequest());
+  if (!response) {
+    return Failure(response.error());
+  }
   std::vector<DeviceStatus> devices;
-  for (const v1::DeviceStatus& device : response.devices()) {
+  for (const v1::DeviceStatus& device : response->devices()) {
     devices.push_back(from_api(device));
   }
   return devices;

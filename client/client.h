@@ -26,8 +26,8 @@ struct Holding;
 struct Session;
 }  // namespace detail
 
-// AcquireRequest in gpuadmit/v1/admission.proto describes each field.
-struct Request {
+// gpuadmit/v1/admission.proto describes each field.
+struct AcquireRequest {
   Bytes bytes = 0;
   std::optional<Bytes> max_bytes{};
   std::vector<std::string> devices{};  // default: those that this process can reach
@@ -87,9 +87,9 @@ class Grant {
   // Lets the next grant through the start gate.
   Result<Done, Failure> mark_ready();
   // Called once, on a thread of the library's, if the grant ends other than through this object.
-  void on_revoked(std::function<void(const std::string& why)> callback);
+  void on_revoked(std::function<void(const Ending&)> callback);
   // If this fails with kNoDaemon, the release is still made once the daemon is back.
-  Status release();
+  Result<Done, Failure> release();
 
  private:
   friend class Client;
@@ -109,9 +109,9 @@ class Client {
   explicit Client(const std::string& socket = "",
                   Duration restart_patience = std::chrono::seconds(30));
 
-  [[nodiscard]] Result<Grant, Failure> acquire(const Request& request,
+  [[nodiscard]] Result<Grant, Failure> acquire(const AcquireRequest& request,
                                                const std::stop_token& stop = {}) const;
-  [[nodiscard]] Result<std::vector<DeviceStatus>> status() const;
+  [[nodiscard]] Result<std::vector<DeviceStatus>, Failure> status() const;
 
  private:
   std::shared_ptr<detail::Session> session_;

@@ -264,6 +264,7 @@ Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_toke
     if (grant.has_ending()) {
       v1::Refusal& refusal = *response.mutable_refusal();
       refusal.set_reason(v1::Refusal::GRANT_ENDED);
+      *refusal.mutable_ending() = grant.ending();
       refusal.set_message(
           cat("grant ", id, " ended at the start gate: ", grant.ending().message()));
     } else {
@@ -277,8 +278,8 @@ Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_toke
   });
 }
 
-std::optional<std::string> Connection::keep_renewing(const v1::Grant& grant,
-                                                     const std::stop_token& stop) {
+std::optional<Ending> Connection::keep_renewing(const v1::Grant& grant,
+                                                const std::stop_token& stop) {
   v1::RenewRequest request;
   request.set_grant_id(grant.id());
   // A repeated request id can return a grant whose lease is nearly over.
@@ -286,10 +287,10 @@ std::optional<std::string> Connection::keep_renewing(const v1::Grant& grant,
        os::sleep_for(std::max(left / 3, Duration(1)), stop);) {
     const auto response = call(request, {stop, kForever});
     if (response && response->has_refusal()) {
-      return response->refusal().message();
+      return ending_of(response->refusal());
     }
     if (!response && response.error().code == ErrorCode::kNotFound) {
-      return response.error().message;
+      return Ending{.message = response.error().message};
     }
     left = Duration((response ? response->grant() : grant).ttl_ms());
   }

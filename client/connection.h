@@ -8,6 +8,7 @@
 #include <stop_token>
 #include <string>
 
+#include "core/ending.h"
 #include "core/units.h"
 #include "gpuadmit/v1/admission.pb.h"
 #include "gpuadmit/v1/devices.pb.h"
@@ -54,7 +55,7 @@ class Connection {
   Status watch(const std::string& grant_id, const std::stop_token& stop,
                const std::function<bool(const v1::Grant&)>& on_change);
   // Renews the lease until it is stopped, or returns why the grant has ended.
-  std::optional<std::string> keep_renewing(const v1::Grant& grant, const std::stop_token& stop);
+  std::optional<Ending> keep_renewing(const v1::Grant& grant, const std::stop_token& stop);
   // Releases, on a thread of its own, whenever the daemon is back.
   void release_eventually(const v1::ReleaseRequest& request) const;
 

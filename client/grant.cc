@@ -1,5 +1,6 @@
 // The methods of a Grant.
 #include "client/holding.h"
+#include "proto/convert.h"
 
 namespace gpuadmit {
 namespace {
@@ -69,7 +70,7 @@ Result<Done, Failure> Grant::resize(Bytes bytes) {
 
 Result<Done, Failure> Grant::mark_ready() { return holding_->change(v1::MarkReadyRequest()); }
 
-void Grant::on_revoked(std::function<void(const std::string&)> callback) {
+void Grant::on_revoked(std::function<void(const Ending&)> callback) {
   detail::Holding& holding = *holding_;
   if (holding.process != getpid()) {
     return;
@@ -85,20 +86,21 @@ void Grant::on_revoked(std::function<void(const std::string&)> callback) {
     return;
   }
   holding.in_background([&holding](const std::stop_token& stop) {
-    std::string why;
+    Ending why;
     const Status watched = holding.connection->watch(holding.id, stop, [&](const v1::Grant& grant) {
-      why = grant.ending().message();
+      why = from_api(grant.ending());
       return true;
     });
-    holding.revoke(watched ? why : watched.error().message);
+    holding.revoke(watched ? why : Ending{.message = watched.error().message});
   });
 }
 
-Status Grant::release() {
+Result<Done, Failure> Grant::release() {
   if (!holding_ || holding_->process != getpid()) {
     return Done{};
   }
-  return holding_->release({});
+  const Status released = holding_->release({});
+  return released ? Result<Done, Failure>(Done{}) : Failure(released.error());
 }
 
 }  // namespace gpuadmit

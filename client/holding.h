@@ -33,7 +33,7 @@ struct Holding : std::enable_shared_from_this<Holding> {
         [self = shared_from_this(), work = std::move(work)] { work(self->stop.get_token()); });
   }
 
-  void revoke(const std::string& why) {
+  void revoke(const Ending& why) {
     const std::scoped_lock lock(mutex);
     if (std::exchange(ended, true)) {
       return;
@@ -54,7 +54,7 @@ struct Holding : std::enable_shared_from_this<Holding> {
     request.set_grant_id(id);
     const auto response = connection->call(request);
     if (response && response->refusal().reason() == v1::Refusal::GRANT_ENDED) {
-      revoke(response->refusal().message());
+      revoke(ending_of(response->refusal()));
     }
     return granted(response);
   }
@@ -103,8 +103,8 @@ struct Holding : std::enable_shared_from_this<Holding> {
   std::mutex mutex;  // for the rest
   bool ended = false;
   bool watched = false;
-  std::optional<std::string> revocation;
-  std::vector<std::function<void(const std::string&)>> callbacks;
+  std::optional<Ending> revocation;
+  std::vector<std::function<void(const Ending&)>> callbacks;
   std::vector<std::thread> threads;
 };
 

@@ -22,7 +22,7 @@ Result<std::uint64_t> ms_of(std::string_view field, Duration duration) {
 
 }  // namespace
 
-Result<v1::AcquireRequest> to_api(const Request& in) {
+Result<v1::AcquireRequest> to_api(const AcquireRequest& in) {
   v1::AcquireRequest out;
   GPUADMIT_REQUEST_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
   out.mutable_devices()->Add(in.devices.begin(), in.devices.end());
@@ -40,6 +40,10 @@ Result<v1::AcquireRequest> to_api(const Request& in) {
     out.set_gate_timeout_ms(timeout);
   }
   return out;
+}
+
+Ending ending_of(const v1::Refusal& refusal) {
+  return refusal.has_ending() ? from_api(refusal.ending()) : Ending{.message = refusal.message()};
 }
 
 Failure refused(const v1::Refusal& refusal) {

@@ -6,9 +6,12 @@
 
 namespace gpuadmit::detail {
 
-Result<v1::AcquireRequest> to_api(const Request& in);
+Result<v1::AcquireRequest> to_api(const AcquireRequest& in);
 
 Failure refused(const v1::Refusal& refusal);
+
+// Of a GRANT_ENDED.
+Ending ending_of(const v1::Refusal& refusal);
 
 // Fails where the call failed or was refused.
 template <class Response>

@@ -30,7 +30,7 @@ install(CODE [[
 
 install(TARGETS gpuadmit_client EXPORT gpuadmit DESTINATION lib)
 install(FILES client/client.h client/reservation.h DESTINATION include/gpuadmit)
-install(FILES core/device_status.h core/refusal.h core/result.h core/units.h
+install(FILES core/device_status.h core/ending.h core/refusal.h core/result.h core/units.h
         DESTINATION include/gpuadmit/core)
 install(EXPORT gpuadmit FILE gpuadmit-targets.cmake NAMESPACE gpuadmit::
         DESTINATION lib/cmake/gpuadmit)

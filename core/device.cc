@@ -33,7 +33,7 @@ DeviceStatus Device::status(const Claim& claim, std::size_t most_uses) const {
   DeviceStatus status{
       .uuid = id,
       .device_ordinal = record->device_ordinal,
-      .model_name = record->model_name.value_or(""),
+      .model_name = record->model_name,
       .health = condition.health,
       .cause = condition.cause,
       .device_health_generation = record->device_health_generation,

@@ -28,10 +28,10 @@ std::string charges(const DeviceStatus& device, UseKind kind, Bytes total, std::
 }
 
 std::string arithmetic(const DeviceStatus& device) {
-  std::string text =
-      cat("  GPU ", device.device_ordinal, "  ", printable(device.model_name), "  ",
-          format_size(device.grantable_bytes), " grantable (", format_size(device.capacity_bytes),
-          " less the driver's ", format_size(device.driver_bytes), ")\n");
+  std::string text = cat(
+      "  GPU ", device.device_ordinal, "  ", printable(device.model_name.value_or("unnamed")), "  ",
+      format_size(device.grantable_bytes), " grantable (", format_size(device.capacity_bytes),
+      " less the driver's ", format_size(device.driver_bytes), ")\n");
   if (!device.cause.empty()) {
     return text + cat("    grants nothing: ", printable(device.cause), "\n");
   }

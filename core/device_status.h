@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,7 +27,7 @@ struct Use {
 struct DeviceStatus {
   std::string uuid;
   std::uint32_t device_ordinal = 0;
-  std::string model_name;
+  std::optional<std::string> model_name;
   Health health = Health::kUnknown;
   std::string cause;
   std::uint64_t device_health_generation = 0;
@@ -51,7 +52,7 @@ struct DeviceStatus {
   std::uint32_t free_attempts = 0;
   std::uint32_t free_streams = 0;
   std::vector<Use> uses;  // largest first
-  Bytes out_of_reach_bytes = 0;
+  Bytes blocked_bytes = 0;
 };
 
 // "llama-70b (alice, pid 4121)"

@@ -23,6 +23,8 @@ std::string_view phrase(EndReason reason) {
       return "the host was rebooted";
     case EndReason::kAbandoned:
       return "its caller had gone";
+    case EndReason::kUnknown:
+      break;
   }
   return "it ended";
 }
@@ -47,7 +49,7 @@ Result<GrantId> parse_grant_id(std::string_view text) {
   return invalid(quote(text), " is not a grant id, which looks like 3-17");
 }
 
-std::string describe(const Ending& ending) {
+std::string describe(const EndCause& ending) {
   return cat(phrase(ending.reason), ending.detail.empty() ? "" : ": ", ending.detail);
 }
 

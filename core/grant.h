@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/ending.h"
 #include "core/process.h"
 #include "core/record.h"
 
@@ -76,19 +77,9 @@ struct Seat {
   Bytes peak_bytes = 0;
 };
 
-// The numbers of these two enums are those of the API and the store.
+// The numbers are those of the API and the store.
 enum class Gate { kNone = 1, kWaiting, kStarting, kReady, kTimedOut };
-enum class EndReason {
-  kReleased = 1,
-  kProcessExited,
-  kLeaseExpired,
-  kDeviceFaulted,
-  kDeviceReset,
-  kRebooted,
-  kAbandoned,
-};
-
-struct Ending {
+struct EndCause {
   EndReason reason = EndReason::kReleased;
   std::string detail;
 };
@@ -104,7 +95,7 @@ struct Grant {
   bool overdue = false;
   Gate gate = Gate::kNone;
   std::optional<Instant> gate_deadline;
-  std::optional<Ending> ending;
+  std::optional<EndCause> ending;
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
 };
@@ -132,6 +123,6 @@ struct Waiter {
 };
 
 // "its process exited", with the detail if there is one.
-std::string describe(const Ending& ending);
+std::string describe(const EndCause& ending);
 
 }  // namespace gpuadmit::core

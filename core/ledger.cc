@@ -103,7 +103,7 @@ Grant& Ledger::enter(Grant entering) {
   return grant;
 }
 
-void Ledger::finish(GrantId id, const Ending& ending) {
+void Ledger::finish(GrantId id, const EndCause& ending) {
   const auto found = grants_.find(id);
   Grant& grant = found->second;
   const Request& request = grant.request;
@@ -142,7 +142,7 @@ void Ledger::restore(EndedGrant grant) {
 
 void Ledger::restore(Grant grant) { enter(std::move(grant)); }
 
-void Ledger::end(GrantId id, const Ending& ending, Instant now) {
+void Ledger::end(GrantId id, const EndCause& ending, Instant now) {
   if (grants_.contains(id)) {
     finish(id, ending);
     serve(now);

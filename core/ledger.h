@@ -70,7 +70,7 @@ class Ledger {
   // Refuses the waiter with this request id, if there is one, and returns the id's grant.
   std::optional<GrantId> withdraw(std::uint32_t uid, const std::string& request_id, Instant now);
   // These do nothing to a grant that has ended.
-  void end(GrantId id, const Ending& ending, Instant now);
+  void end(GrantId id, const EndCause& ending, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id, Instant now);
   void process_exited(ProcessId process, Instant now);
@@ -108,7 +108,7 @@ class Ledger {
 
   // ledger_devices.cc: records, conditions and samples.
   Device& at(const DeviceId& id);
-  void revoke(Device& device, const Ending& ending);
+  void revoke(Device& device, const EndCause& ending);
   void note_use(Device& device);
   [[nodiscard]] Claim newcomer() const;
 
@@ -117,7 +117,7 @@ class Ledger {
   [[nodiscard]] Grant draft(const Waiter& waiter, const Verdict& verdict, Instant now) const;
   Result<const Grant*> open_grant(const Waiter& waiter, const Verdict& verdict, Instant now);
   Grant& enter(Grant entering);
-  void finish(GrantId id, const Ending& ending);
+  void finish(GrantId id, const EndCause& ending);
   bool try_resize(const Growth& growth);
 
   // ledger_deadlines.cc: leases and the start gate.

@@ -48,7 +48,7 @@ void Ledger::set_condition(const DeviceId& id, Condition condition, Instant now)
   serve(now);
 }
 
-void Ledger::revoke(Device& device, const Ending& ending) {
+void Ledger::revoke(Device& device, const EndCause& ending) {
   while (!device.grants.empty()) {
     finish(device.grants.begin()->first, ending);
   }

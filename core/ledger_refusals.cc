@@ -107,10 +107,13 @@ Refusal Ledger::explain_growth(const Grant& grant, Bytes bytes, const Verdict& v
 }
 
 Refusal Ledger::ended_refusal(GrantId id) const {
-  const EndedGrant* known = ended(id);
-  return {RefusalReason::kGrantEnded, false,
-          cat("grant ", format_grant_id(id), " has ended",
-              known == nullptr ? "" : cat(": ", describe(known->ending)))};
+  Refusal refusal{RefusalReason::kGrantEnded, false,
+                  cat("grant ", format_grant_id(id), " has ended")};
+  if (const EndedGrant* known = ended(id)) {
+    refusal.ending = {known->ending.reason, describe(known->ending)};
+    refusal.message += ": " + refusal.ending->message;
+  }
+  return refusal;
 }
 
 Refusal Ledger::closing_refusal() {

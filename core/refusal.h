@@ -1,10 +1,12 @@
 // A refusal: an answer with its reason and its arithmetic.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "device_status.h"
+#include "ending.h"
 
 namespace gpuadmit {
 
@@ -27,7 +29,8 @@ struct Refusal {
   RefusalReason reason = RefusalReason::kInsufficientMemory;
   bool waiting_can_help = false;
   std::string message;
-  std::vector<DeviceStatus> devices;
+  std::vector<DeviceStatus> devices;  // describe() gives their arithmetic as text
+  std::optional<Ending> ending;       // with kGrantEnded, where the daemon knows it
 };
 
 }  // namespace gpuadmit

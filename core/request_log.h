@@ -17,7 +17,7 @@ struct EndedGrant {
   std::uint32_t uid = 0;
   std::string request_id;
   std::uint64_t fingerprint = 0;
-  Ending ending;
+  EndCause ending;
 };
 
 class RequestLog {

@@ -5,13 +5,12 @@
 // The fields that have the same name and type on both sides, listed once for both directions.
 // clang-format off
 #define GPUADMIT_USE_FIELDS(X) X(bytes) X(user) X(name) X(grant_id)
-#define GPUADMIT_STATUS_FIELDS(X) \
-  X(uuid) X(device_ordinal) X(model_name) X(cause) X(device_health_generation) X(capacity_bytes) \
+#define GPUADMIT_STATUS_FIELDS(X, OPTIONAL) \
+  X(uuid) X(device_ordinal) X(cause) X(device_health_generation) X(capacity_bytes) \
   X(driver_bytes) X(grantable_bytes) X(granted_bytes) X(used_bytes) X(context_bytes) \
   X(own_context_bytes) X(overrun_bytes) X(orphan_bytes) X(foreign_bytes) X(held_back_bytes) \
   X(free_bytes) X(unallocated_bytes) X(kept_free_bytes) X(available_bytes) X(limited_by_free) \
-  X(free_attempts) X(free_streams) \
-  X(out_of_reach_bytes)
+  X(free_attempts) X(free_streams) X(blocked_bytes) OPTIONAL(model_name)
 #define GPUADMIT_TERMS_FIELDS(X) \
   X(driver_fixed_bytes) X(driver_budget_per_mille) X(unified) X(util_ceiling)
 #define GPUADMIT_PROFILE_FIELDS(X) \
@@ -31,6 +30,7 @@ namespace gpuadmit {
 namespace {
 
 static_assert(static_cast<int>(RefusalReason::kClosing) == v1::Refusal::CLOSING);
+static_assert(static_cast<int>(EndReason::kAbandoned) == v1::Ending::ABANDONED);
 static_assert(static_cast<int>(Health::kFaulted) == v1::DeviceStatus::FAULTED);
 static_assert(static_cast<int>(UseKind::kForeign) == v1::Use::FOREIGN);
 
@@ -105,7 +105,7 @@ v1::DeviceStatus to_api(const DeviceStatus& in) {
   for (const Use& use : in.uses) {
     *out.add_uses() = to_api(use);
   }
-  GPUADMIT_STATUS_FIELDS(GPUADMIT_SET)
+  GPUADMIT_STATUS_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
   return out;
 }
 
@@ -114,8 +114,19 @@ DeviceStatus from_api(const v1::DeviceStatus& in) {
   for (const v1::Use& use : in.uses()) {
     out.uses.push_back(from_api(use));
   }
-  GPUADMIT_STATUS_FIELDS(GPUADMIT_READ)
+  GPUADMIT_STATUS_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)
   return out;
+}
+
+v1::Ending to_api(const Ending& in) {
+  v1::Ending out;
+  out.set_reason(static_cast<v1::Ending::Reason>(in.reason));
+  out.set_message(in.message);
+  return out;
+}
+
+Ending from_api(const v1::Ending& in) {
+  return {static_cast<EndReason>(in.reason()), in.message()};
 }
 
 v1::Refusal to_api(const Refusal& in) {
@@ -126,12 +137,18 @@ v1::Refusal to_api(const Refusal& in) {
   for (const DeviceStatus& device : in.devices) {
     *out.add_devices() = to_api(device);
   }
+  if (in.ending) {
+    *out.mutable_ending() = to_api(*in.ending);
+  }
   out.set_arithmetic(describe(in.devices));
   return out;
 }
 
 Refusal from_api(const v1::Refusal& in) {
   Refusal out{static_cast<RefusalReason>(in.reason()), in.waiting_can_help(), in.message()};
+  if (in.has_ending()) {
+    out.ending = from_api(in.ending());
+  }
   for (const v1::DeviceStatus& device : in.devices()) {
     out.devices.push_back(from_api(device));
   }

@@ -10,11 +10,13 @@ namespace gpuadmit {
 
 v1::Use to_api(const Use& in);
 v1::DeviceStatus to_api(const DeviceStatus& in);
+v1::Ending to_api(const Ending& in);
 v1::Refusal to_api(const Refusal& in);
 v1::GpuBackendDeviceStartupRecord to_api(const core::Record& in);
 
 Use from_api(const v1::Use& in);
 DeviceStatus from_api(const v1::DeviceStatus& in);
+Ending from_api(const v1::Ending& in);
 Refusal from_api(const v1::Refusal& in);
 core::Record from_api(const v1::GpuBackendDeviceStartupRecord& in);
 

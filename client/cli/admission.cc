@@ -70,7 +70,7 @@ Result<int> change_grant(Request request, const Arguments& arguments, Console& c
 }  // namespace
 
 Result<int> acquire(const Arguments& arguments, Console& console) {
-  Request request = arguments.request;
+  AcquireRequest request = arguments.request;
   request.wait = arguments.wait.value_or(Duration::zero());
   request.adopt = request.pid.has_value();
   request.lease_only = !request.pid && request.ttl;

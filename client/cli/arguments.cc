@@ -16,7 +16,7 @@ namespace {
 using Command = decltype(Arguments::command);
 
 // "20GiB", or "10GiB..20GiB".
-Status parse_memory(const std::string& text, Request& request) {
+Status parse_memory(const std::string& text, AcquireRequest& request) {
   const std::size_t dots = text.find("..");
   GPUADMIT_ASSIGN(request.bytes, parse_request_size(text.substr(0, dots)));
   if (dots != std::string::npos) {
@@ -102,7 +102,7 @@ class Form {
 };
 
 void add_request(Form& form, Arguments& arguments, const char* default_wait) {
-  Request& request = arguments.request;
+  AcquireRequest& request = arguments.request;
   form.custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
               [&request](const std::string& text) { return parse_memory(text, request); })
       ->required();
@@ -163,7 +163,7 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
              cat(engine_names(), ". Default: recognised from the command"));
   wrap.value("--ready-url", "URL", arguments.ready_url, parse_text,
              "Start through the gate, and leave it when this answers 200");
-  wrap.flag("--keep-running", arguments.keep_running, "Send no SIGTERM when its GPU fails");
+  wrap.flag("--ignore-faults", arguments.ignore_faults, "Send no SIGTERM when its GPU fails");
   wrap.app().prefix_command()->footer(
       "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
 

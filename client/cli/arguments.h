@@ -22,7 +22,7 @@ struct Arguments {
   Bytes size = 0;
   std::optional<Duration> ttl;
   std::optional<Duration> wait;
-  Request request;
+  AcquireRequest request;
   bool dry_run = false;
 
   bool watch = false;
@@ -38,7 +38,7 @@ struct Arguments {
   std::vector<std::string> words;  // the command to run
   std::string engine;
   std::string ready_url;
-  bool keep_running = false;
+  bool ignore_faults = false;
 };
 
 // Or the exit status, after printing the help, the version or what is wrong.

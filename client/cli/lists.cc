@@ -73,7 +73,7 @@ std::string waiters_table(const v1::ListGrantsResponse& list) {
 }
 
 std::string lines_of(const v1::ListEventsResponse& list) {
-  constexpr std::size_t kKindWidth = 14;
+  constexpr std::size_t kKindWidth = 16;
   std::string text;
   for (const v1::Event& event : list.events()) {
     const auto seconds = static_cast<std::time_t>(event.time_unix_ms() / 1000);

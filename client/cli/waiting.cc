@@ -36,10 +36,10 @@ std::string at_the_gate(const v1::Grant& own, const v1::ListGrantsResponse& list
 std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& status) {
   std::vector<Bytes> available;
   for (const v1::DeviceStatus& device : status.devices()) {
-    const auto& named = waiter.devices();
+    const auto& named = waiter.device_uuids();
     if (device.cause().empty() &&
         (named.empty() || std::find(named.begin(), named.end(), device.uuid()) != named.end())) {
-      available.push_back(device.available_bytes() + device.out_of_reach_bytes());
+      available.push_back(device.available_bytes() + device.blocked_bytes());
     }
   }
   if (available.size() < waiter.gpu_count()) {

@@ -14,7 +14,7 @@ groups:
         expr: gpuadmit_device_health{health="FAULTED"} == 1
         labels: {severity: critical}
         annotations:
-          summary: "GPU {{ $labels.ordinal }} on {{ $labels.instance }} has faulted. Run gpuadmit doctor."
+          summary: "GPU {{ $labels.device_ordinal }} on {{ $labels.instance }} has faulted. Run gpuadmit doctor."
 
       - alert: GpuadmitDriverUnreadable
         expr: >-
@@ -37,7 +37,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Over 2 GiB of GPU {{ $labels.ordinal }} on {{ $labels.instance }} has no grant. See gpuadmit status."
+          summary: "Over 2 GiB of GPU {{ $labels.device_ordinal }} on {{ $labels.instance }} has no grant. See gpuadmit status."
 
       - alert: GpuadmitQueueStuck
         expr: >-

@@ -118,7 +118,7 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
   if (const core::Grant* grant = id ? ledger_.grant(*id) : nullptr) {
     GPUADMIT_TRY(caller.may_change(*grant));
     const bool by_owner = grant->request.owner.uid == caller.owner.uid;
-    ledger_.end(grant->id, {core::EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user},
+    ledger_.end(grant->id, {EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user},
                 now());
     out.set_released(true);
   }

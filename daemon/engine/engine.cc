@@ -71,7 +71,7 @@ Status Engine::recover(store::State stored) {
     }
   }
   while (rebooted && !ledger_.grants().empty()) {
-    ledger_.end(ledger_.grants().begin()->first, {core::EndReason::kRebooted}, now());
+    ledger_.end(ledger_.grants().begin()->first, {EndReason::kRebooted}, now());
   }
   // The probe starts up while the processes are looked at.
   fleet_.start();
@@ -160,7 +160,7 @@ void Engine::settle() {
     relay_.tell_watchers();
     const std::vector<core::GrantId> abandoned = outbox_.flush();
     for (const core::GrantId id : abandoned) {
-      ledger_.end(id, {core::EndReason::kAbandoned}, now());
+      ledger_.end(id, {EndReason::kAbandoned}, now());
     }
     again = !abandoned.empty();
   }

@@ -33,7 +33,7 @@ v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
   event.set_kind(kind);
   std::vector<std::string> ordinals;
   for (const core::Seat& seat : grant.seats) {
-    event.add_devices(seat.device);
+    event.add_device_uuids(seat.device);
     ordinals.push_back(cat(ledger_.device(seat.device)->record->device_ordinal));
   }
   const Use use = core::use_of(grant);
@@ -45,7 +45,7 @@ v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
 
 void Journal::add_uses(v1::Event& event) const {
   std::vector<Use> uses;
-  for (const std::string& id : event.devices()) {
+  for (const std::string& id : event.device_uuids()) {
     if (const core::Device* device = ledger_.device(id)) {
       const std::vector<Use> some = ledger_.status(*device, kUsesPerEvent).uses;
       uses.insert(uses.end(), some.begin(), some.end());
@@ -93,21 +93,21 @@ void Journal::changed(const core::Grant& grant, core::Change change) {
            LogLevel::kWarning);
   } else if (change == core::Change::kGate && grant.gate == core::Gate::kTimedOut) {
     append(
-        about(grant, v1::Event::GATE_TIMEOUT, " did not report ready in time; the gate moves on"),
+        about(grant, v1::Event::GATE_TIMED_OUT, " did not report ready in time; the gate moves on"),
         LogLevel::kWarning);
   }
 }
 
-void Journal::ended(const core::Grant& grant, const core::Ending& ending) {
+void Journal::ended(const core::Grant& grant, const core::EndCause& ending) {
   const Bytes peak = std::ranges::max(grant.seats, {}, &core::Seat::peak_bytes).peak_bytes;
   v1::Event event = about(grant, v1::Event::ENDED,
                           cat(" ended: ", describe(ending), "; peak use ", format_size(peak)));
   event.set_peak_bytes(peak);
-  if (ending.reason == core::EndReason::kProcessExited) {
+  if (ending.reason == EndReason::kProcessExited) {
     add_uses(event);
   }
-  const bool revoked = ending.reason == core::EndReason::kDeviceFaulted ||
-                       ending.reason == core::EndReason::kDeviceReset;
+  const bool revoked =
+      ending.reason == EndReason::kDeviceFaulted || ending.reason == EndReason::kDeviceReset;
   append(std::move(event), revoked ? LogLevel::kWarning : LogLevel::kDebug);
 }
 
@@ -129,7 +129,7 @@ void Journal::refused(const core::Request& request, const Refusal& refusal) {
   event.mutable_subject()->clear_grant_id();
   std::vector<Use> uses;
   for (const DeviceStatus& device : refusal.devices) {
-    event.add_devices(device.uuid);
+    event.add_device_uuids(device.uuid);
     uses.insert(uses.end(), device.uses.begin(), device.uses.end());
   }
   keep_largest(std::move(uses), event);
@@ -141,7 +141,7 @@ void Journal::noticed(const core::Device& device, const Use& use) {
   const char* role = use.kind == UseKind::kOrphan ? "orphan " : "foreign process ";
   v1::Event event;
   event.set_kind(v1::Event::USE);
-  event.add_devices(device.id);
+  event.add_device_uuids(device.id);
   *event.mutable_subject() = to_api(use);
   event.set_message(cat("GPU ", device.record->device_ordinal, ": ", overruns ? "" : role,
                         describe(use),
@@ -156,7 +156,7 @@ void Journal::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& d
   event.set_kind(kind);
   event.set_message(message);
   if (!device.empty()) {
-    event.add_devices(device);
+    event.add_device_uuids(device);
   }
   if (kind == v1::Event::XID || level == LogLevel::kError) {
     add_uses(event);

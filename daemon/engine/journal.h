@@ -34,7 +34,7 @@ class Journal {
  private:
   v1::Event about(const core::Grant& grant, v1::Event::Kind kind, std::string_view what) const;
   void add_uses(v1::Event& event) const;
-  void ended(const core::Grant& grant, const core::Ending& ending);
+  void ended(const core::Grant& grant, const core::EndCause& ending);
   void append(v1::Event event, LogLevel level);
   store::Row next_row(v1::Event& event) const;
   Status commit_with(const std::vector<store::Row>& extra);

@@ -1,12 +1,12 @@
 #include "daemon/engine/messages.h"
 
 #include "daemon/base/loop.h"
+#include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 namespace {
 
 static_assert(static_cast<int>(core::Gate::kTimedOut) == v1::Grant::TIMED_OUT);
-static_assert(static_cast<int>(core::EndReason::kAbandoned) == v1::Ending::ABANDONED);
 
 template <class Span>
 std::uint64_t whole_ms(Span span) {
@@ -27,9 +27,8 @@ void fill_request(const core::Request& request, Message& out) {
   out.set_priority(request.priority);
 }
 
-void fill_ending(const core::Ending& ending, v1::Ending& out) {
-  out.set_reason(static_cast<v1::Ending::Reason>(ending.reason));
-  out.set_message(core::describe(ending));
+void fill_ending(const core::EndCause& ending, v1::Ending& out) {
+  out = to_api(Ending{ending.reason, core::describe(ending)});
 }
 
 }  // namespace
@@ -90,7 +89,7 @@ void fill(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out) {
   out.set_bytes(request.min_bytes);
   out.set_max_bytes(request.max_bytes);
   out.set_gpu_count(request.gpu_count);
-  out.mutable_devices()->Add(request.devices.begin(), request.devices.end());
+  out.mutable_device_uuids()->Add(request.devices.begin(), request.devices.end());
   out.set_waited_ms(whole_ms(now() - waiter.since));
 }
 

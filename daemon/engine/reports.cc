@@ -39,8 +39,8 @@ Result<PageStart> parse_token(const std::string& token) {
 
 v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
   DeviceStatus status = ledger.status(device, kUsesPerStatus);
-  status.out_of_reach_bytes = status.available_bytes - ledger.within_reach(status);
-  status.available_bytes -= status.out_of_reach_bytes;
+  status.blocked_bytes = status.available_bytes - ledger.within_reach(status);
+  status.available_bytes -= status.blocked_bytes;
   return to_api(status);
 }
 

@@ -53,7 +53,7 @@ class Gauges : public prometheus::Collectable {
 
   static void describe(const v1::DeviceStatus& device, Registry& registry) {
     const auto labels = [&](Labels more) {
-      more.insert({{"uuid", device.uuid()}, {"ordinal", cat(device.device_ordinal())}});
+      more.insert({{"uuid", device.uuid()}, {"device_ordinal", cat(device.device_ordinal())}});
       return more;
     };
     const std::map<std::string, Bytes> states = {

@@ -73,7 +73,7 @@ Status History::all_records(const v1::ListRecordsRequest& request, const std::st
 Status History::events(const v1::ListEventsRequest& request, const std::string& device,
                        v1::ListEventsResponse& response) {
   const auto matches = [&](const v1::Event& event) {
-    const auto& named = event.devices();
+    const auto& named = event.device_uuids();
     return event.time_unix_ms() >= request.since_unix_ms() &&
            (device.empty() || named.empty() ||
             std::find(named.begin(), named.end(), device) != named.end());

@@ -127,7 +127,7 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                            request.uid(),
                            request.request_id(),
                            request.fingerprint(),
-                           {static_cast<core::EndReason>(in.end_reason()), in.end_detail()}});
+                           {static_cast<EndReason>(in.end_reason()), in.end_detail()}});
     return;
   }
   core::Grant& out =

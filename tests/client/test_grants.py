@@ -140,7 +140,7 @@ def test_a_fault_is_reported_to_every_callback(h100, worker):
     assert worker.ask("watch") == worker.ask("watch releasing") == "ok"
     h100.sim("xid", 0, 119)
     told = worker.line(worker.stderr)
-    assert told.startswith("revoked ")
+    assert told.startswith("revoked 4 its GPU faulted")
     assert "Xid 119" in told
     assert worker.line(worker.stderr) == f"{told}; ok"
     assert worker.ask("reserve 1B") == "none"
@@ -161,6 +161,8 @@ def test_releasing_is_not_a_revocation_and_twice_is_harmless(h100, worker):
 def test_nothing_is_reserved_once_a_call_has_found_the_grant_ended(h100, worker, call):
     h100.cli("release", grant_id(worker.ask("acquire 10GiB")))
     assert "reason=10" in worker.ask(call)
+    assert worker.ask("watch") == "ok"
+    assert worker.line(worker.stderr) == "revoked 1 it was released"
     assert worker.ask("reserve 1B") == "none"
 
 

@@ -107,6 +107,8 @@ def test_the_package_keeps_up_with_the_api(local):
     for kind in (gpuadmit.DeviceStatus, gpuadmit.Use):
         assert list(kind.__annotations__) == [field.name for field in types[kind.__name__].fields]
     enums = {"Refusal": _values.Reason, "DeviceStatus": _values.Health, "Use": _values.UseKind}
+    endings = [value.name for value in types["Ending"].enum_types[0].values]
+    assert list(typing.get_args(_values.EndReason)) == ["UNKNOWN", *endings[1:]]
     for name, literal in enums.items():
         values = types[name].enum_types[0].values
         assert list(typing.get_args(literal)) == [value.name for value in values][1:]
@@ -140,7 +142,7 @@ def test_a_callback_that_raises_does_not_silence_the_next(local, caplog):
         grant.on_revoked(lambda why: 1 / 0)
         grant.on_revoked(told.append)
         local.cli("release", grant.id)
-        assert "released" in eventually(lambda: told)[0]
+        assert eventually(lambda: told) == [gpuadmit.Ending("RELEASED", "it was released")]
     assert "ZeroDivisionError" in caplog.text
 
 
@@ -244,6 +246,6 @@ def test_a_revocation_reaches_functions_and_coroutines_on_the_loop(local):
             grant.on_revoked(told.put)
             local.sim("xid", 0, 119)
             assert await told.get() is asyncio.get_running_loop()
-            assert "Xid 119" in await told.get()
+            assert "Xid 119" in (await told.get()).message
 
     asyncio.run(listen())

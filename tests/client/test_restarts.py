@@ -191,4 +191,4 @@ def test_a_lease_that_a_new_ledger_has_never_heard_of_has_ended(h100, worker):
 
     eventually(closed)
     assert worker.ask("watch") == "ok"
-    assert "there has never been a grant" in worker.line(worker.stderr)
+    assert worker.line(worker.stderr).startswith("revoked 0 grant_id: there has never been a grant")

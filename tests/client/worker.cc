@@ -50,8 +50,8 @@ std::string answer(const Result<T, E>& result) {
   return result ? "ok" : answer(result.error());
 }
 
-Request request_of(const std::string& size, const Words& words) {
-  Request request{.bytes = *parse_size(size)};
+AcquireRequest request_of(const std::string& size, const Words& words) {
+  AcquireRequest request{.bytes = *parse_size(size)};
   const auto with = [&](const char* key, auto& field, auto parse) {
     if (words.contains(key)) {
       field = parse(words.at(key));
@@ -132,7 +132,7 @@ class Worker {
   std::stop_source interruption;
 
  private:
-  std::string acquire(const Request& request) {
+  std::string acquire(const AcquireRequest& request) {
     auto grant = client_->acquire(request, interruption.get_token());
     if (!grant) {
       return answer(grant);
@@ -160,9 +160,10 @@ class Worker {
       return answer(grant.mark_ready());
     }
     if (command == "watch") {
-      grant.on_revoked([&grant, releases = word == "releasing"](const std::string& why) {
+      grant.on_revoked([&grant, releases = word == "releasing"](const Ending& why) {
         const std::string done = releases ? "; " + answer(grant.release()) : "";
-        std::cerr << "revoked " + why + done + "\n";
+        std::cerr << "revoked " + std::to_string(static_cast<int>(why.reason)) + " " + why.message +
+                         done + "\n";
       });
       return "ok";
     }

@@ -10,7 +10,7 @@ import typing
 import warnings
 
 import gpuadmit
-from gpuadmit._values import Reason
+from gpuadmit._values import EndReason, Reason
 
 NUMBERS = {"priority", "gpu_count", "pid", "processes", "streams"}
 FLAGS = {"lease_only", "pack", "gate"}
@@ -66,7 +66,9 @@ class Worker:
     def watch(self, releasing=False):
         def tell(why):
             done = f"; {self.obey('release')}" if releasing else ""
-            os.write(2, f"revoked {why}{done}\n".encode())
+            os.write(
+                2, f"revoked {typing.get_args(EndReason).index(why.reason)} {why}{done}\n".encode()
+            )
 
         self.grant.on_revoked(tell)
 

@@ -122,7 +122,7 @@ def test_a_grant_that_times_out_at_the_gate_keeps_its_bytes(h100):
     h100.grant("10GiB", "--gate", "--gate-timeout", "200ms")
     assert h100.grant("10GiB", "--gate")["gate"] == "STARTING"
     assert h100.grants()[0]["gate"] == "TIMED_OUT"
-    assert [event["subject"]["grant_id"] for event in h100.events("GATE_TIMEOUT")] == ["1-1"]
+    assert [event["subject"]["grant_id"] for event in h100.events("GATE_TIMED_OUT")] == ["1-1"]
     assert h100.device()["granted_bytes"] == 20 * GiB
 
 
@@ -131,7 +131,7 @@ def test_available_is_what_a_newcomer_may_take_past_the_queue(h100):
     h100.waiter("70GiB")
     device = h100.device()
     assert device["available_bytes"] == H100_GRANTABLE - 71 * GiB
-    assert device["out_of_reach_bytes"] == 40 * GiB
+    assert device["blocked_bytes"] == 40 * GiB
     assert h100.refusal(device["available_bytes"] + 1)["reason"] == "QUEUED_AHEAD"
     h100.grant(device["available_bytes"])
     late = h100.waiter("10GiB")

@@ -6,7 +6,7 @@ A worker answers each line with "ok ...", or with the kind of its error and the 
     status                              ok AVAILABLE
     release | resize SIZE | ready | bytes
     drop                                leaves the grant's scope
-    watch [releasing]                   later, "revoked WHY" on stderr
+    watch [releasing]                   later, "revoked REASON MESSAGE" on stderr
     reserve SIZE | unreserve            "none" if it does not fit
     hammer                              ok MOST, the thirds of the grant that threads held at once
     race ROUNDS                         ok CANCELLED, of that many requests

@@ -136,8 +136,8 @@ def test_a_gpu_fault_terminates_a_server_that_a_shell_script_started(h100):
     assert process.ask("") == "SIGTERM"
 
 
-def test_keep_running_spares_the_command_when_its_gpu_fails(h100):
-    process = run(h100, "--keep-running", *ECHO)
+def test_ignore_faults_spares_the_command_when_its_gpu_fails(h100):
+    process = run(h100, "--ignore-faults", *ECHO)
     process.line()
     h100.sim("xid", 0, 119)
     assert process.line(process.stderr).endswith("the command runs on without one")

@@ -7,22 +7,22 @@ tests:
       - {series: 'up{job="gpuadmit",instance="hung"}', values: 1x90}
       - {series: 'gpuadmit_driver_failing{job="gpuadmit",instance="blind"}', values: 1x90}
 
-      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="bad",ordinal="0",health="FAULTED"}', values: 1x90}
-      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="bad",ordinal="1",health="UNKNOWN"}', values: 1x90}
+      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="bad",device_ordinal="0",health="FAULTED"}', values: 1x90}
+      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="bad",device_ordinal="1",health="UNKNOWN"}', values: 1x90}
       - {series: 'gpuadmit_store_failing{job="gpuadmit",instance="bad"}', values: 1x90}
-      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",ordinal="0",state="foreign"}', values: 2e9x90}
-      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",ordinal="0",state="orphan"}', values: 2e9x90}
+      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",device_ordinal="0",state="foreign"}', values: 2e9x90}
+      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",device_ordinal="0",state="orphan"}', values: 2e9x90}
       - {series: 'gpuadmit_waiters{job="gpuadmit",instance="bad"}', values: 2x90}
       - {series: 'gpuadmit_decisions_total{job="gpuadmit",instance="bad",reason="GRANTED"}', values: 7x90}
 
       - {series: 'up{job="gpuadmit",instance="good"}', values: 1x90}
       - {series: 'gpuadmit_info{job="gpuadmit",instance="good"}', values: 1x90}
       - {series: 'gpuadmit_driver_failing{job="gpuadmit",instance="good"}', values: 0x90}
-      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="good",ordinal="0",health="FAULTED"}', values: 0x90}
-      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="good",ordinal="0",health="UNKNOWN"}', values: 0x90}
+      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="good",device_ordinal="0",health="FAULTED"}', values: 0x90}
+      - {series: 'gpuadmit_device_health{job="gpuadmit",instance="good",device_ordinal="0",health="UNKNOWN"}', values: 0x90}
       - {series: 'gpuadmit_store_failing{job="gpuadmit",instance="good"}', values: 0x90}
-      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",ordinal="0",state="foreign"}', values: 2e9x90}
-      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",ordinal="0",state="granted"}', values: 8e10x90}
+      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",device_ordinal="0",state="foreign"}', values: 2e9x90}
+      - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",device_ordinal="0",state="granted"}', values: 8e10x90}
       - {series: 'gpuadmit_waiters{job="gpuadmit",instance="good"}', values: 2x90}
       - {series: 'gpuadmit_decisions_total{job="gpuadmit",instance="good",reason="GRANTED"}', values: 0+1x90}
     promql_expr_test:

@@ -115,7 +115,7 @@ def test_a_device_without_install_telemetry_is_left_out(host, port):
     host.start(
         "workstation", f'{listen(port)}[[device]]\nmatch = "41:00.0"\ninstall_telemetry = false'
     )
-    assert set(values(scrape(port), "device_health_generation", "ordinal")) == {"0", "2"}
+    assert set(values(scrape(port), "device_health_generation", "device_ordinal")) == {"0", "2"}
 
 
 def test_nothing_listens_on_tcp_but_the_metrics_on_loopback(host, port):

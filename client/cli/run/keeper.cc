@@ -49,7 +49,7 @@ Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
   if (engine_ == nullptr || engine_->knob != Knob::kShareOfTotal) {
     return Done{};
   }
-  const Request& request = arguments_.request;
+  const AcquireRequest& request = arguments_.request;
   v1::Grant grant;
   grant.set_bytes(request.max_bytes.value_or(request.bytes));
   grant.add_devices();
@@ -74,7 +74,7 @@ Result<v1::AcquireResponse> Keeper::acquire() {
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
   const detail::Reachable& reachable = reachable_.emplace(std::move(records), status.simulated());
 
-  Request request = arguments_.request;
+  AcquireRequest request = arguments_.request;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_knob_early(request.devices));
   request.wait = arguments_.wait.value_or(kForever);
@@ -166,7 +166,7 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
     }
     const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED ||
                             ending.reason() == v1::Ending::DEVICE_RESET;
-    const bool terminates = gpu_failed && !arguments_.keep_running;
+    const bool terminates = gpu_failed && !arguments_.ignore_faults;
     say(cat("gpuadmit: grant ", id,
             " has ended: ", printable(watched ? ending.message() : watched.error().message),
             terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));

@@ -140,7 +140,7 @@ void Rig::withdraw(const audit::Ask& ask) {
 
 void Rig::end(Id grant, audit::End why) {
   auditor.end(grant, why);
-  ledger_->end(core::GrantId{grant}, {static_cast<core::EndReason>(why)}, now());
+  ledger_->end(core::GrantId{grant}, {static_cast<EndReason>(why)}, now());
 }
 
 void Rig::renew(Id grant) {

@@ -26,12 +26,13 @@ from gpuadmit._grant import Grant
 from gpuadmit._request import AcquireOptions
 from gpuadmit._reservation import Reservation
 from gpuadmit._units import GiB, KiB, MiB, parse_duration, parse_size
-from gpuadmit._values import DeviceStatus, GrantDevice, Use
+from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Use
 
 __all__ = [
     "AcquireOptions",
     "Client",
     "DeviceStatus",
+    "Ending",
     "Error",
     "FailedPrecondition",
     "GiB",

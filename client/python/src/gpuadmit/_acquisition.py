@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 
 import grpc
 
-from gpuadmit._api import Message, field, grant_of
+from gpuadmit._api import Message, ending_of, field, grant_of
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
 from gpuadmit._errors import Error, NoDaemon, Refused
 from gpuadmit._grant import Holding
@@ -110,7 +110,7 @@ class Acquisition:
         )
         if grant.HasField("ending"):
             message = f"grant {holding.id} ended at the start gate: {grant.ending.message}"
-            raise Refused(message, "GRANT_ENDED")
+            raise Refused(message, "GRANT_ENDED", ending=ending_of(grant))
 
     def _withdraw(self, at_once: bool) -> None:
         request_id, limit_s = self._request.request_id, _WITHDRAWAL_LIMIT_S

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from gpuadmit._errors import Refused
-from gpuadmit._values import DeviceStatus, GrantDevice, Use
+from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Use
 
 Message: TypeAlias = Any
 Value = TypeVar("Value", DeviceStatus, GrantDevice, Use)
@@ -60,6 +60,12 @@ def value_of(kind: type[Value], message: Message) -> Value:
     return kind(*(field(message, each.name) for each in dataclasses.fields(kind)))
 
 
+def ending_of(message: Message) -> Ending:
+    """Of a grant or a refusal that has one."""
+    ending = message.ending
+    return Ending(field(ending, "reason") if ending.reason else "UNKNOWN", ending.message)
+
+
 def grant_of(response: Message) -> Message:
     """The grant in an answer. A refusal is raised."""
     if not response.HasField("refusal"):
@@ -71,4 +77,5 @@ def grant_of(response: Message) -> Message:
         refusal.waiting_can_help,
         tuple(value_of(DeviceStatus, device) for device in refusal.devices),
         refusal.arithmetic,
+        ending_of(refusal) if refusal.HasField("ending") else None,
     )

@@ -22,8 +22,10 @@ from gpuadmit._errors import (
     NotFound,
     PermissionDenied,
     Refused,
+    ending_from,
 )
 from gpuadmit._threads import Stop, in_background
+from gpuadmit._values import Ending
 
 T = TypeVar("T")
 
@@ -210,7 +212,7 @@ class Connection:
             except LimitReached:
                 stop.sleep(1)  # where there is no room for a watcher now, there may be later
 
-    def keep_renewing(self, grant: Message, stop: Stop) -> str:
+    def keep_renewing(self, grant: Message, stop: Stop) -> Ending:
         """Renews the lease until it is stopped, or returns why the grant has ended."""
         # A repeated request id can return a grant whose lease is nearly over.
         left_ms = grant.expires_in_ms
@@ -219,6 +221,6 @@ class Connection:
             try:
                 left_ms = grant_of(self.call("Renew", stop, math.inf, grant_id=grant.id)).ttl_ms
             except (Refused, NotFound) as error:
-                return str(error)
+                return ending_from(error)
             except Error:
                 left_ms = grant.ttl_ms

@@ -1,6 +1,6 @@
 """The package's exceptions."""
 
-from gpuadmit._values import DeviceStatus, Reason
+from gpuadmit._values import DeviceStatus, Ending, Reason
 
 
 class Error(Exception):
@@ -41,6 +41,7 @@ class Refused(Error):
         waiting_can_help: bool = False,
         devices: tuple[DeviceStatus, ...] = (),
         arithmetic: str = "",
+        ending: Ending | None = None,
     ) -> None:
         # Pickling calls the constructor with these, and a process pool pickles what is raised.
         super().__init__(message, reason)
@@ -49,6 +50,13 @@ class Refused(Error):
         self.waiting_can_help = waiting_can_help
         self.devices = devices
         self.arithmetic = arithmetic
+        self.ending = ending
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.arithmetic}".rstrip("\n")
+
+
+def ending_from(error: Error) -> Ending:
+    """For an error that shows a grant to be gone."""
+    known = error.ending if isinstance(error, Refused) else None
+    return known or Ending("UNKNOWN", str(error))

@@ -8,19 +8,19 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from gpuadmit import _torch
-from gpuadmit._api import Message, grant_of, value_of
+from gpuadmit._api import Message, ending_of, grant_of, value_of
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
-from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused
+from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused, ending_from
 from gpuadmit._reservation import Budget, Reservation
 from gpuadmit._threads import Stop, in_background
 from gpuadmit._units import Size, parse_request_size, parse_size
-from gpuadmit._values import GrantDevice
+from gpuadmit._values import Ending, GrantDevice
 
 # Leaving a `with` may not block for as long as a call may.
 _EXIT_PATIENCE_S = 1.0
 
 
-def _call_back(callback: Callable[[str], object], why: str) -> None:
+def _call_back(callback: Callable[[Ending], object], why: Ending) -> None:
     try:
         callback(why)
     except Exception:
@@ -35,7 +35,7 @@ class Holding:
         self.bytes: int = grant.bytes
         self.devices = tuple(value_of(GrantDevice, device) for device in grant.devices)
         self.budget = Budget(grant.bytes)
-        self.revocation: str | None = None
+        self.revocation: Ending | None = None
         self.torch_indexes: list[int] = []
         self._connection = connection
         self._process = os.getpid()
@@ -44,7 +44,7 @@ class Holding:
         self._resizing = threading.Lock()
         # For the callbacks and the ending. A signal handler may release while its thread holds it.
         self._lock = threading.RLock()
-        self._callbacks: list[Callable[[str], object]] = []
+        self._callbacks: list[Callable[[Ending], object]] = []
         if grant.ttl_ms:
             in_background(lambda: self._revoke(connection.keep_renewing(grant, self._stop)))
 
@@ -58,8 +58,8 @@ class Holding:
             if not self.budget.take(given_up):
                 if not self.budget.closed:
                     raise FailedPrecondition(f"more than {count} bytes of the grant are reserved")
-                why = self.revocation or "it was released"
-                raise Refused(f"grant {self.id} has ended: {why}", "GRANT_ENDED")
+                why = self.revocation or Ending("RELEASED", "it was released")
+                raise Refused(f"grant {self.id} has ended: {why}", "GRANT_ENDED", ending=why)
             # A shrink that got no answer may have happened, so its bytes are not used again.
             after = min(before, count)
             try:
@@ -81,10 +81,10 @@ class Holding:
             grant_of(self._connection.call(name, grant_id=self.id, **fields))
         except Refused as refused:
             if refused.reason == "GRANT_ENDED":
-                self._revoke(refused.message)
+                self._revoke(ending_from(refused))
             raise
 
-    def on_revoked(self, callback: Callable[[str], object]) -> None:
+    def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         check_not_forked()
         with self._lock:
             if (why := self.revocation) is not None:
@@ -96,12 +96,12 @@ class Holding:
 
     def _watch(self) -> None:
         try:
-            why = self._connection.watch(self.id, self._stop, lambda _: False).ending.message
+            why = ending_of(self._connection.watch(self.id, self._stop, lambda _: False))
         except Error as error:
-            why = str(error)
+            why = ending_from(error)
         self._revoke(why)
 
-    def _revoke(self, why: str) -> None:
+    def _revoke(self, why: Ending) -> None:
         with self._lock:
             if self.budget.closed:
                 return
@@ -199,7 +199,7 @@ class Grant(LocalGrant):
         """Lets the next grant through the start gate."""
         self._holding.mark_ready()
 
-    def on_revoked(self, callback: Callable[[str], object]) -> None:
+    def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         """Calls back once, on a thread of the package's, with why the grant has ended.
 
         A release through this object does not count.

@@ -18,6 +18,27 @@ Reason = Literal[
     "GRANT_ENDED",
     "CLOSING",
 ]
+EndReason = Literal[
+    "UNKNOWN",
+    "RELEASED",
+    "PROCESS_EXITED",
+    "LEASE_EXPIRED",
+    "DEVICE_FAULTED",
+    "DEVICE_RESET",
+    "REBOOTED",
+    "ABANDONED",
+]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a grant ended."""
+
+    reason: EndReason
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @dataclass(frozen=True)
@@ -49,7 +70,7 @@ class DeviceStatus:
 
     uuid: str
     device_ordinal: int
-    model_name: str
+    model_name: str | None
     health: Health
     cause: str
     device_health_generation: int
@@ -72,4 +93,4 @@ class DeviceStatus:
     free_attempts: int
     free_streams: int
     uses: tuple[Use, ...]
-    out_of_reach_bytes: int
+    blocked_bytes: int

@@ -23,7 +23,7 @@ from gpuadmit._grant import LocalGrant
 from gpuadmit._request import AcquireOptions, to_api
 from gpuadmit._threads import in_background
 from gpuadmit._units import Duration, Size
-from gpuadmit._values import DeviceStatus
+from gpuadmit._values import DeviceStatus, Ending
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,17 +60,17 @@ class Grant(LocalGrant):
     async def mark_ready(self) -> None:
         await _on_thread(self._holding.mark_ready)
 
-    def on_revoked(self, callback: Callable[[str], object]) -> None:
+    def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         """The callback runs on the current event loop, and may be a coroutine function."""
         loop = asyncio.get_running_loop()
 
-        def on_loop(why: str) -> None:
+        def on_loop(why: Ending) -> None:
             if inspect.isawaitable(result := callback(why)):
                 task = asyncio.ensure_future(result)
                 _callback_tasks.add(task)
                 task.add_done_callback(_callback_tasks.discard)
 
-        def on_thread(why: str) -> None:
+        def on_thread(why: Ending) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(on_loop, why)
 
