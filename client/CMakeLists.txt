@@ -1,4 +1,4 @@
-add_library(gpuadmit_connection STATIC connection.cc reachable.cc requests.cc)
+add_library(gpuadmit_connection STATIC connection.cc connection_grants.cc reachable.cc requests.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
 
 # libgpuadmit.so. It exports nothing of gRPC's or protobuf's.

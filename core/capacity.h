@@ -8,6 +8,7 @@
 
 #include "core/classes.h"
 #include "core/record.h"
+#include "core/selector.h"
 
 namespace gpuadmit::core {
 
@@ -45,6 +46,10 @@ struct DiscoveredDevice {
   std::vector<std::string> missing_sources;
   bool missing_may_return = false;
 };
+
+inline DeviceName name_of(const DeviceId& id, std::uint32_t ordinal, const DeviceFacts& facts) {
+  return {id, ordinal, facts.pci_address.value_or("")};
+}
 
 // The record without its generations. Fails where the settings cannot hold on this device.
 Result<Record> make_record(const DiscoveredDevice& device, const DeviceSettings& settings,

@@ -36,7 +36,6 @@ class RequestLog {
   [[nodiscard]] const EndedGrant* ended(GrantId id) const;
   // Returns the ended grants that it forgot to stay within the limits.
   std::vector<GrantId> add_ended(EndedGrant grant);
-  [[nodiscard]] std::size_t ended_count() const { return ended_.size(); }
 
  private:
   struct User {

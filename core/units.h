@@ -29,6 +29,10 @@ using Duration = std::chrono::milliseconds;
 // The longest duration anywhere, ten years. As a wait it means "without limit".
 inline constexpr Duration kForever = std::chrono::hours(24 * 3650);
 
+constexpr Duration clamp_span(std::uint64_t ms) {
+  return ms < static_cast<std::uint64_t>(kForever.count()) ? Duration(ms) : kForever;
+}
+
 struct Capability {
   std::uint32_t major = 0;
   std::uint32_t minor = 0;

@@ -30,7 +30,7 @@ add_executable(gpuadmitd main.cc
   probe/child.cc probe/children.cc probe/cuda_driver.cc probe/inventory.cc probe/nvml_driver.cc
   probe/roster.cc probe/supervisor.cc
   process/caller.cc process/process_watch.cc process/users.cc
-  rpc/archive.cc rpc/connections.cc rpc/server.cc
+  rpc/archive.cc rpc/connections.cc rpc/libraries.cc rpc/server.cc
   service/errands.cc service/options.cc service/service.cc service/socket.cc service/systemd.cc
   settings/class_files.cc settings/device_settings.cc settings/settings.cc
   store/database.cc store/generations.cc store/history.cc store/rows.cc store/store.cc

@@ -74,7 +74,6 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
   request.wait = arguments.wait.value_or(Duration::zero());
   request.adopt = request.pid.has_value();
   request.lease_only = !request.pid && request.ttl;
-  request.gate = request.gate || request.gate_timeout;
   if (!request.pid && !request.ttl) {
     GPUADMIT_ASSIGN(request.pid, calling_shell());
   }

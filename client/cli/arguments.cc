@@ -162,7 +162,7 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   wrap.value("--engine", "NAME", arguments.engine, parse_engine_name,
              cat(engine_names(), ". Default: recognised from the command"));
   wrap.value("--ready-url", "URL", arguments.ready_url, parse_text,
-             "Start through the gate, and leave it when this answers 200");
+             "Start through the gate, and leave it when this answers 2xx");
   wrap.flag("--ignore-faults", arguments.ignore_faults, "Send no SIGTERM when its GPU fails");
   wrap.app().prefix_command()->footer(
       "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
@@ -261,6 +261,7 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
     Console("", json).fail(status, printable(explain(app, words, error.what())));
     return status;
   }
+  arguments.request.gate = arguments.request.gate || arguments.request.gate_timeout;
   return arguments;
 }
 

@@ -80,10 +80,8 @@ void report_fatal(std::string_view text) {
                                        "gpuadmitd: ", printable(text), "\n"));
 }
 
-bool logs(LogLevel level) { return the_log != nullptr && level >= the_log->least; }
-
 void log(LogLevel level, std::string_view text) {
-  if (logs(level)) {
+  if (the_log != nullptr && level >= the_log->least) {
     const Level& named = kLevels.at(static_cast<std::size_t>(level));
     the_log->logger->log(named.in_spdlog,
                          cat(the_log->to_journal ? named.journal_prefix : "", printable(text)));

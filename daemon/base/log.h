@@ -14,7 +14,6 @@ void flush_log();
 // Writes the reason for exiting straight to stderr.
 void report_fatal(std::string_view text);
 
-bool logs(LogLevel level);
 // The text is made printable, so that it stays one line whatever a label holds.
 void log(LogLevel level, std::string_view text);
 

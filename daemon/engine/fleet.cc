@@ -9,7 +9,6 @@
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr int kSilentIntervals = 5;
 // An old energy figure can only miss a reset, never invent one, so it is stored seldom.
 constexpr Duration kEnergySaveInterval = std::chrono::minutes(1);
 constexpr const char* kDetached = "the daemon is detached from the driver";
@@ -114,12 +113,12 @@ void Fleet::tick() {
 }
 
 void Fleet::notice_silence() {
-  const Instant oldest = now() - kSilentIntervals * settings_.sample_interval;
+  const Instant oldest = now() - probe::kSilentIntervals * settings_.sample_interval;
   for (Slot& slot : slots_) {
     if (slot.sampled_at && *slot.sampled_at < oldest) {
       slot.sampled_at.reset();
-      slot.problem =
-          cat("no sample for ", format_duration(kSilentIntervals * settings_.sample_interval));
+      slot.problem = cat("no sample for ",
+                         format_duration(probe::kSilentIntervals * settings_.sample_interval));
       refresh(slot);
     }
     // Neither the first answer nor a record waits for ever on a sample.

@@ -20,10 +20,6 @@ core::Record bare_record(const core::DiscoveredDevice& device) {
           .worker_count = device.worker_count};
 }
 
-core::DeviceName name_of(const Fleet::Slot& slot) {
-  return {slot.id, slot.record->device_ordinal, slot.record->facts.pci_address.value_or("")};
-}
-
 }  // namespace
 
 std::string Fleet::title(const Slot& slot) {
@@ -254,7 +250,7 @@ std::vector<core::DeviceName> Fleet::names() const {
     if (!slot.record || slot.retired) {
       continue;
     }
-    all.push_back(name_of(slot));
+    all.push_back(core::name_of(slot.id, slot.record->device_ordinal, slot.record->facts));
     // A record from an earlier run gives way where a GPU that is here has its ordinal now.
     if (!is_current(slot) && free_ordinal(slot, all.back().ordinal) != all.back().ordinal) {
       all.back().ordinal = std::numeric_limits<std::uint32_t>::max();

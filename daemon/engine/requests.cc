@@ -12,7 +12,7 @@ constexpr std::size_t kLongestRequestId = 128;
 constexpr int kMostNamedDevices = 256;
 constexpr std::uint32_t kMostProcesses = 4096;
 
-// FNV-1a. Fingerprints are stored, so neither it nor what goes into it may ever change.
+// FNV-1a. Fingerprints are stored, so that of a given request may never change.
 class Fingerprint {
  public:
   void add(std::uint64_t number) {
@@ -93,10 +93,6 @@ Status read_devices(const v1::AcquireRequest& in, Fleet& fleet, core::Request& r
 }
 
 }  // namespace
-
-Duration clamp_span(std::uint64_t ms) {
-  return Duration(std::min(ms, static_cast<std::uint64_t>(kForever.count())));
-}
 
 Result<Duration> read_span(std::string_view field, std::uint64_t ms) {
   if (ms == 0) {

@@ -13,6 +13,5 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                                    const Settings& settings, Fleet& fleet);
 // A span that must be above 0.
 Result<Duration> read_span(std::string_view field, std::uint64_t ms);
-Duration clamp_span(std::uint64_t ms);
 
 }  // namespace gpuadmit::daemon

@@ -29,7 +29,7 @@ void Supervisor::BackOff::extend(Duration first, Duration most) {
 Supervisor::Supervisor(daemon::Loop& loop, Environment environment, Duration interval,
                        ProbeListener& listener)
     : interval_(interval),
-      patience_(std::max<Duration>(5 * interval, std::chrono::seconds(1))),
+      patience_(std::max<Duration>(kSilentIntervals * interval, std::chrono::seconds(1))),
       init_patience_(kInitPatience * patience_),
       listener_(listener),
       children_(loop, std::move(environment)) {}

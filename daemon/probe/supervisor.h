@@ -11,6 +11,9 @@
 
 namespace gpuadmit::probe {
 
+// For so many intervals a device may go without a sample.
+inline constexpr int kSilentIntervals = 5;
+
 enum class Loss { kProbeDied, kDriverFailed, kLibraryAbsent };
 
 class ProbeListener {

@@ -1,7 +1,5 @@
 #include "daemon/rpc/server.h"
 
-#include <absl/synchronization/mutex.h>
-#include <grpcpp/create_channel.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
@@ -14,10 +12,10 @@
 #include "daemon/engine/engine.h"
 #include "daemon/rpc/archive.h"
 #include "daemon/rpc/connections.h"
+#include "daemon/rpc/libraries.h"
 #include "daemon/rpc/reactors.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "gpuadmit/v1/devices.grpc.pb.h"
-#include "os/sleep.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -119,33 +117,6 @@ struct DevicesService : v1::Devices::CallbackService {
   Gateway& gateway;
 };
 
-// Left alone, both libraries write to stderr, where a client's bad message could block a thread.
-void capture_library_logs() {
-  gpr_set_log_function([](gpr_log_func_args* line) { log_debug(cat("gRPC: ", line->message)); });
-  google::protobuf::SetLogHandler(
-      [](google::protobuf::LogLevel, const char*, int, const std::string& line) {
-        log_debug(cat("protobuf: ", line));
-      });
-}
-
-// Each of gRPC's callback threads naps for 100 ms after a second without work, and a call that
-// finds them all asleep waits. The cheapest work that keeps one awake is a call that fails at once,
-// as those on a channel without credentials do.
-void keep_awake(const std::stop_token& stop) {
-  constexpr Duration kPeriod{900};
-  struct Nudge {
-    grpc::ClientContext context;
-    v1::ReleaseRequest request;
-    v1::ReleaseResponse response;
-  };
-  v1::Admission::Stub stub(grpc::CreateChannel("", nullptr));
-  do {
-    const auto nudge = std::make_shared<Nudge>();
-    stub.async()->Release(&nudge->context, &nudge->request, &nudge->response,
-                          [nudge](const grpc::Status& /*failure*/) {});
-  } while (os::sleep_for(kPeriod, stop));
-}
-
 }  // namespace
 
 struct Server::Impl {
@@ -162,9 +133,7 @@ struct Server::Impl {
 
 Server::Server(Engine& engine, const Settings& settings, const std::string& state_dir)
     : impl_(std::make_unique<Impl>(engine, settings, state_dir)) {
-  capture_library_logs();
-  // Debian builds Abseil with this debugging aid on, which slows every lock that gRPC takes.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  tame_libraries();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

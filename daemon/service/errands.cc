@@ -67,7 +67,7 @@ Result<std::string> check_devices(const Settings& settings, const probe::Invento
   std::vector<core::DeviceName> names;
   for (const probe::Found& found : inventory) {
     const core::DiscoveredDevice& device = found.device;
-    names.push_back({found.id, device.ordinal, device.facts.pci_address.value_or("")});
+    names.push_back(core::name_of(found.id, device.ordinal, device.facts));
     text += cat("GPU ", device.ordinal, ", ", device.model_name.value_or("unnamed"), ": ");
     if (!found.problem.empty()) {
       text += cat("not checked, because ", found.problem, "\n");

@@ -222,7 +222,7 @@ Result<core::Record> Settings::record_for(const core::DeviceId& id,
                                           const core::DiscoveredDevice& device) const {
   const DeviceRule* found = nullptr;
   for (const DeviceRule& rule : rules) {
-    if (!rule.match.matches({id, device.ordinal, device.facts.pci_address.value_or("")})) {
+    if (!rule.match.matches(core::name_of(id, device.ordinal, device.facts))) {
       continue;
     }
     if (found != nullptr) {

@@ -78,8 +78,8 @@ Result<v1::AcquireResponse> Keeper::acquire() {
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_knob_early(request.devices));
   request.wait = arguments_.wait.value_or(kForever);
-  request.gate = request.gate || request.gate_timeout || !arguments_.ready_url.empty() ||
-                 (engine_ != nullptr && engine_->gated);
+  request.gate =
+      request.gate || !arguments_.ready_url.empty() || (engine_ != nullptr && engine_->gated);
   request.label = request.label.empty() ? default_label(arguments_.words) : request.label;
   GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
   message.set_dry_run(arguments_.dry_run);

@@ -1,0 +1,184 @@
+// The calls that take more than a repeat: getting a grant, keeping it and watching it.
+#include <unistd.h>
+
+#include <atomic>
+#include <random>
+#include <thread>
+
+#include "client/attempt.h"
+#include "client/requests.h"
+#include "os/sleep.h"
+
+namespace gpuadmit::detail {
+namespace {
+
+constexpr Duration kWithdrawalLimit = std::chrono::seconds(2);
+
+}  // namespace
+
+std::string random_request_id() {
+  // The children of a process that found no daemon share its prefix and its count.
+  static const std::string prefix = [] {
+    std::random_device random;
+    std::string digits(20, '0');
+    for (char& digit : digits) {
+      digit = "0123456789abcdefghjkmnpqrstvwxyz"[random() % 32];
+    }
+    return digits;
+  }();
+  static std::atomic<std::uint64_t> count{0};
+  return cat(prefix, "-", getpid(), "-", ++count);
+}
+
+Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
+                                                const std::stop_token& stop) {
+  if (!is_utf8(request.label()) || !is_utf8(request.request_id()) ||
+      !std::all_of(request.devices().begin(), request.devices().end(), is_utf8)) {
+    return invalid("label, request_id and devices must be UTF-8");
+  }
+  if (stop.stop_requested()) {
+    return cancelled();
+  }
+  const bool id_is_ours = request.request_id().empty();
+  if (id_is_ours && !request.dry_run()) {
+    request.set_request_id(random_request_id());
+  }
+  const Duration wait = clamp_span(request.wait_ms());
+  const auto deadline = Clock::now() + wait;
+  v1::AcquireResponse response;
+  const auto left = [&] {
+    return std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
+  };
+  v1::ReleaseRequest withdrawal;
+  withdrawal.set_request_id(request.request_id());
+  std::stop_source hanging_up;
+  // The daemon may be away for the rest of the wait.
+  CallOptions options{hanging_up.get_token(), std::max(patience_, wait)};
+  bool was_sent = false;
+  const auto try_once = [&](Attempt& attempt) {
+    if (wait > Duration::zero()) {
+      request.set_wait_ms(static_cast<std::uint64_t>(left().count()));
+    }
+    attempt.limit(Duration(request.wait_ms()));
+    was_sent = true;
+    const auto answered = attempt.stubs.admission.Acquire(&attempt.context, request, &response);
+    options.patience = std::max(patience_, left());
+    return attempt.outcome(answered, response);
+  };
+  // Inside the daemon, a withdrawal can overtake a request that was cancelled on its way in, which
+  // is then granted to nobody. So the call stays open, and is withdrawn until it is answered.
+  const auto withdraw = [&, is_real = !request.dry_run()](const std::stop_token& answered) {
+    const auto limit = Clock::now() + kWithdrawalLimit;
+    const CallOptions once{.patience = Duration::zero(), .answer_limit = kWithdrawalLimit};
+    while (is_real && call(withdrawal, once) && Clock::now() < limit &&
+           os::sleep_for(kFirstRetry, answered)) {
+    }
+    hanging_up.request_stop();
+  };
+  Status status = [&] {
+    std::jthread withdrawer;
+    const std::stop_callback on_stop(stop, [&] { withdrawer = std::jthread(withdraw); });
+    return persist(options, try_once);
+  }();
+  if (stop.stop_requested()) {
+    status = cancelled();
+  }
+  if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
+    status = pass_gate(response, stop);
+  }
+  const bool gives_up = stop.stop_requested() || response.has_grant();
+  if (!status && was_sent && !request.dry_run() &&
+      (gives_up || status.error().code == ErrorCode::kNoDaemon)) {
+    // The grant may have been on its way.
+    const CallOptions briefly{.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit};
+    const bool withdrawn = gives_up && call(withdrawal, briefly);
+    // A caller with an id of its own may repeat it, and a late release would end that grant.
+    if (!withdrawn && id_is_ours) {
+      release_eventually(withdrawal);
+    }
+  }
+  GPUADMIT_TRY(status);
+  return response;
+}
+
+Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_token& stop) {
+  const std::string id = response.grant().id();
+  std::jthread renewer;
+  if (response.grant().has_ttl_ms()) {
+    renewer = std::jthread([this, grant = response.grant()](const std::stop_token& done) {
+      keep_renewing(grant, done);
+    });
+  }
+  return watch(id, stop, [&](const v1::Grant& grant) {
+    if (grant.has_ending()) {
+      v1::Refusal& refusal = *response.mutable_refusal();
+      refusal.set_reason(v1::Refusal::GRANT_ENDED);
+      *refusal.mutable_ending() = grant.ending();
+      refusal.set_message(
+          cat("grant ", id, " ended at the start gate: ", grant.ending().message()));
+    } else {
+      response.mutable_grant()->set_gate(grant.gate());
+      response.mutable_grant()->set_bytes(grant.bytes());
+      if (grant.has_expires_in_ms()) {
+        response.mutable_grant()->set_expires_in_ms(grant.expires_in_ms());
+      }
+    }
+    return grant.gate() == v1::Grant::WAITING;
+  });
+}
+
+std::optional<Ending> Connection::keep_renewing(const v1::Grant& grant,
+                                                const std::stop_token& stop) {
+  v1::RenewRequest request;
+  request.set_grant_id(grant.id());
+  // A repeated request id can return a grant whose lease is nearly over.
+  for (Duration left(grant.expires_in_ms());
+       os::sleep_for(std::max(left / 3, Duration(1)), stop);) {
+    const auto response = call(request, {stop, kForever});
+    if (response && response->has_refusal()) {
+      return ending_of(response->refusal());
+    }
+    if (!response && response.error().code == ErrorCode::kNotFound) {
+      return Ending{.message = response.error().message};
+    }
+    left = Duration((response ? response->grant() : grant).ttl_ms());
+  }
+  return std::nullopt;
+}
+
+void Connection::release_eventually(const v1::ReleaseRequest& request) const {
+  std::thread([socket = socket_, request] {
+    Connection connection(socket, kForever);
+    connection.has_connected_ = true;
+    std::ignore = connection.call(request, {.answer_limit = kForever});
+  }).detach();
+}
+
+Status Connection::watch(const std::string& grant_id, const std::stop_token& stop,
+                         const std::function<bool(const v1::Grant&)>& on_change) {
+  v1::WatchGrantRequest request;
+  request.set_grant_id(grant_id);
+  const auto read_stream = [&](Attempt& attempt) -> Status {
+    const auto reader = attempt.stubs.admission.WatchGrant(&attempt.context, request);
+    for (v1::WatchGrantResponse response; reader->Read(&response);) {
+      if (!on_change(response.grant()) || response.grant().has_ending()) {
+        attempt.context.TryCancel();
+        std::ignore = reader->Finish();
+        return Done{};
+      }
+    }
+    return attempt.outcome(reader->Finish());
+  };
+  while (true) {
+    Status status = persist({stop, kForever}, read_stream);
+    if (status || status.error().code != ErrorCode::kLimitReached) {
+      return status;
+    }
+    // Where there is no room for a watcher now, there may be later.
+    if (!os::sleep_for(std::chrono::seconds(1), stop)) {
+      return cancelled();
+    }
+  }
+}
+
+}  // namespace gpuadmit::detail
