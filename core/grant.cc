@@ -49,8 +49,8 @@ Result<GrantId> parse_grant_id(std::string_view text) {
   return invalid(quote(text), " is not a grant id, which looks like 3-17");
 }
 
-std::string describe(const EndCause& ending) {
-  return cat(phrase(ending.reason), ending.detail.empty() ? "" : ": ", ending.detail);
+Ending ending_of(const EndCause& cause) {
+  return {cause.reason, cat(phrase(cause.reason), cause.detail.empty() ? "" : ": ", cause.detail)};
 }
 
 }  // namespace gpuadmit::core

@@ -122,7 +122,7 @@ struct Waiter {
   }
 };
 
-// "its process exited", with the detail if there is one.
-std::string describe(const EndCause& ending);
+// Its message is such as "its process exited", with the detail if there is one.
+Ending ending_of(const EndCause& cause);
 
 }  // namespace gpuadmit::core

@@ -110,7 +110,7 @@ Refusal Ledger::ended_refusal(GrantId id) const {
   Refusal refusal{RefusalReason::kGrantEnded, false,
                   cat("grant ", format_grant_id(id), " has ended")};
   if (const EndedGrant* known = ended(id)) {
-    refusal.ending = {known->ending.reason, describe(known->ending)};
+    refusal.ending = ending_of(known->ending);
     refusal.message += ": " + refusal.ending->message;
   }
   return refusal;

@@ -100,8 +100,9 @@ void Journal::changed(const core::Grant& grant, core::Change change) {
 
 void Journal::ended(const core::Grant& grant, const core::EndCause& ending) {
   const Bytes peak = std::ranges::max(grant.seats, {}, &core::Seat::peak_bytes).peak_bytes;
-  v1::Event event = about(grant, v1::Event::ENDED,
-                          cat(" ended: ", describe(ending), "; peak use ", format_size(peak)));
+  v1::Event event =
+      about(grant, v1::Event::ENDED,
+            cat(" ended: ", ending_of(ending).message, "; peak use ", format_size(peak)));
   event.set_peak_bytes(peak);
   if (ending.reason == EndReason::kProcessExited) {
     add_uses(event);

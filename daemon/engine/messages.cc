@@ -27,10 +27,6 @@ void fill_request(const core::Request& request, Message& out) {
   out.set_priority(request.priority);
 }
 
-void fill_ending(const core::EndCause& ending, v1::Ending& out) {
-  out = to_api(Ending{ending.reason, core::describe(ending)});
-}
-
 }  // namespace
 
 std::uint64_t unix_ms(core::Instant instant) {
@@ -70,7 +66,7 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   out.set_overdue(grant.overdue);
   out.set_gate(static_cast<v1::Grant::Gate>(grant.gate));
   if (grant.ending) {
-    fill_ending(*grant.ending, *out.mutable_ending());
+    *out.mutable_ending() = to_api(ending_of(*grant.ending));
   }
 }
 
@@ -78,7 +74,7 @@ void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out) {
   out.set_id(core::format_grant_id(id));
   out.mutable_ending()->set_message("it ended too long ago for the daemon to know why");
   if (const core::EndedGrant* ended = ledger.ended(id)) {
-    fill_ending(ended->ending, *out.mutable_ending());
+    *out.mutable_ending() = to_api(ending_of(ended->ending));
   }
 }
 

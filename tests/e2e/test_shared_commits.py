@@ -1,7 +1,6 @@
 """Calls that queue up behind a slow disk, and are then stored and answered together."""
 
 import contextlib
-import os
 
 import grpc
 import pytest
@@ -18,7 +17,7 @@ def two(host):
 
 @contextlib.contextmanager
 def stalled(host):
-    """Blocks the ledger on the second GPU's new generation, as a dead disk would."""
+    """Blocks the ledger on the second GPU's new generation."""
 
     def is_stalled():
         try:
@@ -26,16 +25,11 @@ def stalled(host):
         except grpc.RpcError:
             return True
 
-    disk = host.state / "generations.new"
-    os.mkfifo(disk)
-    attach = host.api.future("Attach", was_reset=["1"])
-    eventually(is_stalled)
-    try:
+    with host.dead_disk():
+        attach = host.api.future("Attach", was_reset=["1"])
+        eventually(is_stalled)
         yield
-    finally:
-        with open(os.open(disk, os.O_RDONLY | os.O_NONBLOCK), "rb"):
-            disk.unlink()
-            attach.result()
+    attach.result()
 
 
 def arrive(host, name, **fields):

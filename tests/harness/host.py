@@ -1,5 +1,6 @@
 """One simulated host: its daemon, its state, and the processes on it."""
 
+import contextlib
 import json
 import os
 import re
@@ -76,6 +77,17 @@ class Host:
     def restart(self):
         self.crash()
         return self.start()
+
+    @contextlib.contextmanager
+    def dead_disk(self):
+        """Blocks the daemon's next write of a generation, as opening a FIFO blocks."""
+        draft = self.state / "generations.new"
+        os.mkfifo(draft)
+        try:
+            yield
+        finally:
+            with open(os.open(draft, os.O_RDONLY | os.O_NONBLOCK), "rb"):
+                draft.unlink()
 
     def probes(self):
         """The pids of the daemon's children."""

@@ -2,7 +2,6 @@
 
 import configparser
 import json
-import os
 import re
 import select
 import socket
@@ -112,24 +111,18 @@ def test_the_watchdog_goes_unfed_while_the_ledger_hangs(host, systemd):
     for _ in range(3):
         systemd.expect("WATCHDOG=1")
 
-    # A new generation is written to this file, and opening a FIFO blocks as a dead disk does.
-    host.cli("detach")
-    disk = host.state / "generations.new"
-    os.mkfifo(disk)
-    host.spawn("gpuadmit", "attach", "--was-reset", 0)
-
     def starves():
         try:
             return not systemd.expect("WATCHDOG=1", timeout=1)
         except TimeoutError:
             return True
 
-    eventually(starves)
-    assert len(host.records()) == 1
-
-    with open(os.open(disk, os.O_RDONLY | os.O_NONBLOCK), "rb"):
-        disk.unlink()
-        systemd.expect("WATCHDOG=1")
+    host.cli("detach")
+    with host.dead_disk():
+        host.spawn("gpuadmit", "attach", "--was-reset", 0)
+        eventually(starves)
+        assert len(host.records()) == 1
+    systemd.expect("WATCHDOG=1")
 
 
 def test_a_systemd_that_does_not_read_stalls_no_admission(host, systemd):
