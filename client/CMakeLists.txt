@@ -19,11 +19,8 @@ target_link_options(gpuadmit_client PRIVATE
 gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cli/output.proto)
 target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
 
-add_executable(gpuadmit
-  cli/admin.cc cli/admission.cc cli/arguments.cc cli/console.cc cli/doctor.cc cli/layout.cc
-  cli/lists.cc cli/main.cc cli/phrases.cc cli/reset.cc cli/signals.cc cli/status.cc cli/waiting.cc
-  cli/run/engines.cc cli/run/examine.cc cli/run/family.cc cli/run/forwarding.cc cli/run/keeper.cc
-  cli/run/knobs.cc cli/run/launch.cc cli/run/readiness.cc cli/run/run.cc cli/run/words.cc)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
+add_executable(gpuadmit ${cli_sources})
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.

@@ -4,7 +4,7 @@
 #include <grpcpp/client_context.h>
 
 #include "client/connection.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "gpuadmit/v1/devices.grpc.pb.h"
 #include "proto/codes.h"

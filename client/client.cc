@@ -4,7 +4,7 @@
 #include "client/holding.h"
 #include "client/reachable.h"
 #include "client/requests.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "proto/convert.h"
 
 // Stands in for the registration of the generated messages: see CMakeLists.txt.

@@ -16,7 +16,8 @@
 #include <string>
 #include <vector>
 
-#include "core/refusal.h"
+#include "core/device/capability.h"
+#include "core/schedule/refusal.h"
 #include "reservation.h"
 
 namespace gpuadmit {

@@ -8,8 +8,8 @@
 #include <stop_token>
 #include <string>
 
-#include "core/ending.h"
-#include "core/units.h"
+#include "core/base/units.h"
+#include "core/grants/ending.h"
 #include "gpuadmit/v1/admission.pb.h"
 #include "gpuadmit/v1/devices.pb.h"
 

@@ -8,7 +8,7 @@
 #include "client/client.h"
 #include "client/connection.h"
 #include "client/requests.h"
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::detail {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/check.h"
-#include "core/selector.h"
+#include "core/base/check.h"
+#include "core/device/selector.h"
 
 namespace gpuadmit::detail {
 namespace {

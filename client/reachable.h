@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/result.h"
+#include "core/base/result.h"
 #include "gpuadmit/v1/devices.pb.h"
 
 namespace gpuadmit::detail {

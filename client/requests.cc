@@ -1,6 +1,6 @@
 #include "client/requests.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "proto/convert.h"
 #include "proto/fields.h"
 

@@ -30,8 +30,15 @@ install(CODE [[
 
 install(TARGETS gpuadmit_client EXPORT gpuadmit DESTINATION lib)
 install(FILES client/client.h client/reservation.h DESTINATION include/gpuadmit)
-install(FILES core/device_status.h core/ending.h core/refusal.h core/result.h core/units.h
-        DESTINATION include/gpuadmit/core)
+foreach(header base/result.h base/units.h device/capability.h device/device_status.h
+        grants/ending.h schedule/refusal.h)
+  cmake_path(GET header PARENT_PATH folder)
+  cmake_path(GET header FILENAME name)
+  install(FILES core/${header} DESTINATION include/gpuadmit/core/${folder})
+  # Programs may include these by the paths of the first release, such as core/units.h.
+  file(CONFIGURE OUTPUT flat/${name} CONTENT "#include \"../client.h\"\n")
+  install(FILES ${PROJECT_BINARY_DIR}/flat/${name} DESTINATION include/gpuadmit/core)
+endforeach()
 install(EXPORT gpuadmit FILE gpuadmit-targets.cmake NAMESPACE gpuadmit::
         DESTINATION lib/cmake/gpuadmit)
 write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY AnyNewerVersion)

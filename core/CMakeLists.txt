@@ -1,8 +1,14 @@
-# What clients share with the daemon. It needs only the standard library.
-add_library(gpuadmit_values OBJECT device_status.cc selector.cc text.cc units.cc)
+# What clients share with the daemon. It links no library: the static client could not link fmt's.
+add_library(gpuadmit_values OBJECT
+  base/text.cc base/units.cc device/capability.cc device/device_status.cc device/selector.cc)
+target_compile_definitions(gpuadmit_values PRIVATE FMT_HEADER_ONLY)
+target_link_libraries(gpuadmit_values PRIVATE Boost::headers)
 
 add_library(gpuadmit_core STATIC
-  account.cc account_processes.cc capacity.cc classes.cc device.cc driver_terms.cc grant.cc
-  health.cc ledger.cc ledger_deadlines.cc ledger_devices.cc ledger_queue.cc ledger_refusals.cc
-  placement.cc request_log.cc toml_reader.cc)
+  base/toml_reader.cc
+  device/capacity.cc device/classes.cc device/driver_terms.cc device/health.cc
+  account/account.cc account/account_processes.cc
+  grants/device.cc grants/grant.cc grants/request_log.cc
+  schedule/placement.cc
+  ledger.cc ledger_deadlines.cc ledger_devices.cc ledger_queue.cc ledger_refusals.cc)
 target_link_libraries(gpuadmit_core PRIVATE gpuadmit_values tomlplusplus::tomlplusplus)

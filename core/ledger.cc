@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::core {
 namespace {
@@ -27,9 +27,9 @@ const Grant* Ledger::grant(GrantId id) const {
 
 std::vector<Device*> Ledger::devices_of(const Grant& grant) {
   std::vector<Device*> devices;
-  devices.reserve(grant.seats.size());
-  for (const Seat& seat : grant.seats) {
-    devices.push_back(&at(seat.device));
+  devices.reserve(grant.devices.size());
+  for (const GrantDevice& part : grant.devices) {
+    devices.push_back(&at(part.device));
   }
   return devices;
 }
@@ -56,8 +56,8 @@ Grant Ledger::draft(const Waiter& waiter, const Verdict& verdict, Instant now) c
               .bytes = verdict.bytes,
               .created = now};
   for (const Device* device : verdict.devices) {
-    grant.seats.push_back({device->id, device->record->device_ordinal, device->lanes.lowest(),
-                           device->record->device_health_generation});
+    grant.devices.push_back({device->id, device->record->device_ordinal, device->lanes.lowest(),
+                             device->record->device_health_generation});
   }
   if (request.ttl) {
     grant.lease_deadline = now + *request.ttl;
@@ -76,17 +76,17 @@ Grant& Ledger::enter(Grant entering) {
   Grant& grant = grants_.emplace_hint(grants_.end(), id, std::move(entering))->second;
   const Request& request = grant.request;
   const HolderId holder = holder_of(request, id);
-  for (Seat& seat : grant.seats) {
-    Device& device = at(seat.device);
+  for (GrantDevice& part : grant.devices) {
+    Device& device = at(part.device);
     device.grants.emplace_hint(device.grants.end(), id, &grant);
-    device.lanes.take(seat.lane);
+    device.lanes.take(part.lane);
     device.streams += request.streams;
     device.account.add({holder, request.processes, request.adopt}, grant.bytes, 1);
-    seat.used_bytes = device.account.measured(holder);
-    seat.peak_bytes = std::max(seat.peak_bytes, seat.used_bytes);
+    part.used_bytes = device.account.measured(holder);
+    part.peak_bytes = std::max(part.peak_bytes, part.used_bytes);
   }
   Quotas::Usage& usage = quotas_.of(request.owner.uid);
-  usage.bytes += grant.bytes * grant.seats.size();
+  usage.bytes += grant.bytes * grant.devices.size();
   ++usage.grants;
   if (request.process) {
     by_process_.emplace(*request.process, id);
@@ -107,15 +107,15 @@ void Ledger::finish(GrantId id, const EndCause& ending) {
   const auto found = grants_.find(id);
   Grant& grant = found->second;
   const Request& request = grant.request;
-  for (const Seat& seat : grant.seats) {
-    Device& device = at(seat.device);
+  for (const GrantDevice& part : grant.devices) {
+    Device& device = at(part.device);
     device.grants.erase(id);
-    device.lanes.give_back(seat.lane);
+    device.lanes.give_back(part.lane);
     device.streams -= request.streams;
     device.account.hold_back(share_of(grant), 1);
   }
   Quotas::Usage& usage = quotas_.of(request.owner.uid);
-  usage.bytes -= grant.bytes * grant.seats.size();
+  usage.bytes -= grant.bytes * grant.devices.size();
   --usage.grants;
   if (request.process) {
     by_process_.erase({*request.process, id});
@@ -179,13 +179,13 @@ std::set<ProcessId> Ledger::processes() const {
   return all;
 }
 
-Status Ledger::resize(Ticket ticket, GrantId id, Bytes bytes, Instant now) {
+Status Ledger::resize(CallId call_id, GrantId id, Bytes bytes, Instant now) {
   if (static_cast<std::size_t>(std::ranges::count(growths_, id, &Growth::id)) >=
       kMostGrowthsPerGrant) {
     return failure(ErrorCode::kLimitReached, kMostGrowthsPerGrant,
                    " resizes of this grant are under way already");
   }
-  growths_.push_back({ticket, id, bytes});
+  growths_.push_back({call_id, id, bytes});
   serve(now);
   return Done{};
 }
@@ -194,7 +194,7 @@ Status Ledger::resize(Ticket ticket, GrantId id, Bytes bytes, Instant now) {
 bool Ledger::try_resize(const Growth& growth) {
   const auto found = grants_.find(growth.id);
   if (found == grants_.end() || closed_) {
-    listener_.refused(growth.ticket, {}, closed_ ? closing_refusal() : ended_refusal(growth.id));
+    listener_.refused(growth.call_id, {}, closed_ ? closing_refusal() : ended_refusal(growth.id));
     return true;
   }
   Grant& grant = found->second;
@@ -213,7 +213,8 @@ bool Ledger::try_resize(const Growth& growth) {
       }
     }
     if (!verdict.granted()) {
-      listener_.refused(growth.ticket, grant.request, explain_growth(grant, growth.bytes, verdict));
+      listener_.refused(growth.call_id, grant.request,
+                        explain_growth(grant, growth.bytes, verdict));
       return true;
     }
   }
@@ -226,11 +227,11 @@ bool Ledger::try_resize(const Growth& growth) {
       }
     }
     Bytes& held = quotas_.of(grant.request.owner.uid).bytes;
-    held = held - grant.bytes * grant.seats.size() + growth.bytes * grant.seats.size();
+    held = held - grant.bytes * grant.devices.size() + growth.bytes * grant.devices.size();
     grant.bytes = growth.bytes;
     listener_.changed(grant, Change::kResized);
   }
-  listener_.granted(growth.ticket, grant, false);
+  listener_.granted(growth.call_id, grant, false);
   return true;
 }
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/placement.h"
-#include "core/request_log.h"
+#include "core/grants/request_log.h"
+#include "core/schedule/placement.h"
 
 namespace gpuadmit::core {
 
@@ -30,10 +30,10 @@ class LedgerListener {
   virtual void noticed(const Device& device, const Use& use) = 0;
   virtual void wants_sample(const Device& device) = 0;
 
-  // Each ticket gets exactly one of these two, unless it is cancelled first. `only_witness` says
+  // Each call gets exactly one of these two, unless it is cancelled first. `only_witness` says
   // that the grant came from the queue and no other call was told of it.
-  virtual void granted(Ticket ticket, const Grant& grant, bool only_witness) = 0;
-  virtual void refused(Ticket ticket, const Request& request, const Refusal& refusal) = 0;
+  virtual void granted(CallId call_id, const Grant& grant, bool only_witness) = 0;
+  virtual void refused(CallId call_id, const Request& request, const Refusal& refusal) = 0;
 };
 
 // How long a waiter from before a restart keeps its place for its client to retry.
@@ -63,10 +63,10 @@ class Ledger {
   // When calls can come again: leases get one more TTL, and waiters their time to rejoin.
   void restart_clocks(Instant now);
 
-  // An error means that the ticket will get no answer, and that nothing changed.
-  Status acquire(Ticket ticket, Request request, Duration wait, Instant now);
-  Status resize(Ticket ticket, GrantId id, Bytes bytes, Instant now);
-  void cancel(Ticket ticket, Instant now);
+  // An error means that the call will get no answer, and that nothing changed.
+  Status acquire(CallId call_id, Request request, Duration wait, Instant now);
+  Status resize(CallId call_id, GrantId id, Bytes bytes, Instant now);
+  void cancel(CallId call_id, Instant now);
   // Refuses the waiter with this request id, if there is one, and returns the id's grant.
   std::optional<GrantId> withdraw(std::uint32_t uid, const std::string& request_id, Instant now);
   // These do nothing to a grant that has ended.
@@ -101,7 +101,7 @@ class Ledger {
 
  private:
   struct Growth {
-    Ticket ticket{};
+    CallId call_id{};
     GrantId id{};
     Bytes bytes = 0;
   };
@@ -154,7 +154,7 @@ class Ledger {
   std::multiset<std::pair<Instant, GrantId>> deadlines_;
   std::set<GrantId> at_gate_;  // waiting or starting
   Queue queue_;
-  std::unordered_map<Ticket, Rank> tickets_;
+  std::unordered_map<CallId, Rank> calls_;
   std::deque<Growth> growths_;  // waiting for a sample
   std::optional<Instant> queue_deadline_;
   Instant rejoin_deadline_ = Instant::max();

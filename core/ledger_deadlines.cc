@@ -8,8 +8,8 @@ namespace gpuadmit::core {
 namespace {
 
 bool share_a_device(const Grant& a, const Grant& b) {
-  return std::ranges::find_first_of(a.seats, b.seats, {}, &Seat::device, &Seat::device) !=
-         a.seats.end();
+  return std::ranges::find_first_of(a.devices, b.devices, {}, &GrantDevice::device,
+                                    &GrantDevice::device) != a.devices.end();
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "core/ledger.h"
 
 namespace gpuadmit::core {
@@ -78,13 +78,13 @@ void Ledger::note_use(Device& device) {
   std::set<HolderId> overrunning;
   for (const auto& [id, grant] : device.grants) {
     const HolderId holder = holder_of(grant->request, id);
-    Seat& seat = *std::ranges::find(grant->seats, device.id, &Seat::device);
-    seat.used_bytes = device.account.measured(holder);
-    if (seat.used_bytes > seat.peak_bytes) {
-      seat.peak_bytes = seat.used_bytes;
+    GrantDevice& part = *std::ranges::find(grant->devices, device.id, &GrantDevice::device);
+    part.used_bytes = device.account.measured(holder);
+    if (part.used_bytes > part.peak_bytes) {
+      part.peak_bytes = part.used_bytes;
       listener_.changed(*grant, Change::kPeak);
     }
-    const Bytes over = seat.used_bytes > grant->bytes ? device.account.overrun(holder) : 0;
+    const Bytes over = part.used_bytes > grant->bytes ? device.account.overrun(holder) : 0;
     if (over > 0 && overrunning.insert(holder).second && !device.overrunning.contains(holder)) {
       listener_.noticed(device, overrun_of(*grant, over));
     }

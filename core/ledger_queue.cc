@@ -1,7 +1,7 @@
 // Requests and waiters. Every request is tried as a waiter, and is queued only if it must wait.
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "core/ledger.h"
 
 namespace gpuadmit::core {
@@ -13,16 +13,16 @@ bool waits(const Waiter& waiter) { return std::ranges::any_of(waiter.calls, &Wai
 
 }  // namespace
 
-Status Ledger::acquire(Ticket ticket, Request request, Duration wait, Instant now) {
+Status Ledger::acquire(CallId call_id, Request request, Duration wait, Instant now) {
   if (closed_) {
-    listener_.refused(ticket, request, closing_refusal());
+    listener_.refused(call_id, request, closing_refusal());
     return Done{};
   }
   if (request.dry_run) {
     wait = {};
     request.request_id.clear();
   }
-  const Waiter::Call call{ticket, now + wait, wait > Duration::zero()};
+  const Waiter::Call call{call_id, now + wait, wait > Duration::zero()};
   if (const RequestLog::Entry* entry = log_.find(request.owner.uid, request.request_id)) {
     return repeat(*entry, request, call, now);
   }
@@ -50,9 +50,9 @@ Status Ledger::repeat(const RequestLog::Entry& entry, const Request& request,
   }
   if (const GrantId* id = std::get_if<GrantId>(&entry.outcome)) {
     if (const Grant* live = grant(*id)) {
-      listener_.granted(call.ticket, *live, false);
+      listener_.granted(call.call_id, *live, false);
     } else {
-      listener_.refused(call.ticket, request, ended_refusal(*id));
+      listener_.refused(call.call_id, request, ended_refusal(*id));
     }
     return Done{};
   }
@@ -62,7 +62,7 @@ Status Ledger::repeat(const RequestLog::Entry& entry, const Request& request,
                    " calls wait with this id already");
   }
   waiter.calls.push_back(call);
-  tickets_.emplace(call.ticket, waiter.rank());
+  calls_.emplace(call.call_id, waiter.rank());
   store_place(waiter);
   serve(now);
   return Done{};
@@ -119,8 +119,8 @@ bool Ledger::try_waiter(Waiter& waiter, Instant now) {
         request.dry_run ? Result<const Grant*>(&preview) : open_grant(waiter, verdict, now);
     if (grant) {
       for (const Waiter::Call& call : waiter.calls) {
-        const bool was_queued = tickets_.erase(call.ticket) > 0;
-        listener_.granted(call.ticket, **grant,
+        const bool was_queued = calls_.erase(call.call_id) > 0;
+        listener_.granted(call.call_id, **grant,
                           was_queued && call.waits && waiter.calls.size() == 1);
       }
       return true;
@@ -138,8 +138,8 @@ bool Ledger::try_waiter(Waiter& waiter, Instant now) {
       refusal.reason = RefusalReason::kWaitElapsed;
       refusal.message = cat("the wait is over, and ", refusal.message);
     }
-    tickets_.erase(call.ticket);
-    listener_.refused(call.ticket, request, refusal);
+    calls_.erase(call.call_id);
+    listener_.refused(call.call_id, request, refusal);
     return true;
   });
   return waiter.calls.empty();
@@ -148,7 +148,7 @@ bool Ledger::try_waiter(Waiter& waiter, Instant now) {
 void Ledger::enqueue(Waiter waiter) {
   const Rank rank = waiter.rank();
   for (const Waiter::Call& call : waiter.calls) {
-    tickets_.emplace(call.ticket, rank);
+    calls_.emplace(call.call_id, rank);
   }
   ++quotas_.of(waiter.request.owner.uid).waiters;
   log_.remember(waiter.request, rank);
@@ -179,8 +179,8 @@ Queue::iterator Ledger::dequeue(Queue::iterator place) {
 
 void Ledger::dismiss(const Waiter& waiter, const Refusal& refusal) {
   for (const Waiter::Call& call : waiter.calls) {
-    tickets_.erase(call.ticket);
-    listener_.refused(call.ticket, waiter.request, refusal);
+    calls_.erase(call.call_id);
+    listener_.refused(call.call_id, waiter.request, refusal);
   }
 }
 
@@ -194,16 +194,16 @@ void Ledger::restore(Waiter waiter) {
   enqueue(std::move(waiter));
 }
 
-void Ledger::cancel(Ticket ticket, Instant now) {
-  std::erase_if(growths_, [&](const Growth& growth) { return growth.ticket == ticket; });
-  const auto found = tickets_.find(ticket);
-  if (found == tickets_.end()) {
+void Ledger::cancel(CallId call_id, Instant now) {
+  std::erase_if(growths_, [&](const Growth& growth) { return growth.call_id == call_id; });
+  const auto found = calls_.find(call_id);
+  if (found == calls_.end()) {
     return;
   }
   const auto place = queue_.find(found->second);
-  tickets_.erase(found);
+  calls_.erase(found);
   std::vector<Waiter::Call>& calls = place->second.calls;
-  std::erase_if(calls, [&](const Waiter::Call& call) { return call.ticket == ticket; });
+  std::erase_if(calls, [&](const Waiter::Call& call) { return call.call_id == call_id; });
   if (calls.empty()) {
     dequeue(place);
     serve(now);

@@ -1,7 +1,7 @@
 // The words and the arithmetic of each refusal.
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "core/ledger.h"
 
 namespace gpuadmit::core {
@@ -94,8 +94,8 @@ Refusal Ledger::explain_growth(const Grant& grant, Bytes bytes, const Verdict& v
   Request request = grant.request;
   request.min_bytes = verdict.reason == RefusalReason::kNeverFits ? bytes : bytes - grant.bytes;
   request.devices.clear();
-  for (const Seat& seat : grant.seats) {
-    request.devices.push_back(seat.device);
+  for (const GrantDevice& part : grant.devices) {
+    request.devices.push_back(part.device);
   }
   Refusal refusal{verdict.reason, verdict.waiting_can_help,
                   cat("grant ", format_grant_id(grant.id), " cannot grow to ", format_size(bytes),

@@ -21,22 +21,15 @@ file(CONFIGURE OUTPUT ${GPUADMIT_GENERATED}/shipped_classes.cc CONTENT [[
 std::vector<gpuadmit::core::ClassFile> gpuadmit::daemon::shipped_classes() { return {@classes@}; }
 ]] @ONLY)
 
-add_executable(gpuadmitd main.cc
-  base/log.cc base/loop.cc
-  engine/admission.cc engine/engine.cc engine/fleet.cc engine/fleet_discovery.cc engine/journal.cc
-  engine/maintenance.cc engine/messages.cc engine/outbox.cc engine/relay.cc engine/reports.cc
-  engine/requests.cc
-  metrics/metrics.cc
-  probe/child.cc probe/children.cc probe/cuda_driver.cc probe/inventory.cc probe/nvml_driver.cc
-  probe/roster.cc probe/supervisor.cc
-  process/caller.cc process/process_watch.cc process/users.cc
-  rpc/archive.cc rpc/connections.cc rpc/libraries.cc rpc/server.cc
-  service/errands.cc service/options.cc service/service.cc service/socket.cc service/systemd.cc
-  settings/class_files.cc settings/device_settings.cc settings/settings.cc
-  store/database.cc store/generations.cc store/history.cc store/rows.cc store/store.cc
-  ${GPUADMIT_GENERATED}/shipped_classes.cc $<TARGET_OBJECTS:health_messages>)
-target_link_libraries(gpuadmitd PRIVATE
+# All of the daemon but main(), so that the unit tests can link it.
+file(GLOB sources CONFIGURE_DEPENDS */*.cc)
+list(FILTER sources EXCLUDE REGEX /daemon/sim/)
+add_library(gpuadmit_daemon STATIC ${sources} ${GPUADMIT_GENERATED}/shipped_classes.cc)
+target_link_libraries(gpuadmit_daemon PUBLIC
   gpuadmit_core gpuadmit_description gpuadmit_private_messages gpuadmit_proto gpuadmit_services
   nvidia_headers Boost::headers CLI11::CLI11 spdlog::spdlog SQLite::SQLite3 ZLIB::ZLIB
   ${GRPC_REFLECTION} PkgConfig::GRPC PkgConfig::PROTOBUF PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD Threads::Threads ${CMAKE_DL_LIBS})
+
+add_executable(gpuadmitd main.cc $<TARGET_OBJECTS:health_messages>)
+target_link_libraries(gpuadmitd PRIVATE gpuadmit_daemon)

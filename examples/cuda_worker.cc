@@ -11,9 +11,9 @@
 #include <iostream>
 #include <limits>
 
-#include "core/check.h"
-#include "core/selector.h"
-#include "core/units.h"
+#include "core/base/check.h"
+#include "core/base/units.h"
+#include "core/device/selector.h"
 #include "os/library.h"
 
 #define GPUADMIT_CUDA(function, ...) \

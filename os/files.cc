@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::os {
 

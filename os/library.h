@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 // Calls `function`, with the type that the vendor's header declares for it, or gives `missing`.
 // The name is expanded first, so a header's own macro picks the version that fits its types.

@@ -1,6 +1,6 @@
 #include "os/procfs.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/files.h"
 
 namespace gpuadmit::os {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/process.h"
-#include "core/result.h"
+#include "core/base/process.h"
+#include "core/base/result.h"
 
 namespace gpuadmit::os {
 

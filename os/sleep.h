@@ -5,7 +5,7 @@
 #include <mutex>
 #include <stop_token>
 
-#include "core/units.h"
+#include "core/base/units.h"
 
 namespace gpuadmit::os {
 

@@ -9,7 +9,7 @@
 #include <array>
 #include <csignal>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::os {
 namespace {

@@ -5,7 +5,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::os {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "core/result.h"
+#include "core/base/result.h"
 
 namespace gpuadmit {
 

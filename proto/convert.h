@@ -1,8 +1,8 @@
 // core's value types as API messages, and back.
 #pragma once
 
-#include "core/record.h"
-#include "core/refusal.h"
+#include "core/device/record.h"
+#include "core/schedule/refusal.h"
 #include "gpuadmit/v1/record.pb.h"
 #include "gpuadmit/v1/types.pb.h"
 

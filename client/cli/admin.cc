@@ -4,7 +4,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/phrases.h"
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::cli {
 namespace {

@@ -10,7 +10,7 @@
 #include "client/cli/signals.h"
 #include "client/cli/waiting.h"
 #include "client/requests.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/files.h"
 #include "os/procfs.h"
 

@@ -6,7 +6,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/run/engines.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/paths.h"
 #include "version.h"
 

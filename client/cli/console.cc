@@ -4,8 +4,8 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/output.pb.h"
-#include "core/check.h"
-#include "core/text.h"
+#include "core/base/check.h"
+#include "core/base/text.h"
 #include "os/files.h"
 #include "proto/json.h"
 

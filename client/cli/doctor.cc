@@ -9,7 +9,7 @@
 #include "client/cli/layout.h"
 #include "client/cli/output.pb.h"
 #include "client/cli/phrases.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/paths.h"
 #include "os/spawn.h"
 #include "version.h"

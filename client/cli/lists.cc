@@ -6,7 +6,7 @@
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
 #include "client/cli/phrases.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/sleep.h"
 #include "proto/convert.h"
 #include "proto/json.h"

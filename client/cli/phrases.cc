@@ -1,7 +1,7 @@
 #include "client/cli/phrases.h"
 
-#include "core/text.h"
-#include "core/units.h"
+#include "core/base/text.h"
+#include "core/base/units.h"
 
 namespace gpuadmit::cli {
 

@@ -7,7 +7,7 @@
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/phrases.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/paths.h"
 #include "os/procfs.h"
 #include "os/sleep.h"

@@ -7,7 +7,7 @@
 
 #include "client/cli/layout.h"
 #include "client/cli/phrases.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/files.h"
 #include "os/sleep.h"
 

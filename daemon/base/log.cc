@@ -8,7 +8,7 @@
 #include <array>
 #include <semaphore>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "os/files.h"
 
 namespace gpuadmit::daemon {

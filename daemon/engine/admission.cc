@@ -1,25 +1,25 @@
 #include "daemon/engine/admission.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/messages.h"
 #include "daemon/engine/requests.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 
-// `ask` gives the ledger a ticket, which the ledger answers now or later through the relay.
+// `ask` gives the ledger a call, which the ledger answers now or later through the relay.
 template <class Response, class Ask>
 Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
   fleet_.notice_silence();
-  const core::Ticket ticket = relay_.expect(
+  const core::CallId call_id = relay_.expect(
       {call, [&out] { return out.mutable_grant(); }, [&out] { return out.mutable_refusal(); }});
-  call->on_cancel = [this, ticket] {
-    relay_.forget(ticket);
-    ledger_.cancel(ticket, now());
+  call->on_cancel = [this, call_id] {
+    relay_.forget(call_id);
+    ledger_.cancel(call_id, now());
   };
-  Status asked = ask(ticket);
+  Status asked = ask(call_id);
   if (!asked) {
-    relay_.forget(ticket);
+    relay_.forget(call_id);
   }
   return asked;
 }
@@ -83,8 +83,8 @@ Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out
   if (!in.lease_only() && !is_repeat) {
     GPUADMIT_TRY(bind(in, caller, request));
   }
-  Status asked = ask_ledger(out, call, [&](core::Ticket ticket) {
-    return ledger_.acquire(ticket, std::move(request), clamp_span(in.wait_ms()), began);
+  Status asked = ask_ledger(out, call, [&](core::CallId call_id) {
+    return ledger_.acquire(call_id, std::move(request), clamp_span(in.wait_ms()), began);
   });
   if (relay_.meter != nullptr) {
     relay_.meter->decided(now() - began);
@@ -141,8 +141,8 @@ Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0; release the grant to give all of it back");
   }
-  return ask_ledger(out, call, [&](core::Ticket ticket) {
-    return ledger_.resize(ticket, id, in.bytes(), now());
+  return ask_ledger(out, call, [&](core::CallId call_id) {
+    return ledger_.resize(call_id, id, in.bytes(), now());
   });
 }
 

@@ -1,6 +1,6 @@
 #include "daemon/engine/engine.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "version.h"
 
 namespace gpuadmit::daemon {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/fleet.h"
 
 namespace gpuadmit::daemon {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/base/loop.h"
 #include "daemon/engine/messages.h"
 #include "proto/convert.h"
@@ -32,9 +32,9 @@ v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
   v1::Event event;
   event.set_kind(kind);
   std::vector<std::string> ordinals;
-  for (const core::Seat& seat : grant.seats) {
-    event.add_device_uuids(seat.device);
-    ordinals.push_back(cat(ledger_.device(seat.device)->record->device_ordinal));
+  for (const core::GrantDevice& part : grant.devices) {
+    event.add_device_uuids(part.device);
+    ordinals.push_back(cat(ledger_.device(part.device)->record->device_ordinal));
   }
   const Use use = core::use_of(grant);
   *event.mutable_subject() = to_api(use);
@@ -99,7 +99,7 @@ void Journal::changed(const core::Grant& grant, core::Change change) {
 }
 
 void Journal::ended(const core::Grant& grant, const core::EndCause& ending) {
-  const Bytes peak = std::ranges::max(grant.seats, {}, &core::Seat::peak_bytes).peak_bytes;
+  const Bytes peak = std::ranges::max(grant.devices, {}, &core::GrantDevice::peak_bytes).peak_bytes;
   v1::Event event =
       about(grant, v1::Event::ENDED,
             cat(" ended: ", ending_of(ending).message, "; peak use ", format_size(peak)));

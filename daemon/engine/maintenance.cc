@@ -1,6 +1,6 @@
 #include "daemon/engine/maintenance.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/reports.h"
 
 namespace gpuadmit::daemon {

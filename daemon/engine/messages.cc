@@ -45,14 +45,14 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   fill_request(request, out);
   out.set_id(request.dry_run ? "" : core::format_grant_id(grant.id));
   out.set_bytes(grant.bytes);
-  for (const core::Seat& seat : grant.seats) {
+  for (const core::GrantDevice& part : grant.devices) {
     v1::GrantDevice& device = *out.add_devices();
-    device.set_uuid(seat.device);
-    device.set_lane(seat.lane);
-    device.set_device_health_generation(seat.generation);
-    device.set_used_bytes(seat.used_bytes);
-    device.set_peak_bytes(seat.peak_bytes);
-    const core::Record& record = *ledger.device(seat.device)->record;
+    device.set_uuid(part.device);
+    device.set_lane(part.lane);
+    device.set_device_health_generation(part.generation);
+    device.set_used_bytes(part.used_bytes);
+    device.set_peak_bytes(part.peak_bytes);
+    const core::Record& record = *ledger.device(part.device)->record;
     device.set_device_ordinal(record.device_ordinal);
     device.set_visible_bytes(record.facts.visible_bytes);
   }

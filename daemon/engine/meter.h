@@ -4,7 +4,7 @@
 #include <chrono>
 #include <optional>
 
-#include "core/refusal.h"
+#include "core/schedule/refusal.h"
 
 namespace gpuadmit::daemon {
 

@@ -4,7 +4,7 @@
 #include <list>
 #include <vector>
 
-#include "core/grant.h"
+#include "core/grants/grant.h"
 #include "daemon/engine/call.h"
 
 namespace gpuadmit::daemon {

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "core/record.h"
-#include "core/selector.h"
+#include "core/device/record.h"
+#include "core/device/selector.h"
 
 namespace gpuadmit::daemon {
 

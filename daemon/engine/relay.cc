@@ -1,28 +1,28 @@
 #include "daemon/engine/relay.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/messages.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 
-core::Ticket Relay::expect(Reply reply) {
-  const core::Ticket ticket{++last_ticket_};
-  replies_.emplace(ticket, std::move(reply));
-  return ticket;
+core::CallId Relay::expect(Reply reply) {
+  const core::CallId call_id{++last_call_id_};
+  replies_.emplace(call_id, std::move(reply));
+  return call_id;
 }
 
-Relay::Reply Relay::take(core::Ticket ticket, std::optional<RefusalReason> refusal) {
-  auto reply = replies_.extract(ticket);
-  invariant(!reply.empty(), "a ticket is answered once");
+Relay::Reply Relay::take(core::CallId call_id, std::optional<RefusalReason> refusal) {
+  auto reply = replies_.extract(call_id);
+  invariant(!reply.empty(), "a call is answered once");
   if (meter != nullptr) {
     meter->answered(refusal, now() - reply.mapped().call->began);
   }
   return std::move(reply.mapped());
 }
 
-void Relay::granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) {
-  const Reply reply = take(ticket, std::nullopt);
+void Relay::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
+  const Reply reply = take(call_id, std::nullopt);
   v1::Grant& out = *reply.grant();
   fill(ledger_, grant, out);
   const auto& caller = reply.call->caller().process;
@@ -30,8 +30,8 @@ void Relay::granted(core::Ticket ticket, const core::Grant& grant, bool only_wit
   outbox_.send(reply.call, Done{}, only_witness ? std::optional(grant.id) : std::nullopt);
 }
 
-void Relay::refused(core::Ticket ticket, const core::Request& request, const Refusal& refusal) {
-  const Reply reply = take(ticket, refusal.reason);
+void Relay::refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) {
+  const Reply reply = take(call_id, refusal.reason);
   *reply.refusal() = to_api(refusal);
   journal_.refused(request, refusal);
   outbox_.send(reply.call, Done{});

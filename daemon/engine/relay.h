@@ -13,7 +13,7 @@ namespace gpuadmit::daemon {
 
 class Relay : public core::LedgerListener {
  public:
-  // Where the answer to a ticket goes: one of the two is called.
+  // Where the answer to a call goes: one of the two is called.
   struct Reply {
     CallPtr call;
     std::function<v1::Grant*()> grant;
@@ -25,8 +25,8 @@ class Relay : public core::LedgerListener {
 
   Meter* meter = nullptr;
 
-  core::Ticket expect(Reply reply);
-  void forget(core::Ticket ticket) { replies_.erase(ticket); }
+  core::CallId expect(Reply reply);
+  void forget(core::CallId call_id) { replies_.erase(call_id); }
   // The call is sent the grant as it is and after each change, and is finished when the grant ends.
   void watch(core::GrantId id, const CallPtr& call);
   // After the commit.
@@ -42,16 +42,16 @@ class Relay : public core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override { store_.put(store::erasure_of(waiter)); }
   void noticed(const core::Device& device, const Use& use) override;
   void wants_sample(const core::Device& device) override { wanted_samples_.insert(device.id); }
-  void granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) override;
-  void refused(core::Ticket ticket, const core::Request& request, const Refusal& refusal) override;
-  Reply take(core::Ticket ticket, std::optional<RefusalReason> refusal);
+  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
+  void refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) override;
+  Reply take(core::CallId call_id, std::optional<RefusalReason> refusal);
 
   const core::Ledger& ledger_;
   store::Store& store_;
   Journal& journal_;
   Outbox& outbox_;
-  std::uint64_t last_ticket_ = 0;
-  std::unordered_map<core::Ticket, Reply> replies_;
+  std::uint64_t last_call_id_ = 0;
+  std::unordered_map<core::CallId, Reply> replies_;
   std::multimap<core::GrantId, CallPtr> watchers_;
   std::vector<std::pair<CallPtr, v1::Grant>> greetings_;  // for watchers that have just come
   std::map<core::GrantId, v1::Grant> news_;

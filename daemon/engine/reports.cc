@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/messages.h"
 #include "daemon/store/history.h"
 #include "proto/convert.h"

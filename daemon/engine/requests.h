@@ -1,7 +1,7 @@
 // Checks an Acquire field by field, and turns it into the ledger's request.
 #pragma once
 
-#include "core/grant.h"
+#include "core/grants/grant.h"
 #include "daemon/engine/fleet.h"
 #include "daemon/process/caller.h"
 #include "gpuadmit/v1/admission.pb.h"

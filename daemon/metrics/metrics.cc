@@ -8,7 +8,7 @@
 
 #include <future>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/engine.h"
 
 namespace gpuadmit::daemon {

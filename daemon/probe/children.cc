@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/unix_socket.h"
 
 namespace gpuadmit::probe {

@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <optional>
 
-#include "core/selector.h"
+#include "core/device/selector.h"
 #include "os/library.h"
 
 #define GPUADMIT_CUDA(...) GPUADMIT_CALL(library, CUDA_ERROR_NOT_FOUND, __VA_ARGS__)

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "proto/fields.h"
 
 namespace gpuadmit::probe {

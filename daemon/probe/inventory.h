@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "core/capacity.h"
-#include "core/sample.h"
+#include "core/device/capacity.h"
+#include "core/device/sample.h"
 #include "daemon/probe/probe.pb.h"
 
 namespace gpuadmit::probe {

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "core/selector.h"
+#include "core/device/selector.h"
 #include "os/files.h"
 #include "os/procfs.h"
 

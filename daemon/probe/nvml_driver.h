@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "core/units.h"
+#include "core/base/units.h"
 #include "daemon/probe/nvml_api.h"
 #include "daemon/probe/probe.pb.h"
 #include "os/library.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/base/log.h"
 #include "daemon/probe/child.h"
 

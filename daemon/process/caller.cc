@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/process/users.h"
 #include "os/files.h"
 #include "os/unix_socket.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/grant.h"
+#include "core/grants/grant.h"
 #include "os/procfs.h"
 
 namespace gpuadmit::daemon {

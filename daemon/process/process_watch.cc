@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/process/descriptors.h"
 #include "os/procfs.h"
 #include "os/spawn.h"

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-#include "core/process.h"
+#include "core/base/process.h"
 #include "daemon/base/loop.h"
 
 namespace gpuadmit::daemon {

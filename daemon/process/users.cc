@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/text.h"
+#include "core/base/text.h"
 
 namespace gpuadmit::daemon {
 namespace {

@@ -3,7 +3,7 @@
 #include <absl/synchronization/mutex.h>
 #include <grpcpp/create_channel.h>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/base/log.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "os/sleep.h"

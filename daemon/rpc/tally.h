@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/process/caller.h"
 #include "daemon/settings/settings.h"
 

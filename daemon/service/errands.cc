@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/probe/supervisor.h"
 #include "daemon/settings/settings.h"
 #include "daemon/sim/description.h"

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/base/log.h"
 #include "os/paths.h"
 #include "version.h"

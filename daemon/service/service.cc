@@ -3,7 +3,7 @@
 #include <csignal>
 #include <thread>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/engine/engine.h"
 #include "daemon/metrics/metrics.h"
 #include "daemon/process/descriptors.h"

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <thread>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::daemon {
 namespace {

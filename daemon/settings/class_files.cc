@@ -1,7 +1,7 @@
 #include "daemon/settings/class_files.h"
 
-#include "core/check.h"
-#include "core/toml_reader.h"
+#include "core/base/check.h"
+#include "core/base/toml_reader.h"
 #include "os/files.h"
 
 namespace gpuadmit::daemon {

@@ -1,7 +1,7 @@
 // Finds the class files: the admin's on disk, and the shipped ones built into the program.
 #pragma once
 
-#include "core/classes.h"
+#include "core/device/classes.h"
 
 namespace gpuadmit::daemon {
 

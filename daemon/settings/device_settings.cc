@@ -1,6 +1,6 @@
 #include "daemon/settings/device_settings.h"
 
-#include "core/text.h"
+#include "core/base/text.h"
 
 namespace gpuadmit::daemon {
 namespace {

@@ -1,8 +1,8 @@
 // The keys that [defaults] and each [[device]] table share.
 #pragma once
 
-#include "core/capacity.h"
-#include "core/toml_reader.h"
+#include "core/base/toml_reader.h"
+#include "core/device/capacity.h"
 
 namespace gpuadmit::daemon {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/process/users.h"
 #include "daemon/settings/class_files.h"
 #include "daemon/settings/device_settings.h"

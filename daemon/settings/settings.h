@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "core/capacity.h"
-#include "core/health.h"
-#include "core/quotas.h"
-#include "core/selector.h"
+#include "core/device/capacity.h"
+#include "core/device/health.h"
+#include "core/device/selector.h"
+#include "core/grants/quotas.h"
 #include "daemon/base/log.h"
 
 namespace gpuadmit::daemon {

@@ -6,8 +6,8 @@
 #include <functional>
 #include <iostream>
 
-#include "core/check.h"
-#include "core/selector.h"
+#include "core/base/check.h"
+#include "core/device/selector.h"
 #include "daemon/sim/environment.h"
 #include "daemon/sim/machine.h"
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <map>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/sim/machine.h"
 
 // CUDA's header leaves this for the library to define.

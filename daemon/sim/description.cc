@@ -4,9 +4,9 @@
 #include <cctype>
 #include <set>
 
-#include "core/check.h"
-#include "core/selector.h"
-#include "core/toml_reader.h"
+#include "core/base/check.h"
+#include "core/base/toml_reader.h"
+#include "core/device/selector.h"
 #include "os/paths.h"
 
 namespace gpuadmit::sim {
@@ -24,15 +24,16 @@ Gpu read_gpu(const core::TomlTable& table, std::set<std::string>& taken) {
                     "compute_capability", "sm_count", "integrated", "mig", "persistence_mode",
                     "present"});
   table.require({"name", "uuid", "pci_address", "cuda_total", "compute_capability", "sm_count"});
-  Gpu gpu{.nvml_total = table.size("nvml_total").value_or(0),
-          .cuda_total = table.size("cuda_total").value_or(0),
-          .context_bytes = table.size("context").value_or(527 * kMiB),
-          .capability = table.capability("compute_capability").value_or(Capability{}),
-          .sm_count = table.count("sm_count", 1, 100'000).value_or(0),
-          .integrated = table.boolean("integrated").value_or(false),
-          .mig = table.boolean("mig").value_or(false),
-          .persistence_mode = table.boolean("persistence_mode").value_or(true),
-          .present = table.boolean("present").value_or(true)};
+  Gpu gpu{
+      .nvml_total = table.size("nvml_total").value_or(0),
+      .cuda_total = table.size("cuda_total").value_or(0),
+      .context_bytes = table.size("context").value_or(527 * kMiB),
+      .capability = table.version("compute_capability", parse_capability).value_or(Capability{}),
+      .sm_count = table.count("sm_count", 1, 100'000).value_or(0),
+      .integrated = table.boolean("integrated").value_or(false),
+      .mig = table.boolean("mig").value_or(false),
+      .persistence_mode = table.boolean("persistence_mode").value_or(true),
+      .present = table.boolean("present").value_or(true)};
   gpu.name.set(table.text("name").value_or(""));
   const std::string uuid = lowercase(table.text("uuid").value_or(""));
   if (is_uuid(uuid) && taken.insert(uuid).second) {

@@ -10,7 +10,7 @@
 #include <climits>
 #include <memory>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/paths.h"
 #include "os/procfs.h"
 

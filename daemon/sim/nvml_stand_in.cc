@@ -6,7 +6,7 @@
 #include <set>
 #include <thread>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/probe/nvml_api.h"
 #include "daemon/sim/machine.h"
 

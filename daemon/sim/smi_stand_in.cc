@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <map>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "daemon/sim/machine.h"
 
 namespace gpuadmit::sim {

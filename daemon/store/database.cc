@@ -6,7 +6,7 @@
 
 #include <system_error>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/files.h"
 
 namespace gpuadmit::store {

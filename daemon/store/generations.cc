@@ -4,8 +4,8 @@
 #include <limits>
 #include <sstream>
 
-#include "core/check.h"
-#include "core/toml_reader.h"
+#include "core/base/check.h"
+#include "core/base/toml_reader.h"
 
 namespace gpuadmit::store {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "core/result.h"
+#include "core/base/result.h"
 
 namespace gpuadmit::store {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/store/state.pb.h"
 #include "daemon/store/store.h"
 

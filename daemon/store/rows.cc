@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "daemon/store/state.pb.h"
 #include "proto/convert.h"
 #include "proto/fields.h"
@@ -11,7 +11,7 @@
 #define GPUADMIT_REQUEST_FIELDS(X) \
   X(process_name) X(adopt) X(min_bytes) X(max_bytes) X(gpu_count) X(processes) X(streams) \
   X(priority) X(pack) X(label) X(request_id) X(fingerprint)
-#define GPUADMIT_SEAT_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
+#define GPUADMIT_GRANT_DEVICE_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
 #define GPUADMIT_HEALTH_FIELDS(X, OPTIONAL) \
   X(generation) X(drained) X(drain_action) X(declared_reset) X(persistence_mode) \
   OPTIONAL(energy_millijoules)
@@ -71,8 +71,12 @@ core::Request get(const state::Request& in) {
   return out;
 }
 
-void put(const core::Seat& in, state::Grant::Seat& out) { GPUADMIT_SEAT_FIELDS(GPUADMIT_SET) }
-void get(const state::Grant::Seat& in, core::Seat& out) { GPUADMIT_SEAT_FIELDS(GPUADMIT_READ) }
+void put(const core::GrantDevice& in, state::Grant::GrantDevice& out) {
+  GPUADMIT_GRANT_DEVICE_FIELDS(GPUADMIT_SET)
+}
+void get(const state::Grant::GrantDevice& in, core::GrantDevice& out) {
+  GPUADMIT_GRANT_DEVICE_FIELDS(GPUADMIT_READ)
+}
 
 void put(const core::DeviceHealth& in, state::Device& out) {
   if (in.fault) {
@@ -138,8 +142,8 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                                             .created = instant_of(in.created_ms()),
                                             .overdue = in.overdue(),
                                             .gate = static_cast<core::Gate>(in.gate())});
-  for (const state::Grant::Seat& seat : in.seats()) {
-    get(seat, out.seats.emplace_back());
+  for (const state::Grant::GrantDevice& part : in.devices()) {
+    get(part, out.devices.emplace_back());
   }
   if (in.has_gate_deadline_ms()) {
     out.gate_deadline = instant_of(in.gate_deadline_ms());
@@ -165,10 +169,10 @@ Status read_table(Database& database, Table table, State& state) {
       });
 }
 
-Status check_seats(const State& state) {
+Status check_devices(const State& state) {
   for (const core::Grant& grant : state.grants) {
-    for (const core::Seat& seat : grant.seats) {
-      const auto device = std::ranges::find(state.devices, seat.device, &DeviceState::id);
+    for (const core::GrantDevice& part : grant.devices) {
+      const auto device = std::ranges::find(state.devices, part.device, &DeviceState::id);
       if (device == state.devices.end() || device->retired) {
         return invalid("grant ", core::format_grant_id(grant.id), " is on a GPU that it lacks");
       }
@@ -233,8 +237,8 @@ Row row_of(const core::Grant& grant) {
     put(grant.request, request);
     out.set_arrival(static_cast<std::uint64_t>(grant.arrival));
     out.set_bytes(grant.bytes);
-    for (const core::Seat& seat : grant.seats) {
-      put(seat, *out.add_seats());
+    for (const core::GrantDevice& part : grant.devices) {
+      put(part, *out.add_devices());
     }
     out.set_created_ms(ms_of(grant.created));
     out.set_overdue(grant.overdue);
@@ -263,7 +267,7 @@ Result<State> read_state(Database& database) {
   GPUADMIT_TRY(read_table<state::Waiter>(database, Table::kWaiters, state));
   GPUADMIT_ASSIGN(state.last_record, database.last_key(Table::kRecords));
   GPUADMIT_ASSIGN(state.last_event, database.last_key(Table::kEvents));
-  GPUADMIT_TRY(check_seats(state));
+  GPUADMIT_TRY(check_devices(state));
   return state;
 }
 

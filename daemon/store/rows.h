@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "core/account.h"
-#include "core/health.h"
-#include "core/request_log.h"
+#include "core/account/account.h"
+#include "core/device/health.h"
+#include "core/grants/request_log.h"
 #include "daemon/store/database.h"
 #include "daemon/store/generations.h"
 

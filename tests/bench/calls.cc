@@ -4,8 +4,8 @@
 
 #include <future>
 
-#include "core/text.h"
-#include "core/units.h"
+#include "core/base/text.h"
+#include "core/base/units.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "tests/bench/etcd.grpc.pb.h"
 #include "tests/bench/measures.h"

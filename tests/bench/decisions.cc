@@ -2,9 +2,9 @@
 #include <future>
 
 #include "client/client.h"
-#include "core/capacity.h"
+#include "core/base/text.h"
+#include "core/device/capacity.h"
 #include "core/ledger.h"
-#include "core/text.h"
 #include "tests/bench/measures.h"
 
 namespace gpuadmit::bench {
@@ -47,7 +47,7 @@ class Rig : core::LedgerListener {
   }
   std::optional<core::GrantId> acquire(core::Request request, Duration wait = {}) {
     granted_.reset();
-    require(static_cast<bool>(ledger_.acquire(core::Ticket{count_}, std::move(request), wait, {})),
+    require(static_cast<bool>(ledger_.acquire(core::CallId{count_}, std::move(request), wait, {})),
             "the ledger rejected a request");
     return granted_;
   }
@@ -62,10 +62,10 @@ class Rig : core::LedgerListener {
   void dequeued(const core::Waiter& /*waiter*/) override {}
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& /*device*/) override {}
-  void granted(core::Ticket /*ticket*/, const core::Grant& grant, bool /*only_witness*/) override {
+  void granted(core::CallId /*call_id*/, const core::Grant& grant, bool /*only_witness*/) override {
     granted_ = grant.id;
   }
-  void refused(core::Ticket /*ticket*/, const core::Request& /*request*/,
+  void refused(core::CallId /*call_id*/, const core::Request& /*request*/,
                const Refusal& refusal) override {
     require(false, refusal.message);
   }

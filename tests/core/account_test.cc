@@ -59,8 +59,8 @@ TEST_F(Usage, BeyondAGrantIsAnOverrunThatIsReportedOnce) {
   EXPECT_EQ(news[0].kind, UseKind::kOverrun);
   EXPECT_EQ(news[0].name, "llama");
   sample({on_gpu(1, kGiB)});
-  EXPECT_EQ(current(held).seats[0].used_bytes, kGiB);
-  EXPECT_EQ(current(held).seats[0].peak_bytes, 15 * kGiB);
+  EXPECT_EQ(current(held).devices[0].used_bytes, kGiB);
+  EXPECT_EQ(current(held).devices[0].peak_bytes, 15 * kGiB);
 }
 
 TEST_F(Usage, CountsForTheNearestAncestorThatHolds) {
@@ -68,8 +68,8 @@ TEST_F(Usage, CountsForTheNearestAncestorThatHolds) {
   const Answer& outer = ask(1, 10 * kGiB);
   const Answer& inner = ask(2, 10 * kGiB);
   sample({on_gpu(3, 3 * kGiB, {2, 1}), on_gpu(4, 4 * kGiB, {5, 1}), on_gpu(6, kGiB, {7})});
-  EXPECT_EQ(current(inner).seats[0].used_bytes, 3 * kGiB);
-  EXPECT_EQ(current(outer).seats[0].used_bytes, 4 * kGiB);
+  EXPECT_EQ(current(inner).devices[0].used_bytes, 3 * kGiB);
+  EXPECT_EQ(current(outer).devices[0].used_bytes, 4 * kGiB);
   EXPECT_EQ(status().foreign_bytes, kGiB);
 }
 
@@ -114,8 +114,8 @@ TEST_F(Usage, OfANearerHolderIsNotAdopted) {
   add();
   const Answer& inner = ask(2, 10 * kGiB);
   sample({on_gpu(3, 5 * kGiB, {2, 1})});
-  EXPECT_EQ(ask(1, kGiB, {.adopt = true}).grant.value().seats[0].used_bytes, 0U);
-  EXPECT_EQ(current(inner).seats[0].used_bytes, 5 * kGiB);
+  EXPECT_EQ(ask(1, kGiB, {.adopt = true}).grant.value().devices[0].used_bytes, 0U);
+  EXPECT_EQ(current(inner).devices[0].used_bytes, 5 * kGiB);
 }
 
 TEST_F(Usage, LeftBehindIsAnOrphansEvenUnderAPartition) {
@@ -139,8 +139,8 @@ TEST_F(Usage, LeftBehindDoesNotPassForThatOfTheHoldersNextGrant) {
   release(first);
   const Answer& tight = ask(1, 40 * kGiB);
   EXPECT_FALSE(tight.grant);
-  ledger->cancel(tight.ticket, now);
-  EXPECT_EQ(ask(1, 20 * kGiB).grant.value().seats[0].used_bytes, 0U);
+  ledger->cancel(tight.call_id, now);
+  EXPECT_EQ(ask(1, 20 * kGiB).grant.value().devices[0].used_bytes, 0U);
   EXPECT_GT(status().unallocated_bytes, 21 * kGiB);
   sample({on_gpu(2, 50 * kGiB, {1})});
   EXPECT_EQ(status().orphan_bytes, 50 * kGiB);

@@ -55,12 +55,12 @@ TEST_F(Grants, TakeAnAttemptAndTheLowestFreeLane) {
   add(h100(), {.max_active_attempts = 3});
   const Answer& first = ask(1, kGiB);
   const Answer& second = ask(2, kGiB);
-  EXPECT_EQ(ask(3, kGiB).grant.value().seats[0].lane, 2U);
+  EXPECT_EQ(ask(3, kGiB).grant.value().devices[0].lane, 2U);
   EXPECT_EQ(ask(4, kGiB).reason(), RefusalReason::kNoFreeAttempt);
   release(second);
   release(first);
-  EXPECT_EQ(ask(4, kGiB).grant.value().seats[0].lane, 0U);
-  EXPECT_EQ(ask(5, kGiB).grant.value().seats[0].lane, 1U);
+  EXPECT_EQ(ask(4, kGiB).grant.value().devices[0].lane, 0U);
+  EXPECT_EQ(ask(5, kGiB).grant.value().devices[0].lane, 1U);
 }
 
 TEST_F(Grants, ShareTheStreamPool) {
@@ -142,7 +142,7 @@ TEST_F(Grants, EndOnAllTheirDevicesWhenOneFaultsOrIsReset) {
   ++record.device_health_generation;
   ledger->set_record("1", std::make_shared<const Record>(record), now);
   EXPECT_EQ(end_of(other), EndReason::kDeviceReset);
-  EXPECT_EQ(ask(3, kGiB).grant.value().seats[0].generation, 2U);
+  EXPECT_EQ(ask(3, kGiB).grant.value().devices[0].generation, 2U);
 }
 
 TEST_F(Grants, EndWithTheirProcessAndNotWithItsNamesake) {
@@ -270,7 +270,7 @@ TEST_F(RequestIds, InUseAgainSurviveTheForgettingOfTheirEarlierGrant) {
   add();
   ledger->restore(EndedGrant{GrantId{1}, 0, "a"});
   ledger->restore(
-      Grant{.id = GrantId{2}, .request = {.request_id = "a"}, .bytes = 1, .seats = {{"0"}}});
+      Grant{.id = GrantId{2}, .request = {.request_id = "a"}, .bytes = 1, .devices = {{"0"}}});
   release(ask(1, 1));
   EXPECT_EQ(ask(1, 1, {.request_id = "a"}).id(), GrantId{2});
 }
@@ -289,8 +289,8 @@ TEST_F(Recovery, CountsEveryGrantAndKeepsItsLane) {
   EXPECT_EQ(ask(3, 30 * kGiB).reason(), RefusalReason::kInsufficientMemory);
   const Answer& next = ask(3, kGiB);
   EXPECT_EQ(format_grant_id(next.id()), "2-1");
-  EXPECT_EQ(next.grant.value().seats[0].lane, 0U);
-  EXPECT_EQ(ask(4, kGiB).grant.value().seats[0].lane, 2U);
+  EXPECT_EQ(next.grant.value().devices[0].lane, 0U);
+  EXPECT_EQ(ask(4, kGiB).grant.value().devices[0].lane, 2U);
 }
 
 }  // namespace

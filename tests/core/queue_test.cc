@@ -125,7 +125,7 @@ TEST_F(Waiters, ThatTimeOutCancelOrDieLetThoseBehindThrough) {
   const Answer& behind = wait(6, 10 * kGiB);
   pass(1s);
   EXPECT_EQ(timed.reason(), RefusalReason::kWaitElapsed);
-  ledger->cancel(cancelled.ticket, now);
+  ledger->cancel(cancelled.call_id, now);
   ledger->process_exited(pid(4), now);
   EXPECT_EQ(dead.reason(), RefusalReason::kGrantEnded);
   EXPECT_TRUE(behind.pending());

@@ -7,8 +7,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/capacity.h"
-#include "core/check.h"
+#include "core/base/check.h"
+#include "core/device/capacity.h"
 #include "core/ledger.h"
 
 namespace gpuadmit::core {
@@ -80,7 +80,7 @@ inline GpuProcess on_gpu(std::uint32_t number, Bytes bytes,
 
 // What a call has been told. Neither member is set while it waits.
 struct Answer {
-  Ticket ticket{};
+  CallId call_id{};
   std::optional<Grant> grant;
   std::optional<Refusal> refusal;
   bool only_witness = false;
@@ -94,8 +94,8 @@ struct Answer {
   [[nodiscard]] std::string message() const { return refusal ? refusal->message : "no refusal"; }
   [[nodiscard]] std::string devices() const {
     std::vector<std::string> ids;
-    for (const Seat& seat : grant ? grant->seats : std::vector<Seat>()) {
-      ids.push_back(seat.device);
+    for (const GrantDevice& part : grant ? grant->devices : std::vector<GrantDevice>()) {
+      ids.push_back(part.device);
     }
     return join(ids, ",");
   }
@@ -165,7 +165,7 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     request.min_bytes = bytes;
     request.max_bytes = std::max(bytes, request.max_bytes);
     Answer& answer = expect();
-    last_status = ledger->acquire(answer.ticket, std::move(request), wait, now);
+    last_status = ledger->acquire(answer.call_id, std::move(request), wait, now);
     return answer;
   }
   Answer& wait(std::uint32_t process, Bytes bytes, Request request = {}) {
@@ -173,7 +173,7 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   }
   Answer& resize(const Answer& held, Bytes bytes) {
     Answer& answer = expect();
-    last_status = ledger->resize(answer.ticket, held.id(), bytes, now);
+    last_status = ledger->resize(answer.call_id, held.id(), bytes, now);
     return answer;
   }
   void release(const Answer& held) { ledger->end(held.id(), {}, now); }
@@ -201,13 +201,13 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   void dequeued(const Waiter& waiter) override { stored_waiters.erase(waiter.arrival); }
   void noticed(const Device& /*device*/, const Use& use) override { news.push_back(use); }
   void wants_sample(const Device& device) override { wanted.insert(device.id); }
-  void granted(Ticket ticket, const Grant& grant, bool only_witness) override {
-    Answer& answer = unanswered(ticket);
+  void granted(CallId call_id, const Grant& grant, bool only_witness) override {
+    Answer& answer = unanswered(call_id);
     answer.grant = grant;
     answer.only_witness = only_witness;
   }
-  void refused(Ticket ticket, const Request& /*request*/, const Refusal& refusal) override {
-    unanswered(ticket).refusal = refusal;
+  void refused(CallId call_id, const Request& /*request*/, const Refusal& refusal) override {
+    unanswered(call_id).refusal = refusal;
   }
 
   std::unique_ptr<Ledger> ledger;
@@ -223,10 +223,10 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   std::set<DeviceId> wanted;
 
  private:
-  Answer& expect() { return answers_.emplace_back(Answer{Ticket{answers_.size()}}); }
-  Answer& unanswered(Ticket ticket) {
-    Answer& answer = answers_.at(static_cast<std::size_t>(ticket));
-    EXPECT_TRUE(answer.pending()) << "a ticket was answered twice";
+  Answer& expect() { return answers_.emplace_back(Answer{CallId{answers_.size()}}); }
+  Answer& unanswered(CallId call_id) {
+    Answer& answer = answers_.at(static_cast<std::size_t>(call_id));
+    EXPECT_TRUE(answer.pending()) << "a call was answered twice";
     return answer;
   }
 

@@ -1,7 +1,7 @@
 // The TOML reader, and the driver terms that it reads.
 #include <random>
 
-#include "core/toml_reader.h"
+#include "core/base/toml_reader.h"
 #include "tests/core/support.h"
 
 namespace gpuadmit::core {
@@ -174,8 +174,8 @@ TEST(Toml, ReadsEachTypeOfValue) {
       "limit = ' AUTO'\n[[device]]\n[[device]]\nmatch = 'x'\n");
   EXPECT_EQ(root.size("size"), 2 * kGiB);
   EXPECT_TRUE(root.duration("time") == 5min);
-  EXPECT_TRUE(root.capability("number") == (Capability{12, 1}));
-  EXPECT_TRUE(root.capability("whole") == (Capability{10, 0}));
+  EXPECT_TRUE(root.version("number", parse_capability) == (Capability{12, 1}));
+  EXPECT_TRUE(root.version("whole", parse_capability) == (Capability{10, 0}));
   EXPECT_EQ(root.counts("xids"), (std::vector<std::uint32_t>{48, 79}));
   EXPECT_EQ(root.texts("names"), std::vector<std::string>{"a"});
   EXPECT_TRUE(root.is_word("limit", "auto"));

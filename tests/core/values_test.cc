@@ -1,7 +1,7 @@
 // Sizes, durations, capabilities, grant ids, selectors and text.
 #include <random>
 
-#include "core/selector.h"
+#include "core/device/selector.h"
 #include "tests/core/support.h"
 
 namespace gpuadmit::core {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "tests/fuzz/targets.h"
 
 namespace {

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <random>
 
-#include "core/check.h"
+#include "core/base/check.h"
 #include "tests/fuzz/targets.h"
 
 namespace gpuadmit::fuzz {

@@ -5,9 +5,9 @@
 
 #include "client/cli/run/engines.h"
 #include "client/cli/run/readiness.h"
-#include "core/check.h"
-#include "core/grant.h"
-#include "core/toml_reader.h"
+#include "core/base/check.h"
+#include "core/base/toml_reader.h"
+#include "core/grants/grant.h"
 #include "daemon/process/users.h"
 #include "daemon/settings/class_files.h"
 #include "daemon/settings/settings.h"
@@ -115,9 +115,9 @@ bool selector(std::string_view text) {
 // Every getter on every key, two tables deep.
 void read_all(const core::TomlTable& table, int depth) {
   for (const std::string& key : table.keys()) {
-    std::ignore =
-        std::tuple(table.size(key), table.duration(key), table.capability(key), table.counts(key),
-                   table.texts(key), table.boolean(key), table.is_word(key, "auto"));
+    std::ignore = std::tuple(table.size(key), table.duration(key),
+                             table.version(key, parse_capability), table.counts(key),
+                             table.texts(key), table.boolean(key), table.is_word(key, "auto"));
     const double fraction = table.fraction(key).value_or(1);
     invariant(fraction > 0 && fraction <= 1 && table.count(key, 0, 9).value_or(0) <= 9,
               "it is in range");

@@ -4,7 +4,7 @@
 
 #include "client/cli/console.h"
 #include "client/cli/run/readiness.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/paths.h"
 
 namespace gpuadmit::cli {

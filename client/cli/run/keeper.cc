@@ -12,7 +12,7 @@
 #include "client/cli/run/readiness.h"
 #include "client/cli/waiting.h"
 #include "client/requests.h"
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::cli {
 namespace {

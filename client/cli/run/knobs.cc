@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::cli {
 namespace {

@@ -11,7 +11,7 @@
 #include <boost/beast/http/parser.hpp>
 // clang-format on
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::cli {
 namespace {

@@ -15,7 +15,7 @@
 #include "client/cli/run/forwarding.h"
 #include "client/cli/run/keeper.h"
 #include "client/cli/signals.h"
-#include "core/check.h"
+#include "core/base/check.h"
 #include "os/unix_socket.h"
 
 namespace gpuadmit::cli {

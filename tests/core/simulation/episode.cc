@@ -1,6 +1,6 @@
 #include "tests/core/simulation/episode.h"
 
-#include "core/capacity.h"
+#include "core/device/capacity.h"
 
 namespace gpuadmit::simulation {
 namespace {

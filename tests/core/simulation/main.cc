@@ -1,7 +1,7 @@
 // Runs seeded episodes against the ledger until it has taken enough steps.
 #include <iostream>
 
-#include "core/text.h"
+#include "core/base/text.h"
 #include "tests/core/simulation/episode.h"
 
 namespace gpuadmit::simulation {

@@ -1,6 +1,6 @@
 #include "tests/core/simulation/rig.h"
 
-#include "core/check.h"
+#include "core/base/check.h"
 
 namespace gpuadmit::simulation {
 namespace {
@@ -22,8 +22,8 @@ std::vector<audit::Gpu> facts_of(const std::vector<core::Record>& records) {
 
 audit::Shown shown(const core::Grant& grant) {
   audit::GpuSet gpus = 0;
-  for (const core::Seat& seat : grant.seats) {
-    gpus |= 1U << seat.ordinal;
+  for (const core::GrantDevice& part : grant.devices) {
+    gpus |= 1U << part.ordinal;
   }
   return {static_cast<Id>(grant.id), grant.bytes, gpus, static_cast<audit::Gate>(grant.gate),
           grant.overdue};
@@ -105,7 +105,7 @@ void Rig::ask(const audit::Ask& ask, audit::Time wait) {
   auditor.ask(++last_call_, ask, wait);
   // The one error that a sound request can meet is the bound on the calls of one waiter.
   if (const Status asked =
-          ledger_->acquire(core::Ticket{last_call_}, request_of(ask), Duration(wait), now());
+          ledger_->acquire(core::CallId{last_call_}, request_of(ask), Duration(wait), now());
       !asked) {
     require(asked.error().code == ErrorCode::kLimitReached, "a sound request met an error");
     auditor.cancel(last_call_);
@@ -115,20 +115,20 @@ void Rig::ask(const audit::Ask& ask, audit::Time wait) {
 void Rig::ask_with_other_parameters(const audit::Ask& ask) {
   core::Request request = request_of(ask);
   ++request.fingerprint;
-  require(!ledger_->acquire(core::Ticket{++last_call_}, request, {}, now()),
+  require(!ledger_->acquire(core::CallId{++last_call_}, request, {}, now()),
           "a request id took other parameters");
 }
 
 void Rig::resize(Id grant, Bytes bytes) {
   auditor.resize(++last_call_, grant, bytes);
-  if (!ledger_->resize(core::Ticket{last_call_}, core::GrantId{grant}, bytes, now())) {
+  if (!ledger_->resize(core::CallId{last_call_}, core::GrantId{grant}, bytes, now())) {
     auditor.cancel(last_call_);
   }
 }
 
 void Rig::cancel(Id call) {
   auditor.cancel(call);
-  ledger_->cancel(core::Ticket{call}, now());
+  ledger_->cancel(core::CallId{call}, now());
 }
 
 void Rig::withdraw(const audit::Ask& ask) {
@@ -329,28 +329,28 @@ void Rig::wants_sample(const core::Device& device) {
   probes[device.record->device_ordinal].wanted = true;
 }
 
-void Rig::granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) {
+void Rig::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
   ++answers_;
   std::vector<std::uint32_t> lanes(probes.size());
-  for (const core::Seat& seat : grant.seats) {
-    lanes[seat.ordinal] = seat.lane;
+  for (const core::GrantDevice& part : grant.devices) {
+    lanes[part.ordinal] = part.lane;
   }
-  if (!auditor.granted(static_cast<Id>(ticket), shown(grant), lanes)) {
+  if (!auditor.granted(static_cast<Id>(call_id), shown(grant), lanes)) {
     return;
   }
   require(grants_.at(grant.id).bytes == grant.bytes, "a grant was answered before it was stored");
-  for (const core::Seat& seat : grant.seats) {
-    machine_.admitted(seat.ordinal, probes[seat.ordinal].taken_at_last_sample);
+  for (const core::GrantDevice& part : grant.devices) {
+    machine_.admitted(part.ordinal, probes[part.ordinal].taken_at_last_sample);
   }
   const core::Queue& queue = ledger_->queue();
   ++tally_["grants and growths"];
   tally_["grants from the queue"] += only_witness ? 1 : 0;
   tally_["grants past a waiter"] += !queue.empty() && queue.begin()->first < grant.rank() ? 1U : 0U;
-  tally_["grants on several GPUs"] += grant.seats.size() > 1 ? 1U : 0U;
+  tally_["grants on several GPUs"] += grant.devices.size() > 1 ? 1U : 0U;
   tally_["grants kept at the gate"] += grant.gate == core::Gate::kWaiting ? 1 : 0;
 }
 
-void Rig::refused(core::Ticket ticket, const core::Request& /*request*/, const Refusal& refusal) {
+void Rig::refused(core::CallId call_id, const core::Request& /*request*/, const Refusal& refusal) {
   constexpr std::array<std::string_view, 11> kNames = {"INSUFFICIENT_MEMORY",
                                                        "NEVER_FITS",
                                                        "NO_FREE_ATTEMPT",
@@ -366,7 +366,7 @@ void Rig::refused(core::Ticket ticket, const core::Request& /*request*/, const R
   for (std::size_t i = 0; i < kNames.size(); ++i) {
     tally_[kNames[i]] += static_cast<std::size_t>(refusal.reason) == i + 1 ? 1 : 0;
   }
-  auditor.refused(static_cast<Id>(ticket), static_cast<audit::Reason>(refusal.reason),
+  auditor.refused(static_cast<Id>(call_id), static_cast<audit::Reason>(refusal.reason),
                   refusal.waiting_can_help);
 }
 

@@ -61,8 +61,8 @@ class Rig : private core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override;
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& device) override;
-  void granted(core::Ticket ticket, const core::Grant& grant, bool only_witness) override;
-  void refused(core::Ticket ticket, const core::Request& request, const Refusal& refusal) override;
+  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
+  void refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) override;
 
   [[nodiscard]] const core::Device& device(std::size_t gpu) const {
     return *ledger_->devices()[gpu];

@@ -1,4 +1,4 @@
-"""Sizes and durations, read exactly as the command line reads them (core/units.cc)."""
+"""Sizes and durations, read exactly as the command line reads them (core/base/units.cc)."""
 
 import math
 import operator

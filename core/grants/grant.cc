@@ -1,0 +1,56 @@
+#include "core/grants/grant.h"
+
+#include "core/base/check.h"
+
+namespace gpuadmit::core {
+namespace {
+
+constexpr std::uint64_t kCounterMask = (std::uint64_t{1} << kCounterBits) - 1;
+
+std::string_view phrase(EndReason reason) {
+  switch (reason) {
+    case EndReason::kReleased:
+      return "it was released";
+    case EndReason::kProcessExited:
+      return "its process exited";
+    case EndReason::kLeaseExpired:
+      return "its lease expired";
+    case EndReason::kDeviceFaulted:
+      return "its GPU faulted";
+    case EndReason::kDeviceReset:
+      return "its GPU was reset";
+    case EndReason::kRebooted:
+      return "the host was rebooted";
+    case EndReason::kAbandoned:
+      return "its caller had gone";
+    case EndReason::kUnknown:
+      break;
+  }
+  return "it ended";
+}
+
+}  // namespace
+
+std::string format_grant_id(GrantId id) {
+  const auto number = static_cast<std::uint64_t>(id);
+  return cat(number >> kCounterBits, "-", number & kCounterMask);
+}
+
+Result<GrantId> parse_grant_id(std::string_view text) {
+  const std::string_view id = trim(text);
+  if (const std::size_t dash = id.find('-'); dash != std::string_view::npos) {
+    const auto generation = parse_integer<std::uint64_t>(id.substr(0, dash));
+    const auto counter = parse_integer<std::uint64_t>(id.substr(dash + 1));
+    if (generation && counter && *generation >> (63 - kCounterBits) == 0 &&
+        *counter <= kCounterMask) {
+      return GrantId{(*generation << kCounterBits) | *counter};
+    }
+  }
+  return invalid(quote(text), " is not a grant id, which looks like 3-17");
+}
+
+Ending ending_of(const EndCause& cause) {
+  return {cause.reason, cat(phrase(cause.reason), cause.detail.empty() ? "" : ": ", cause.detail)};
+}
+
+}  // namespace gpuadmit::core
