@@ -23,6 +23,7 @@ enum class RefusalReason {
   kQuota,
   kGrantEnded,
   kClosing,
+  kWouldDeadlock,
 };
 
 struct Refusal {
