@@ -56,11 +56,11 @@ class TomlTable {
   [[nodiscard]] std::optional<double> fraction(std::string_view key) const;
   [[nodiscard]] std::optional<Bytes> size(std::string_view key) const;
   [[nodiscard]] std::optional<Duration> duration(std::string_view key) const;
-  // What `parse` makes of a value like 12.1, which may stand with or without quotes.
+  // What `read` makes of a value like 12.1, which may stand with or without quotes.
   template <class T>
   [[nodiscard]] std::optional<T> version(std::string_view key,
-                                         Result<T> (*parse)(std::string_view)) const {
-    return has(key) ? accept(key, parse(spelling(key))) : std::nullopt;
+                                         Result<T> (*read)(std::string_view)) const {
+    return has(key) ? accept(key, read(spelling(key))) : std::nullopt;
   }
 
  private:
