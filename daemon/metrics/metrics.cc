@@ -9,7 +9,7 @@
 #include <future>
 
 #include "core/base/check.h"
-#include "daemon/engine/engine.h"
+#include "daemon/coordinator/coordinator.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -22,14 +22,14 @@ constexpr Duration kScrapePatience = std::chrono::seconds(2);
 // The gauges are made anew from the status at each scrape, so they cannot drift from it.
 class Gauges : public prometheus::Collectable {
  public:
-  Gauges(Loop& loop, Engine& engine) : loop_(loop), engine_(engine) {}
+  Gauges(Loop& loop, Coordinator& coordinator) : loop_(loop), coordinator_(coordinator) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const auto promise = std::make_shared<std::promise<v1::GetStatusResponse>>();
     auto future = promise->get_future();
-    loop_.post([promise, &engine = engine_] {
+    loop_.post([promise, &coordinator = coordinator_] {
       v1::GetStatusResponse status;
-      engine.reports().fill_status(status);
+      coordinator.reports().fill_status(status);
       promise->set_value(std::move(status));
     });
     Registry registry;
@@ -77,10 +77,10 @@ class Gauges : public prometheus::Collectable {
   }
 
   void describe(const v1::GetStatusResponse& status, Registry& registry) const {
-    const auto sheet = engine_.records().read();
+    const auto published = coordinator_.records().read();
     for (const v1::DeviceStatus& device : status.devices()) {
-      for (std::size_t i = 0; i < sheet->names.size(); ++i) {
-        if (sheet->names[i].uuid == device.uuid() && sheet->records[i]->install_telemetry) {
+      for (std::size_t i = 0; i < published->names.size(); ++i) {
+        if (published->names[i].uuid == device.uuid() && published->records[i]->install_telemetry) {
           describe(device, registry);
         }
       }
@@ -98,7 +98,7 @@ class Gauges : public prometheus::Collectable {
   }
 
   Loop& loop_;
-  Engine& engine_;
+  Coordinator& coordinator_;
 };
 
 // A connection that says nothing takes one of the threads until the timeout.
@@ -108,8 +108,8 @@ std::vector<std::string> server_options(const std::string& address) {
 
 class Metrics : public Meter {
  public:
-  Metrics(const std::string& address, Loop& loop, Engine& engine)
-      : gauges_(std::make_shared<Gauges>(loop, engine)), exposer_(server_options(address)) {
+  Metrics(const std::string& address, Loop& loop, Coordinator& coordinator)
+      : gauges_(std::make_shared<Gauges>(loop, coordinator)), exposer_(server_options(address)) {
     auto& family = prometheus::BuildCounter()
                        .Name("gpuadmit_decisions_total")
                        .Help("Answers to Acquire and Resize: GRANTED, or the refusal's reason.")
@@ -149,9 +149,9 @@ class Metrics : public Meter {
 }  // namespace
 
 Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop,
-                                             Engine& engine) {
+                                             Coordinator& coordinator) {
   try {
-    return std::shared_ptr<Meter>(std::make_shared<Metrics>(address, loop, engine));
+    return std::shared_ptr<Meter>(std::make_shared<Metrics>(address, loop, coordinator));
   } catch (const std::runtime_error&) {
     return failure(ErrorCode::kFailedPrecondition, "metrics.listen: cannot listen on ", address,
                    "; is another program using that port?");

@@ -5,14 +5,14 @@
 #include <string>
 
 #include "daemon/base/loop.h"
-#include "daemon/engine/meter.h"
+#include "daemon/coordinator/meter.h"
 
 namespace gpuadmit::daemon {
 
-class Engine;
+class Coordinator;
 
-// Serves until the meter is destroyed, which may not happen on the engine's loop.
+// Serves until the meter is destroyed, which may not happen on the coordinator's loop.
 Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop,
-                                             Engine& engine);
+                                             Coordinator& coordinator);
 
 }  // namespace gpuadmit::daemon

@@ -8,25 +8,25 @@ namespace gpuadmit::daemon {
 namespace {
 
 // Empty stands for every device.
-Result<std::string> resolve(const std::string& device, const RecordBoard::Sheet& sheet) {
+Result<std::string> resolve(const std::string& device, const RecordBoard::Records& published) {
   if (device.empty()) {
     return device;
   }
-  const auto index = core::select_device(device, sheet.names);
+  const auto index = core::select_device(device, published.names);
   if (!index) {
     return prefixed("device", index.error());
   }
-  return sheet.names[*index].uuid;
+  return published.names[*index].uuid;
 }
 
-Status current_records(const RecordBoard::Sheet& sheet, const v1::ListRecordsRequest& in,
+Status current_records(const RecordBoard::Records& published, const v1::ListRecordsRequest& in,
                        v1::ListRecordsResponse& out) {
-  GPUADMIT_ASSIGN(const std::string device, resolve(in.device(), sheet));
+  GPUADMIT_ASSIGN(const std::string device, resolve(in.device(), published));
   GPUADMIT_ASSIGN(const std::int64_t skipped, store::parse_page_token(in.page_token()));
   std::vector<std::shared_ptr<const core::Record>> records;
-  for (std::size_t i = 0; i < sheet.records.size(); ++i) {
-    if (device.empty() || sheet.names[i].uuid == device) {
-      records.push_back(sheet.records[i]);
+  for (std::size_t i = 0; i < published.records.size(); ++i) {
+    if (device.empty() || published.names[i].uuid == device) {
+      records.push_back(published.records[i]);
     }
   }
   std::ranges::stable_sort(records, {}, &core::Record::device_ordinal);

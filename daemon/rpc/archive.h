@@ -3,8 +3,8 @@
 
 #include <thread>
 
-#include "daemon/engine/call.h"
-#include "daemon/engine/record_board.h"
+#include "daemon/coordinator/call.h"
+#include "daemon/coordinator/record_board.h"
 #include "daemon/rpc/tally.h"
 #include "daemon/store/history.h"
 

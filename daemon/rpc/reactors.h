@@ -1,10 +1,10 @@
-// gRPC's callback reactors as the engine's calls. Each keeps itself alive until gRPC is done.
+// gRPC's callback reactors as the coordinator's calls. Each keeps itself alive until gRPC is done.
 #pragma once
 
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/server_callback.h>
 
-#include "daemon/engine/call.h"
+#include "daemon/coordinator/call.h"
 #include "gpuadmit/v1/admission.pb.h"
 #include "proto/codes.h"
 

@@ -9,7 +9,7 @@
 #include <future>
 #include <thread>
 
-#include "daemon/engine/engine.h"
+#include "daemon/coordinator/coordinator.h"
 #include "daemon/rpc/archive.h"
 #include "daemon/rpc/connections.h"
 #include "daemon/rpc/libraries.h"
@@ -28,7 +28,7 @@ constexpr Duration kStopPatience{500};
 
 // Finds out who calls, and hands the call on.
 struct Gateway {
-  Engine& engine;
+  Coordinator& coordinator;
   Connections connections;
   Tally watchers;
   Archive archive;
@@ -50,17 +50,18 @@ struct Gateway {
   }
 
   template <class Kind>
-  void to_engine(const std::shared_ptr<Kind>& call,
-                 std::function<Status(const CallPtr&)>&& handler) {
-    call->tell_cancelled = [this](CallPtr cancelled) { engine.cancel(std::move(cancelled)); };
-    engine.serve(call, std::move(handler));
+  void to_coordinator(const std::shared_ptr<Kind>& call,
+                      std::function<Status(const CallPtr&)>&& handler) {
+    call->tell_cancelled = [this](CallPtr cancelled) { coordinator.cancel(std::move(cancelled)); };
+    coordinator.serve(call, std::move(handler));
   }
 
   template <class Part, class In, class Out>
   UnaryCall* unary(grpc::CallbackServerContext* context, const In* in, Out* out, Part& part,
                    Status (Part::*handler)(const In&, Out&, const CallPtr&)) {
     return open<UnaryCall>(context, [&](const auto& call) {
-      to_engine(call, [=, &part](const CallPtr& same) { return (part.*handler)(*in, *out, same); });
+      to_coordinator(call,
+                     [=, &part](const CallPtr& same) { return (part.*handler)(*in, *out, same); });
     });
   }
 
@@ -77,8 +78,9 @@ struct Gateway {
         return;
       }
       call->tell_done = [this, &caller = call->caller()] { watchers.give_back(caller); };
-      to_engine(call,
-                [this, in](const CallPtr& same) { return engine.admission().watch(*in, same); });
+      to_coordinator(call, [this, in](const CallPtr& same) {
+        return coordinator.admission().watch(*in, same);
+      });
     });
   }
 };
@@ -92,11 +94,11 @@ struct Gateway {
 
 struct AdmissionService : v1::Admission::CallbackService {
   explicit AdmissionService(Gateway& shared) : gateway(shared) {}
-  GPUADMIT_UNARY(Acquire, engine.admission(), &Admission::acquire)
-  GPUADMIT_UNARY(Release, engine.admission(), &Admission::release)
-  GPUADMIT_UNARY(Renew, engine.admission(), &Admission::renew)
-  GPUADMIT_UNARY(Resize, engine.admission(), &Admission::resize)
-  GPUADMIT_UNARY(MarkReady, engine.admission(), &Admission::mark_ready)
+  GPUADMIT_UNARY(Acquire, coordinator.admission(), &Admission::acquire)
+  GPUADMIT_UNARY(Release, coordinator.admission(), &Admission::release)
+  GPUADMIT_UNARY(Renew, coordinator.admission(), &Admission::renew)
+  GPUADMIT_UNARY(Resize, coordinator.admission(), &Admission::resize)
+  GPUADMIT_UNARY(MarkReady, coordinator.admission(), &Admission::mark_ready)
   grpc::ServerWriteReactor<v1::WatchGrantResponse>* WatchGrant(
       grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) override {
     return gateway.watch(context, in);
@@ -108,21 +110,21 @@ struct DevicesService : v1::Devices::CallbackService {
   explicit DevicesService(Gateway& shared) : gateway(shared) {}
   GPUADMIT_UNARY(ListRecords, archive, &Archive::list_records)
   GPUADMIT_UNARY(ListEvents, archive, &Archive::list_events)
-  GPUADMIT_UNARY(GetStatus, engine.reports(), &Reports::get_status)
-  GPUADMIT_UNARY(ListGrants, engine.reports(), &Reports::list_grants)
-  GPUADMIT_UNARY(Drain, engine.maintenance(), &Maintenance::drain)
-  GPUADMIT_UNARY(Resume, engine.maintenance(), &Maintenance::resume)
-  GPUADMIT_UNARY(Detach, engine.maintenance(), &Maintenance::detach)
-  GPUADMIT_UNARY(Attach, engine.maintenance(), &Maintenance::attach)
+  GPUADMIT_UNARY(GetStatus, coordinator.reports(), &Reports::get_status)
+  GPUADMIT_UNARY(ListGrants, coordinator.reports(), &Reports::list_grants)
+  GPUADMIT_UNARY(Drain, coordinator.maintenance(), &Maintenance::drain)
+  GPUADMIT_UNARY(Resume, coordinator.maintenance(), &Maintenance::resume)
+  GPUADMIT_UNARY(Detach, coordinator.maintenance(), &Maintenance::detach)
+  GPUADMIT_UNARY(Attach, coordinator.maintenance(), &Maintenance::attach)
   Gateway& gateway;
 };
 
 }  // namespace
 
 struct Server::Impl {
-  Impl(Engine& engine, const Settings& settings, const std::string& state_dir)
-      : gateway{engine, Connections(settings), Tally("watchers", settings.watchers),
-                Archive(state_dir, engine.records())} {}
+  Impl(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
+      : gateway{coordinator, Connections(settings), Tally("watchers", settings.watchers),
+                Archive(state_dir, coordinator.records())} {}
 
   Gateway gateway;
   AdmissionService admission{gateway};
@@ -131,8 +133,8 @@ struct Server::Impl {
   std::jthread waker;
 };
 
-Server::Server(Engine& engine, const Settings& settings, const std::string& state_dir)
-    : impl_(std::make_unique<Impl>(engine, settings, state_dir)) {
+Server::Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
+    : impl_(std::make_unique<Impl>(coordinator, settings, state_dir)) {
   tame_libraries();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

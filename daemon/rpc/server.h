@@ -8,16 +8,16 @@
 
 namespace gpuadmit::daemon {
 
-class Engine;
+class Coordinator;
 struct Settings;
 
 class Server {
  public:
-  Server(Engine& engine, const Settings& settings, const std::string& state_dir);
+  Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir);
   ~Server();
 
   void start(os::Fd listener);
-  // Waits a short while for the calls under way, so it may not run on the engine's loop.
+  // Waits a short while for the calls under way, so it may not run on the coordinator's loop.
   void stop();
 
  private:

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "core/base/check.h"
-#include "daemon/engine/engine.h"
+#include "daemon/coordinator/coordinator.h"
 #include "daemon/metrics/metrics.h"
 #include "daemon/process/descriptors.h"
 #include "daemon/rpc/server.h"
@@ -22,18 +22,20 @@ class Service {
  public:
   Service(const Options& options, const Settings& settings, const probe::Environment& stand_ins,
           ServiceSocket& socket, store::Store& store, store::State stored)
-      : settings_(settings), socket_(socket), engine_(loop_, settings, stand_ins, store, stored) {
+      : settings_(settings),
+        socket_(socket),
+        coordinator_(loop_, settings, stand_ins, store, stored) {
     loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
     loop_.dispatch([&] {
-      engine_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
+      coordinator_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
     });
-    server_.emplace(engine_, settings, options.state_dir);
+    server_.emplace(coordinator_, settings, options.state_dir);
   }
 
   Status run() {
     if (!settings_.metrics_address.empty()) {
-      GPUADMIT_ASSIGN(meter_, serve_metrics(settings_.metrics_address, loop_, engine_));
-      engine_.set_meter(meter_.get());
+      GPUADMIT_ASSIGN(meter_, serve_metrics(settings_.metrics_address, loop_, coordinator_));
+      coordinator_.set_meter(meter_.get());
     }
     loop_.run();
     stopper_.join();
@@ -48,20 +50,20 @@ class Service {
         stop();
       } else if (!stopper_.joinable()) {
         server_->start(socket_.take_fd());
-        log_info(cat("ready on ", socket_.path(), ": ", engine_.reports().summary()));
+        log_info(cat("ready on ", socket_.path(), ": ", coordinator_.reports().summary()));
         notify_systemd("READY=1");
         report_to_systemd();
       }
     });
   }
 
-  // On the engine's loop, so that a ledger that hangs stops feeding the watchdog.
+  // On the coordinator's loop, so that a ledger that hangs stops feeding the watchdog.
   void report_to_systemd() {
     if (os::environment_variable("NOTIFY_SOCKET").empty()) {
       return;
     }
     const auto period = watchdog_period();
-    notify_systemd(cat("STATUS=", engine_.reports().summary(), period ? "\nWATCHDOG=1" : ""));
+    notify_systemd(cat("STATUS=", coordinator_.reports().summary(), period ? "\nWATCHDOG=1" : ""));
     systemd_timer_->wake_by(now() + std::min(kStatusPeriod, period.value_or(kStatusPeriod)));
   }
 
@@ -80,20 +82,20 @@ class Service {
       return;
     }
     notify_systemd("STOPPING=1");
-    engine_.close();
-    engine_.set_meter(nullptr);
+    coordinator_.close();
+    coordinator_.set_meter(nullptr);
     // The loop goes on while the server waits for its last calls.
     stopper_ = std::thread([this] {
       meter_.reset();
       server_->stop();
-      loop_.post([this] { engine_.stop([this] { loop_.stop(); }); });
+      loop_.post([this] { coordinator_.stop([this] { loop_.stop(); }); });
     });
   }
 
   const Settings& settings_;
   ServiceSocket& socket_;
   Loop loop_;
-  Engine engine_;
+  Coordinator coordinator_;
   std::optional<Server> server_;
   std::shared_ptr<Meter> meter_;
   std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });

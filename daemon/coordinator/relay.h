@@ -5,9 +5,9 @@
 #include <set>
 #include <unordered_map>
 
-#include "daemon/engine/journal.h"
-#include "daemon/engine/meter.h"
-#include "daemon/engine/outbox.h"
+#include "daemon/coordinator/journal.h"
+#include "daemon/coordinator/meter.h"
+#include "daemon/coordinator/outbox.h"
 
 namespace gpuadmit::daemon {
 

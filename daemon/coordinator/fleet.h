@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "daemon/engine/journal.h"
+#include "daemon/coordinator/journal.h"
 #include "daemon/probe/supervisor.h"
 #include "daemon/settings/settings.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/engine/engine.h"
+#include "daemon/coordinator/coordinator.h"
 
 #include "core/base/check.h"
 #include "version.h"
@@ -13,8 +13,8 @@ Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"
 
 }  // namespace
 
-Engine::Engine(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
-               store::Store& store, const store::State& stored)
+Coordinator::Coordinator(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
+                         store::Store& store, const store::State& stored)
     : loop_(loop),
       settings_(settings),
       store_(store),
@@ -33,7 +33,7 @@ Engine::Engine(Loop& loop, const Settings& settings, const probe::Environment& s
   });
 }
 
-void Engine::start(store::State stored, std::function<void(const Status&)> on_ready) {
+void Coordinator::start(store::State stored, std::function<void(const Status&)> on_ready) {
   if (const Status recovered = recover(std::move(stored)); !recovered) {
     on_ready(recovered);
     return;
@@ -42,7 +42,7 @@ void Engine::start(store::State stored, std::function<void(const Status&)> on_re
   tick_timer_->wake_by(now() + settings_.sample_interval);
 }
 
-Status Engine::recover(store::State stored) {
+Status Coordinator::recover(store::State stored) {
   store::DaemonState daemon = stored.daemon;
   ++daemon.backend_generation;
   daemon.boot_id = os::read_boot_id();
@@ -88,20 +88,20 @@ Status Engine::recover(store::State stored) {
   return Done{};
 }
 
-std::set<core::ProcessId> Engine::watched_processes() const {
+std::set<core::ProcessId> Coordinator::watched_processes() const {
   std::set<core::ProcessId> bound = ledger_.processes();
   bound.merge(maintenance_.resetters());
   return bound;
 }
 
-void Engine::process_exited(core::ProcessId process) {
+void Coordinator::process_exited(core::ProcessId process) {
   ledger_.process_exited(process, now());
   maintenance_.process_exited(process);
   // Its memory goes only now, even if it released its grant earlier.
   fleet_.want_all_samples();
 }
 
-void Engine::tick() {
+void Coordinator::tick() {
   tick_timer_->wake_by(now() + settings_.sample_interval);
   fleet_.tick();
   processes_.keep_only(watched_processes());
@@ -110,7 +110,7 @@ void Engine::tick() {
   }
 }
 
-bool Engine::become_ready() {
+bool Coordinator::become_ready() {
   if (!on_ready_) {
     return false;
   }
@@ -133,26 +133,26 @@ bool Engine::become_ready() {
   return true;
 }
 
-void Engine::publish_records() {
+void Coordinator::publish_records() {
   if (fleet_.take_records_changed()) {
-    RecordBoard::Sheet sheet{fleet_.names()};
+    RecordBoard::Records published{fleet_.names()};
     for (const Fleet::Slot* slot : fleet_.slots()) {
-      sheet.records.push_back(slot->record);
+      published.records.push_back(slot->record);
     }
-    board_.publish(std::move(sheet));
+    board_.publish(std::move(published));
   }
 }
 
 // Tasks that arrive together share a commit. A grant that may yet be abandoned goes out first, or
 // a repeat of its request could be told of it too.
-bool Engine::may_settle_later() {
+bool Coordinator::may_settle_later() {
   const bool may = loop_.has_more_tasks() && ++unsettled_tasks_ < kMostTasksPerCommit &&
                    !outbox_.has_sole_copy();
   unsettled_tasks_ = may ? unsettled_tasks_ : 0;
   return may;
 }
 
-void Engine::settle() {
+void Coordinator::settle() {
   for (bool again = ready_ || become_ready(); again;) {
     fleet_.save_attributions();
     journal_.commit();
@@ -182,7 +182,7 @@ void Engine::settle() {
   }
 }
 
-void Engine::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {
+void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {
   loop_.dispatch([this, call = std::move(call), handler = std::move(handler)] {
     if (Status status = handler(call); !status || !call->on_cancel) {
       outbox_.send(call, std::move(status));
@@ -193,7 +193,7 @@ void Engine::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) 
   });
 }
 
-void Engine::cancel(CallPtr call) {
+void Coordinator::cancel(CallPtr call) {
   loop_.dispatch([this, call = std::move(call)] {
     if (const auto on_cancel = std::exchange(call->on_cancel, nullptr)) {
       on_cancel();
@@ -202,7 +202,7 @@ void Engine::cancel(CallPtr call) {
   });
 }
 
-void Engine::close() {
+void Coordinator::close() {
   closed_ = true;
   on_ready_ = nullptr;
   ledger_.close(now());
@@ -210,7 +210,7 @@ void Engine::close() {
   outbox_.fail_postponed(stopping());
 }
 
-void Engine::stop(Loop::Task on_stopped) {
+void Coordinator::stop(Loop::Task on_stopped) {
   fleet_.stop();
   if (ready_) {
     journal_.tidy();

@@ -1,8 +1,8 @@
 // The handlers that read the ledger.
 #pragma once
 
-#include "daemon/engine/fleet.h"
-#include "daemon/engine/outbox.h"
+#include "daemon/coordinator/fleet.h"
+#include "daemon/coordinator/outbox.h"
 
 namespace gpuadmit::daemon {
 

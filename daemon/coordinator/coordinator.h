@@ -2,18 +2,18 @@
 // and only after that lets the answers out.
 #pragma once
 
-#include "daemon/engine/admission.h"
-#include "daemon/engine/maintenance.h"
-#include "daemon/engine/record_board.h"
-#include "daemon/engine/reports.h"
+#include "daemon/coordinator/admission.h"
+#include "daemon/coordinator/maintenance.h"
+#include "daemon/coordinator/record_board.h"
+#include "daemon/coordinator/reports.h"
 
 namespace gpuadmit::daemon {
 
-class Engine {
+class Coordinator {
  public:
   // `stand_ins` is the probe's environment for a simulated machine, or empty.
-  Engine(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
-         store::Store& store, const store::State& stored);
+  Coordinator(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
+              store::Store& store, const store::State& stored);
 
   // These three run on the loop. `on_ready` is called once the records are frozen and each GPU has
   // been sampled, or with the reason why the daemon cannot start. Until then nothing is stored.

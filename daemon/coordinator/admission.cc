@@ -1,8 +1,8 @@
-#include "daemon/engine/admission.h"
+#include "daemon/coordinator/admission.h"
 
 #include "core/base/check.h"
-#include "daemon/engine/messages.h"
-#include "daemon/engine/requests.h"
+#include "daemon/coordinator/messages.h"
+#include "daemon/coordinator/requests.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {

@@ -1,4 +1,4 @@
-#include "daemon/engine/messages.h"
+#include "daemon/coordinator/messages.h"
 
 #include "daemon/base/loop.h"
 #include "proto/convert.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/grants/grant.h"
-#include "daemon/engine/fleet.h"
+#include "daemon/coordinator/fleet.h"
 #include "daemon/process/caller.h"
 #include "gpuadmit/v1/admission.pb.h"
 

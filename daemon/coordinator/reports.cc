@@ -1,9 +1,9 @@
-#include "daemon/engine/reports.h"
+#include "daemon/coordinator/reports.h"
 
 #include <algorithm>
 
 #include "core/base/check.h"
-#include "daemon/engine/messages.h"
+#include "daemon/coordinator/messages.h"
 #include "daemon/store/history.h"
 #include "proto/convert.h"
 #include "version.h"

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "core/base/check.h"
-#include "daemon/engine/fleet.h"
+#include "daemon/coordinator/fleet.h"
 
 namespace gpuadmit::daemon {
 namespace {

@@ -1,7 +1,7 @@
-#include "daemon/engine/maintenance.h"
+#include "daemon/coordinator/maintenance.h"
 
 #include "core/base/check.h"
-#include "daemon/engine/reports.h"
+#include "daemon/coordinator/reports.h"
 
 namespace gpuadmit::daemon {
 namespace {

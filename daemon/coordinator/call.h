@@ -1,4 +1,4 @@
-// A call that is owed an answer, as the engine sees it: without gRPC.
+// A call that is owed an answer, as the coordinator sees it: without gRPC.
 #pragma once
 
 #include <functional>

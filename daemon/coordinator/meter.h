@@ -1,4 +1,4 @@
-// What the engine tells the metrics as it goes.
+// What the coordinator tells the metrics as it goes.
 #pragma once
 
 #include <chrono>

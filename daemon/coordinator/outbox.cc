@@ -1,4 +1,4 @@
-#include "daemon/engine/outbox.h"
+#include "daemon/coordinator/outbox.h"
 
 #include <algorithm>
 

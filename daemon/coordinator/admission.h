@@ -1,8 +1,8 @@
 // The handlers of the Admission service.
 #pragma once
 
-#include "daemon/engine/fleet.h"
-#include "daemon/engine/relay.h"
+#include "daemon/coordinator/fleet.h"
+#include "daemon/coordinator/relay.h"
 #include "daemon/process/process_watch.h"
 #include "gpuadmit/v1/admission.pb.h"
 

@@ -12,25 +12,25 @@ namespace gpuadmit::daemon {
 
 class RecordBoard {
  public:
-  struct Sheet {
+  struct Records {
     // The same devices in the same order.
     std::vector<core::DeviceName> names;
     std::vector<std::shared_ptr<const core::Record>> records;
   };
 
-  void publish(Sheet sheet) {
-    auto shared = std::make_shared<const Sheet>(std::move(sheet));
+  void publish(Records records) {
+    auto shared = std::make_shared<const Records>(std::move(records));
     const std::scoped_lock lock(mutex_);
-    sheet_ = std::move(shared);
+    records_ = std::move(shared);
   }
-  [[nodiscard]] std::shared_ptr<const Sheet> read() const {
+  [[nodiscard]] std::shared_ptr<const Records> read() const {
     const std::scoped_lock lock(mutex_);
-    return sheet_;
+    return records_;
   }
 
  private:
   mutable std::mutex mutex_;
-  std::shared_ptr<const Sheet> sheet_ = std::make_shared<const Sheet>();
+  std::shared_ptr<const Records> records_ = std::make_shared<const Records>();
 };
 
 }  // namespace gpuadmit::daemon

@@ -1,4 +1,4 @@
-#include "daemon/engine/requests.h"
+#include "daemon/coordinator/requests.h"
 
 #include <algorithm>
 

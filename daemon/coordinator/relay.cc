@@ -1,7 +1,7 @@
-#include "daemon/engine/relay.h"
+#include "daemon/coordinator/relay.h"
 
 #include "core/base/check.h"
-#include "daemon/engine/messages.h"
+#include "daemon/coordinator/messages.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {

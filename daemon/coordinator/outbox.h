@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/grants/grant.h"
-#include "daemon/engine/call.h"
+#include "daemon/coordinator/call.h"
 
 namespace gpuadmit::daemon {
 

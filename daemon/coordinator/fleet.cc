@@ -1,5 +1,5 @@
 // Samples and health. fleet_discovery.cc decides which GPUs there are.
-#include "daemon/engine/fleet.h"
+#include "daemon/coordinator/fleet.h"
 
 #include <algorithm>
 

@@ -1,10 +1,10 @@
-#include "daemon/engine/journal.h"
+#include "daemon/coordinator/journal.h"
 
 #include <algorithm>
 
 #include "core/base/check.h"
 #include "daemon/base/loop.h"
-#include "daemon/engine/messages.h"
+#include "daemon/coordinator/messages.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {

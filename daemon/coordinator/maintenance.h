@@ -1,8 +1,8 @@
 // The handlers with which admins drain, resume, detach and attach.
 #pragma once
 
-#include "daemon/engine/fleet.h"
-#include "daemon/engine/outbox.h"
+#include "daemon/coordinator/fleet.h"
+#include "daemon/coordinator/outbox.h"
 #include "daemon/process/process_watch.h"
 
 namespace gpuadmit::daemon {
