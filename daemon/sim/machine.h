@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "core/device/capability.h"
 #include "os/files.h"
 
 namespace gpuadmit::sim {
