@@ -2,8 +2,9 @@
 """Checks gpuadmit against this host's real GPUs, with a daemon of its own.
 
 It compares each startup record with nvidia-smi and CUDA, shows that the daemon holds no GPU memory,
-and has CUDA processes allocate every byte that they are granted until a GPU is full. It fills only
-GPUs that have no compute process, within CUDA_VISIBLE_DEVICES (read in PCI order).
+and has CUDA processes allocate every byte that they are granted until a GPU is full. None of their
+use may ever count as foreign. It fills only GPUs that have no compute process, within
+CUDA_VISIBLE_DEVICES (read in PCI order).
 
 Exit status: 0 passed, 1 failed, 77 skipped.
 """
@@ -214,10 +215,27 @@ class Check:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         return stack.enter_context(running(*command, env=self.env, **pipes))
 
+    def foreign_uses(self, uuid: str, after_sequence: int) -> list[Any]:
+        """The foreign processes that any sample has shown since that event."""
+        events = [one for one in self.ask("events")["events"] if one["sequence"] > after_sequence]
+        seen = [one for one in events if one["kind"] == "USE" and uuid in one["device_uuids"]]
+        return [one["subject"] for one in seen if one["subject"]["kind"] == "FOREIGN"]
+
+    def expect_no_foreign_use(self, idle: Any, full: Any, after_sequence: int) -> None:
+        """A display server may have been there all along. Whatever came since is a worker."""
+        earlier = {use["pid"] for use in idle["uses"]}
+        uses = [use for use in full["uses"] if use["kind"] == "FOREIGN"]
+        uses += self.foreign_uses(idle["uuid"], after_sequence)
+        pids = sorted({use["pid"] for use in uses} - earlier)
+        grown = max(0, full["foreign_bytes"] - idle["foreign_bytes"])
+        text = f"of the holders' own use, {grown} bytes and the processes {pids} counted as foreign"
+        self.report.expect(not pids and grown < NOISE_MIB * MiB, text)
+
     def fill(self, uuid: str, count: int) -> None:
         """All are granted before any allocates, so only the ledger keeps them apart."""
         expect = self.report.expect
         idle, used_before = self.device(uuid), used_mib(uuid)
+        last_event = self.ask("events")["events"][-1]["sequence"]
         share = idle["available_bytes"] // (count + 1)
         with contextlib.ExitStack() as stack:
             workers = []
@@ -247,6 +265,7 @@ class Check:
             return bool(charged == 0 and not processes_on(uuid))
 
         wait_until(has_come_back, "the workers' memory to come back")
+        self.expect_no_foreign_use(idle, full, last_event)
 
     def run(self, gpus: dict[str, dict[str, str]], config: Path | None) -> int:
         """Returns how many GPUs were filled."""

@@ -1,12 +1,14 @@
 """The GPU check's own logic, against the stand-in driver. This shows nothing about a real GPU."""
 
+import json
+import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD, H100_GRANTABLE, H100_UUID, ROOT, MiB, gpu, machine
+from harness import BIN, BUILD, H100_GRANTABLE, H100_UUID, ROOT, MiB, gpu, machine
 from harness.commands import program
 from harness.paths import SANITIZED
 
@@ -48,6 +50,7 @@ def test_one_worker_and_then_four_take_every_grantable_byte(h100):
     sizes = [int(size) for size in re.findall(rf"allocated (\d+) bytes on {H100_UUID}", printed)]
     assert sizes[0] == H100_GRANTABLE
     assert (len(sizes), sum(sizes[1:])) == (5, H100_GRANTABLE - 3 * 1024 * MiB)
+    assert printed.count("0 bytes and the processes [] counted as foreign") == 2
     assert "1 of 1 GPUs were filled" in printed
 
 
@@ -96,6 +99,29 @@ def test_it_fails_where_the_driver_takes_more_than_its_class_allows(host):
     host.start(machine(gpu(context="4GiB")))
     found = failures(check(host, status=FAILED))
     assert any("cuMemAlloc failed with error 2" in line for line in found)
+
+
+def test_it_fails_where_a_holders_own_use_counts_as_foreign(h100):
+    """As where the driver lists a worker under a pid that the daemon cannot trace to its holder."""
+    orders = h100.folder / "orders"
+    os.mkfifo(orders)
+    # This worker has a process outside its holder's tree allocate, and answer, in its place.
+    worker = f"""#!/bin/sh
+    [ "$1" = --list ] && exec "{BIN}/cuda-worker" --list
+    echo $$ $1 >{orders}
+    exec cat"""
+    outsider = f"""while read -r pid bytes; do
+      tail -f /dev/null -s 0.05 --pid=$pid | cuda-worker $bytes >/proc/$pid/fd/2 &
+    done <>{orders}"""
+    programs = program(h100, "cuda-worker", worker).parent
+    for name in ("gpuadmit", "gpuadmitd"):
+        (programs / name).symlink_to(BIN / name)
+    h100.spawn("gpuadmit-sim", "exec", "sh", "-c", outsider)
+
+    found = failures(check(h100, status=FAILED, env={"BUILD_DIR": str(h100.folder)}))
+    foreign = [re.search(r"(\d+) bytes and the processes (.*) counted as f", one) for one in found]
+    assert [len(json.loads(one[2])) for one in foreign] == [1, 4]
+    assert all(int(one[1]) > H100_GRANTABLE - 3 * 1024 * MiB for one in foreign)
 
 
 @pytest.mark.skipif(SANITIZED, reason="a build with sanitizers is not packed")
