@@ -6,14 +6,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness.paths import ROOT
+from harness.paths import DEPS
 
 
 def promtool():
     """The one on PATH, or else Debian's. That is only unpacked: installing it starts a server."""
     if found := shutil.which("promtool"):
         return found
-    path = ROOT / ".deps/promtool"
+    path = DEPS / "promtool"
     download = ["apt-get", "download", "-qq"]
     if not path.exists():
         path.parent.mkdir(exist_ok=True)

@@ -1,0 +1,17 @@
+# Added to the release's own build, to make it quick. Most of the compiler's time goes on the
+# libraries' headers, so the files of one folder are compiled as one.
+function(compile_each_folder_as_one)
+  foreach(target gpuadmitd gpuadmit gpuadmit_connection gpuadmit_client gpuadmit_core gpuadmit_os)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    get_target_property(base ${target} SOURCE_DIR)
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "^[a-z_/]+\\.cc$")
+    foreach(source ${sources})
+      cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${base})
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
+    endforeach()
+  endforeach()
+endfunction()
+cmake_language(DEFER CALL compile_each_folder_as_one)
