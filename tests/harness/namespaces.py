@@ -18,6 +18,15 @@ def unshare(*flags):
     return prefix
 
 
+def loopback_only(host):
+    """One network for all the commands that get this prefix. It has loopback and nothing else."""
+    script = "busybox ip link set lo up && echo up && exec sleep infinity"
+    keeper = host.spawn(*unshare("--net"), "sh", "-c", script)
+    assert keeper.line() == "up"
+    as_its_root = ["--user", "--preserve-credentials"] if os.geteuid() else []
+    return ["nsenter", f"--target={keeper.pid}", "--net", *as_its_root]
+
+
 def with_mount(arguments):
     """Runs the command after `mount ARGUMENTS`, which nothing else sees."""
     return [*unshare("--mount"), "sh", "-c", f'mount {arguments} && exec "$@"', "sh"]

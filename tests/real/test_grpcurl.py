@@ -5,16 +5,18 @@ import json
 import pytest
 
 from harness import H100_GRANTABLE
-from harness.conda import conda_program
 
 
-@pytest.mark.timeout(600)
-def test_grpcurl_lists_reads_and_takes_a_lease(h100):
-    grpcurl = conda_program("grpcurl")
+@pytest.fixture
+def grpcurl(install, offline):
+    install("grpcurl", "grpcurl")
+    return [*offline, "grpcurl"]
 
+
+def test_grpcurl_lists_reads_and_takes_a_lease(h100, grpcurl):
     def call(method, **fields):
         target = f"unix://{h100.socket}"
-        return h100.run(grpcurl, "-plaintext", "-d", json.dumps(fields), target, method).stdout
+        return h100.run(*grpcurl, "-plaintext", "-d", json.dumps(fields), target, method).stdout
 
     services = set(call("list").split())
     assert {"gpuadmit.v1.Admission", "gpuadmit.v1.Devices", "grpc.health.v1.Health"} <= services
