@@ -4,7 +4,7 @@
 
 #include "daemon/base/log.h"
 #include "daemon/probe/child.h"
-#include "daemon/service/errands.h"
+#include "daemon/service/offline_commands.h"
 #include "daemon/service/service.h"
 #include "daemon/store/store.h"
 

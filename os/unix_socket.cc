@@ -36,8 +36,9 @@ Status check_socket_path(const std::string& path) {
 Result<Fd> connect_to(const std::string& path) {
   return with_address(path, SOCK_STREAM, [](int fd, const sockaddr* address) {
     // Only a blocking connect waits its turn at a full backlog. The other kind fails at once.
-    constexpr timeval kPatience{.tv_sec = 10};
-    return setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &kPatience, sizeof(kPatience)) == 0 &&
+    constexpr timeval kConnectTimeout{.tv_sec = 10};
+    return setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &kConnectTimeout, sizeof(kConnectTimeout)) ==
+               0 &&
            fcntl(fd, F_SETFL, 0) == 0 &&
            TEMP_FAILURE_RETRY(connect(fd, address, sizeof(sockaddr_un))) == 0 &&
            fcntl(fd, F_SETFL, O_NONBLOCK) == 0;

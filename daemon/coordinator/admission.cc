@@ -7,19 +7,19 @@
 
 namespace gpuadmit::daemon {
 
-// `ask` gives the ledger a call, which the ledger answers now or later through the relay.
+// `ask` gives the ledger a call, which the ledger answers now or later through PendingCalls.
 template <class Response, class Ask>
 Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
-  fleet_.notice_silence();
-  const core::CallId call_id = relay_.expect(
+  sampler_.expire_samples();
+  const core::CallId call_id = calls_.add(
       {call, [&out] { return out.mutable_grant(); }, [&out] { return out.mutable_refusal(); }});
   call->on_cancel = [this, call_id] {
-    relay_.forget(call_id);
+    calls_.forget(call_id);
     ledger_.cancel(call_id, now());
   };
   Status asked = ask(call_id);
   if (!asked) {
-    relay_.forget(call_id);
+    calls_.forget(call_id);
   }
   return asked;
 }
@@ -54,40 +54,56 @@ Result<core::GrantId> Admission::own(const std::string& grant_id, const Caller& 
   return id;
 }
 
-Status Admission::bind(const v1::AcquireRequest& in, const Caller& caller, core::Request& request) {
-  std::optional<os::ProcessStat> named;
-  if (in.has_pid()) {
-    GPUADMIT_ASSIGN(named, caller.bindable(in.pid()));
-  }
-  const std::optional<os::ProcessStat>& process = named ? named : caller.process;
-  if (!process) {
-    return failure(ErrorCode::kFailedPrecondition,
-                   "the daemon cannot see the calling process, so it can grant only a lease");
-  }
-  if (const Status watched = processes_.watch(process->id); !watched) {
+Status Admission::bind(const Process& process, os::Fd pidfd, core::Request& request) {
+  if (const Status watched = processes_.watch(process.id, std::move(pidfd)); !watched) {
     const bool is_gone = watched.error().code == ErrorCode::kNotFound;
     return is_gone ? invalid("pid: the process to bind has exited") : watched;
   }
-  request.process = process->id;
-  request.process_name = process->name;
+  request.process = process.id;
+  request.process_name = process.name;
   return Done{};
 }
 
 Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out,
                           const CallPtr& call) {
+  if (!in.has_pid()) {
+    return admit(in, out, call, nullptr);
+  }
+  call->on_cancel = [] {};
+  lookup_.find(call->caller(), in.pid(), [this, &in, &out, call](Result<NamedProcess>& named) {
+    // `in` and `out` are gone if the call was cancelled in the meantime.
+    if (!call->answered) {
+      outbox_.handle(call, [&](const CallPtr& same) { return admit(in, out, same, &named); });
+    }
+  });
+  return Done{};
+}
+
+// `named` is the process that `pid` names, or null without that field.
+Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
+                        Result<NamedProcess>* named) {
   const Instant began = now();
   const Caller& caller = call->caller();
-  GPUADMIT_ASSIGN(core::Request request, read_request(in, caller, settings_, fleet_));
+  GPUADMIT_ASSIGN(core::Request request,
+                  read_request(in, caller, *settings_.read(), registry_.board().read()->names));
   // A repeat is told what became of the first request, even if that one's process has gone.
   const bool is_repeat = !in.dry_run() && ledger_.knows_request(caller.owner.uid, in.request_id());
   if (!in.lease_only() && !is_repeat) {
-    GPUADMIT_TRY(bind(in, caller, request));
+    if (named != nullptr) {
+      GPUADMIT_ASSIGN(NamedProcess found, std::move(*named));
+      GPUADMIT_TRY(bind(found.process, std::move(found.pidfd), request));
+    } else if (caller.process) {
+      GPUADMIT_TRY(bind(*caller.process, {}, request));
+    } else {
+      return failure(ErrorCode::kFailedPrecondition,
+                     "the daemon cannot see the calling process, so it can grant only a lease");
+    }
   }
   Status asked = ask_ledger(out, call, [&](core::CallId call_id) {
     return ledger_.acquire(call_id, std::move(request), clamp_span(in.wait_ms()), began);
   });
-  if (relay_.meter != nullptr) {
-    relay_.meter->decided(now() - began);
+  if (calls_.observer != nullptr) {
+    calls_.observer->decided(now() - began);
   }
   return asked;
 }
@@ -155,7 +171,7 @@ Status Admission::mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyRespon
 
 Status Admission::watch(const v1::WatchGrantRequest& in, const CallPtr& call) {
   GPUADMIT_ASSIGN(const core::GrantId id, known(in.grant_id()));
-  relay_.watch(id, call);
+  watchers_.add(id, call);
   return Done{};
 }
 

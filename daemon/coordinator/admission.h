@@ -1,8 +1,10 @@
 // The handlers of the Admission service.
 #pragma once
 
-#include "daemon/coordinator/fleet.h"
-#include "daemon/coordinator/relay.h"
+#include "daemon/coordinator/grant_watchers.h"
+#include "daemon/coordinator/pending_calls.h"
+#include "daemon/coordinator/sampler.h"
+#include "daemon/process/process_lookup.h"
 #include "daemon/process/process_watch.h"
 #include "gpuadmit/v1/admission.pb.h"
 
@@ -10,9 +12,18 @@ namespace gpuadmit::daemon {
 
 class Admission {
  public:
-  Admission(const Settings& settings, core::Ledger& ledger, Relay& relay, Fleet& fleet,
-            ProcessWatch& processes)
-      : settings_(settings), ledger_(ledger), relay_(relay), fleet_(fleet), processes_(processes) {}
+  Admission(Loop& loop, const CurrentSettings& settings, core::Ledger& ledger, Outbox& outbox,
+            PendingCalls& calls, GrantWatchers& watchers, const DeviceRegistry& registry,
+            Sampler& sampler, ProcessWatch& processes)
+      : settings_(settings),
+        ledger_(ledger),
+        outbox_(outbox),
+        calls_(calls),
+        watchers_(watchers),
+        registry_(registry),
+        sampler_(sampler),
+        processes_(processes),
+        lookup_(loop) {}
 
   Status acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call);
   Status release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out, const CallPtr& call);
@@ -23,7 +34,9 @@ class Admission {
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
  private:
-  Status bind(const v1::AcquireRequest& in, const Caller& caller, core::Request& request);
+  Status admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
+               Result<NamedProcess>* named);
+  Status bind(const Process& process, os::Fd pidfd, core::Request& request);
   [[nodiscard]] Result<core::GrantId> known(const std::string& grant_id) const;
   [[nodiscard]] Result<core::GrantId> own(const std::string& grant_id, const Caller& caller) const;
   Result<std::optional<core::GrantId>> withdraw(const std::string& request_id,
@@ -33,11 +46,15 @@ class Admission {
   template <class Response>
   Status answer_with(core::GrantId id, Response& out) const;
 
-  const Settings& settings_;
+  const CurrentSettings& settings_;
   core::Ledger& ledger_;
-  Relay& relay_;
-  Fleet& fleet_;
+  Outbox& outbox_;
+  PendingCalls& calls_;
+  GrantWatchers& watchers_;
+  const DeviceRegistry& registry_;
+  Sampler& sampler_;
   ProcessWatch& processes_;
+  ProcessLookup lookup_;
 };
 
 }  // namespace gpuadmit::daemon

@@ -1,5 +1,7 @@
 #include "daemon/coordinator/coordinator.h"
 
+#include <algorithm>
+
 #include "core/base/check.h"
 #include "version.h"
 
@@ -7,30 +9,57 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr int kMostTasksPerCommit = 32;
-constexpr Duration kStopPatience = std::chrono::seconds(1);
+constexpr Duration kProbeExitTimeout = std::chrono::seconds(1);
 
 Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"); }
 
 }  // namespace
 
-Coordinator::Coordinator(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
+Coordinator::Coordinator(Loop& loop, Settings settings, const probe::Environment& stand_ins,
                          store::Store& store, const store::State& stored)
     : loop_(loop),
-      settings_(settings),
+      settings_(std::move(settings)),
       store_(store),
-      journal_(store, ledger_, stored.last_event, settings.most_events),
-      relay_(ledger_, store, journal_, outbox_),
-      ledger_(settings.limits, stored.daemon.backend_generation + 1, relay_),
-      fleet_(loop, settings, stand_ins, ledger_, store, journal_),
-      processes_(loop, [this](core::ProcessId process) { process_exited(process); }),
-      reports_(settings, !stand_ins.empty(), ledger_, fleet_, store, outbox_),
-      tick_timer_(loop.timer([this] { tick(); })),
-      deadline_timer_(loop.timer([this] { ledger_.advance(now()); })) {
+      ledger_(settings_.read()->limits, stored.daemon.backend_generation + 1, *this),
+      events_(settings_, store, ledger_, stored.last_event),
+      sampler_(loop, settings_, stand_ins, ledger_, registry_, health_),
+      reports_(settings_, !stand_ins.empty(), ledger_, store, registry_, health_, sampler_,
+               outbox_) {
   loop.after_each_task([this] {
-    if (!may_settle_later()) {
-      settle();
+    if (!loop_.has_more_tasks() || ++tasks_in_batch_ == kMostTasksPerCommit) {
+      tasks_in_batch_ = 0;
+      end_batch();
     }
   });
+}
+
+Status Coordinator::store(const core::Grant& grant, bool is_new) {
+  GPUADMIT_TRY(writer_.store_grant(
+      grant, is_new ? std::nullopt : std::optional(ledger_.grant(grant.id)->bytes)));
+  if (is_new) {
+    events_.granted(grant);
+  }
+  return Done{};
+}
+
+void Coordinator::changed(const core::Grant& grant, core::Change change) {
+  writer_.changed(grant, change);
+  events_.changed(grant, change);
+  watchers_.changed(grant, change);
+}
+
+void Coordinator::noticed(const core::Device& device, const Use& use) {
+  events_.noticed(device, use);
+}
+
+void Coordinator::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
+  calls_.granted(call_id, grant, only_witness);
+}
+
+void Coordinator::refused(core::CallId call_id, const core::Request& request,
+                          const Refusal& refusal) {
+  events_.refused(request, refusal);
+  calls_.refused(call_id, refusal);
 }
 
 void Coordinator::start(store::State stored, std::function<void(const Status&)> on_ready) {
@@ -39,7 +68,12 @@ void Coordinator::start(store::State stored, std::function<void(const Status&)> 
     return;
   }
   on_ready_ = std::move(on_ready);
-  tick_timer_->wake_by(now() + settings_.sample_interval);
+  tick_timer_->wake_by(now() + settings_.read()->sample_interval);
+}
+
+void Coordinator::swap_settings(Settings settings) {
+  settings_.swap(std::move(settings));
+  tick_timer_->wake_by(now() + settings_.read()->sample_interval);
 }
 
 Status Coordinator::recover(store::State stored) {
@@ -49,19 +83,19 @@ Status Coordinator::recover(store::State stored) {
   const std::string& last_boot = stored.daemon.boot_id;
   const bool rebooted =
       !last_boot.empty() && !daemon.boot_id.empty() && last_boot != daemon.boot_id;
-  journal_.note(v1::Event::STARTED, LogLevel::kInfo, "",
-                cat("gpuadmitd ", kVersion, " started, with backend generation ",
-                    daemon.backend_generation, rebooted ? ", after a reboot" : ""));
-  fleet_.restore(stored, daemon);
+  events_.note(v1::Event::STARTED, LogLevel::kInfo, "",
+               cat("gpuadmitd ", kVersion, " started, with backend generation ",
+                   daemon.backend_generation, rebooted ? ", after a reboot" : ""));
+  registry_.restore(stored, daemon);
   for (core::EndedGrant& ended : stored.ended) {
     ledger_.restore(std::move(ended));
   }
-  for (core::Grant& grant : stored.grants) {
-    ledger_.restore(std::move(grant));
+  for (const core::Grant& grant : stored.grants) {
+    ledger_.restore(grant);
   }
-  for (const Fleet::Slot* slot : fleet_.slots()) {
-    ledger_.restore(slot->id,
-                    rebooted ? std::vector<core::Attribution>() : stored.attributions[slot->key]);
+  for (const Gpu* gpu : registry_.present()) {
+    ledger_.restore(gpu->id,
+                    rebooted ? std::vector<core::Attribution>() : stored.attributions[gpu->key]);
   }
   for (core::Waiter& waiter : stored.waiters) {
     if (rebooted) {
@@ -70,11 +104,17 @@ Status Coordinator::recover(store::State stored) {
       ledger_.restore(std::move(waiter));
     }
   }
-  while (rebooted && !ledger_.grants().empty()) {
-    ledger_.end(ledger_.grants().begin()->first, {EndReason::kRebooted}, now());
+  // A crash can fall between the commit of a new generation and that of the endings it causes.
+  const auto was_reset = [this](const core::GrantDevice& part) {
+    return part.generation != ledger_.device(part.device)->record->device_health_generation;
+  };
+  for (const core::Grant& grant : stored.grants) {
+    if (rebooted || std::ranges::any_of(grant.devices, was_reset)) {
+      ledger_.end(grant.id, {rebooted ? EndReason::kRebooted : EndReason::kDeviceReset}, now());
+    }
   }
   // The probe starts up while the processes are looked at.
-  fleet_.start();
+  sampler_.restart();
 
   for (const core::ProcessId& process : watched_processes()) {
     const Status watched = rebooted ? Error{ErrorCode::kNotFound} : processes_.watch(process);
@@ -97,96 +137,109 @@ std::set<core::ProcessId> Coordinator::watched_processes() const {
 void Coordinator::process_exited(core::ProcessId process) {
   ledger_.process_exited(process, now());
   maintenance_.process_exited(process);
-  // Its memory goes only now, even if it released its grant earlier.
-  fleet_.want_all_samples();
+  // The driver frees its memory only now, even if it released its grant earlier.
+  sampler_.want_all_samples();
 }
 
 void Coordinator::tick() {
-  tick_timer_->wake_by(now() + settings_.sample_interval);
-  fleet_.tick();
+  tick_timer_->wake_by(now() + settings_.read()->sample_interval);
+  sampler_.tick();
   processes_.keep_only(watched_processes());
-  if (ready_) {
-    journal_.tidy();
+  if (registry_.serving && !store_.checkpointing()) {
+    writer_.commit_everything();
   }
 }
 
 bool Coordinator::become_ready() {
-  if (!on_ready_) {
+  if (!on_ready_ || (!registry_.reason_not_to_start && !sampler_.has_first_samples())) {
     return false;
   }
-  if (const auto& reason = fleet_.reason_to_stop()) {
-    std::exchange(on_ready_, nullptr)(*reason);
-    return false;
-  }
-  if (!fleet_.settled()) {
-    return false;
-  }
-  ready_ = true;
-  fleet_.begin_serving();
-  for (const std::string& warning : fleet_.warnings()) {
-    log_warning(warning);
-  }
-  ledger_.restart_clocks(now());
-  journal_.commit();
-  publish_records();
-  std::exchange(on_ready_, nullptr)(Done{});
-  return true;
-}
-
-void Coordinator::publish_records() {
-  if (fleet_.take_records_changed()) {
-    RecordBoard::Records published{fleet_.names()};
-    for (const Fleet::Slot* slot : fleet_.slots()) {
-      published.records.push_back(slot->record);
+  Status ready = registry_.reason_not_to_start ? *registry_.reason_not_to_start : writer_.commit();
+  if (ready) {
+    registry_.serving = true;
+    registry_.publish();
+    for (const std::string& warning : settings_.read()->unmatched(registry_.names())) {
+      log_warning(warning);
     }
-    board_.publish(std::move(published));
+    ledger_.restart_clocks(now());
+  } else if (!registry_.reason_not_to_start) {
+    ready = prefixed("cannot store the generation of this start", ready.error());
+  }
+  std::exchange(on_ready_, nullptr)(ready);
+  return registry_.serving;
+}
+
+void Coordinator::wake_by(std::optional<Instant> deadline) {
+  if (deadline) {
+    deadline_timer_->wake_by(*deadline);
   }
 }
 
-// Tasks that arrive together share a commit. A grant that may yet be abandoned goes out first, or
-// a repeat of its request could be told of it too.
-bool Coordinator::may_settle_later() {
-  const bool may = loop_.has_more_tasks() && ++unsettled_tasks_ < kMostTasksPerCommit &&
-                   !outbox_.has_sole_copy();
-  unsettled_tasks_ = may ? unsettled_tasks_ : 0;
-  return may;
+// During a checkpoint the changes and their answers wait, and the loop goes on with other work.
+void Coordinator::end_batch() {
+  if (registry_.serving || become_ready()) {
+    registry_.publish();
+    const bool may_commit = closed_ || !store_.checkpointing();
+    // A fault or a drain is rare, and worth storing before the status shows it.
+    if (!may_commit || !store_.has_durable_rows()) {
+      wake_by(outbox_.flush(Outbox::When::kBeforeCommit));
+    }
+    if (may_commit) {
+      commit_and_answer();
+    }
+    wake_by(ledger_.next_deadline());
+  }
+  sampler_.send_samples();
+  if (on_stopped_ && (sampler_.probes().empty() || now() >= stop_deadline_)) {
+    std::exchange(on_stopped_, nullptr)();
+  } else if (on_stopped_) {
+    wake_by(stop_deadline_);
+  }
 }
 
-void Coordinator::settle() {
-  for (bool again = ready_ || become_ready(); again;) {
-    fleet_.save_attributions();
-    journal_.commit();
-    publish_records();
-    relay_.tell_watchers();
-    const std::vector<core::GrantId> abandoned = outbox_.flush();
+// To undo or abandon a grant changes the ledger again, and may let a waiter in.
+void Coordinator::commit_and_answer() {
+  for (bool again = true; again;) {
+    registry_.save_attributions();
+    if (undo(writer_.commit_batch())) {
+      continue;
+    }
+    watchers_.send_updates();
+    const std::set<core::GrantId> abandoned = calls_.send_granted();
+    wake_by(outbox_.flush(Outbox::When::kAfterCommit));
     for (const core::GrantId id : abandoned) {
       ledger_.end(id, {EndReason::kAbandoned}, now());
     }
     again = !abandoned.empty();
   }
-  for (const core::DeviceId& id : relay_.take_wanted_samples()) {
-    fleet_.want_sample(id);
-  }
-  fleet_.send_samples();
-  if (ready_) {
-    for (const auto& deadline : {ledger_.next_deadline(), outbox_.next_deadline()}) {
-      if (deadline) {
-        deadline_timer_->wake_by(*deadline);
-      }
-    }
-  }
-  if (on_stopped_ && (fleet_.probes().empty() || now() >= stop_deadline_)) {
-    std::exchange(on_stopped_, nullptr)();
-  } else if (on_stopped_) {
-    deadline_timer_->wake_by(stop_deadline_);
+  events_.end_batch();
+  if (!closed_) {
+    // The empty task ends a batch, which commits what has gathered in the meantime.
+    store_.checkpoint_if_due([this] { loop_.post([] {}); });
   }
 }
 
-void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {
-  loop_.dispatch([this, call = std::move(call), handler = std::move(handler)] {
-    if (Status status = handler(call); !status || !call->on_cancel) {
-      outbox_.send(call, std::move(status));
+// Returns whether there was anything to undo. An abandoned grant leaves its request id free.
+bool Coordinator::undo(const StateWriter::Unstored& unstored) {
+  for (const auto& [id, old_bytes] : unstored) {
+    calls_.refuse_unstored(id, {RefusalReason::kDeviceUnavailable, false,
+                                cat("nothing is granted while the state cannot be stored: ",
+                                    printable(store_.problem()))});
+  }
+  for (const auto& [id, old_bytes] : unstored) {
+    if (!old_bytes) {
+      ledger_.end(id, {EndReason::kAbandoned}, now());
+    } else if (const core::Grant* grant = ledger_.grant(id); grant && grant->bytes > *old_bytes) {
+      std::ignore = ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
     }
+    events_.retract(id);
+  }
+  return !unstored.empty();
+}
+
+void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {
+  loop_.post([this, call = std::move(call), handler = std::move(handler)] {
+    outbox_.handle(call, handler);
     if (closed_) {
       close();
     }
@@ -194,11 +247,12 @@ void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> hand
 }
 
 void Coordinator::cancel(CallPtr call) {
-  loop_.dispatch([this, call = std::move(call)] {
+  loop_.post([this, call = std::move(call)] {
     if (const auto on_cancel = std::exchange(call->on_cancel, nullptr)) {
       on_cancel();
     }
-    outbox_.send(call, failure(ErrorCode::kCancelled, "the caller has gone"));
+    outbox_.send(call, failure(ErrorCode::kCancelled, "the caller has gone"),
+                 Outbox::When::kBeforeCommit);
   });
 }
 
@@ -206,17 +260,17 @@ void Coordinator::close() {
   closed_ = true;
   on_ready_ = nullptr;
   ledger_.close(now());
-  relay_.fail_watchers(stopping());
+  watchers_.fail_all(stopping());
   outbox_.fail_postponed(stopping());
 }
 
 void Coordinator::stop(Loop::Task on_stopped) {
-  fleet_.stop();
-  if (ready_) {
-    journal_.tidy();
+  sampler_.stop();
+  if (registry_.serving) {
+    writer_.commit_everything();
   }
   on_stopped_ = std::move(on_stopped);
-  stop_deadline_ = now() + kStopPatience;
+  stop_deadline_ = now() + kProbeExitTimeout;
 }
 
 }  // namespace gpuadmit::daemon

@@ -1,23 +1,24 @@
-// The one owner of state. Tasks on its loop change the ledger; settle() then stores the changes,
-// and only after that lets the answers out.
+// The one owner of state. A batch of tasks on its loop changes the ledger; end_batch() then stores
+// the changes in one commit, and only after that sends the answers that rest on them.
 #pragma once
 
 #include "daemon/coordinator/admission.h"
 #include "daemon/coordinator/maintenance.h"
-#include "daemon/coordinator/record_board.h"
 #include "daemon/coordinator/reports.h"
 
 namespace gpuadmit::daemon {
 
-class Coordinator {
+class Coordinator : private core::LedgerListener {
  public:
   // `stand_ins` is the probe's environment for a simulated machine, or empty.
-  Coordinator(Loop& loop, const Settings& settings, const probe::Environment& stand_ins,
+  Coordinator(Loop& loop, Settings settings, const probe::Environment& stand_ins,
               store::Store& store, const store::State& stored);
 
-  // These three run on the loop. `on_ready` is called once the records are frozen and each GPU has
+  // These four run on the loop. `on_ready` is called once the records are stored and each GPU has
   // been sampled, or with the reason why the daemon cannot start. Until then nothing is stored.
   void start(store::State stored, std::function<void(const Status&)> on_ready);
+  // The next call, sample or Xid is judged by the new settings. Frozen records stay as they are.
+  void swap_settings(Settings settings);
   // Answers every call that waits, and grants no more.
   void close();
   // Calls `on_stopped` when the probe has gone.
@@ -26,46 +27,61 @@ class Coordinator {
   // From any thread. The handler runs on the loop, and the call is finished exactly once.
   void serve(CallPtr call, std::function<Status(const CallPtr&)> handler);
   void cancel(CallPtr call);
-  [[nodiscard]] const RecordBoard& records() const { return board_; }
+  [[nodiscard]] const RecordBoard& records() const { return registry_.board(); }
+  [[nodiscard]] const CurrentSettings& settings() const { return settings_; }
 
   // Only on the loop.
   Admission& admission() { return admission_; }
   Maintenance& maintenance() { return maintenance_; }
   Reports& reports() { return reports_; }
-  void set_meter(Meter* meter) { relay_.meter = meter; }
+  void set_observer(DecisionObserver* observer) { calls_.observer = observer; }
 
  private:
+  Status store(const core::Grant& grant, bool is_new) override;
+  void changed(const core::Grant& grant, core::Change change) override;
+  void forgotten(core::GrantId id) override { writer_.forgotten(id); }
+  void queued(const core::Waiter& waiter) override { store_.put(store::row_of(waiter)); }
+  void dequeued(const core::Waiter& waiter) override { store_.put(store::erasure_of(waiter)); }
+  void noticed(const core::Device& device, const Use& use) override;
+  void wants_sample(const core::Device& device) override { sampler_.want_sample(device.id); }
+  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
+  void refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) override;
+
   Status recover(store::State stored);
   [[nodiscard]] std::set<core::ProcessId> watched_processes() const;
   void process_exited(core::ProcessId process);
   void tick();
   bool become_ready();
-  void publish_records();
-  bool may_settle_later();
-  void settle();
+  void end_batch();
+  void commit_and_answer();
+  bool undo(const StateWriter::Unstored& unstored);
+  void wake_by(std::optional<Instant> deadline);
 
   Loop& loop_;
-  const Settings& settings_;
+  CurrentSettings settings_;
   store::Store& store_;
-  Outbox outbox_;
-  // These three refer to each other, and use none of those references while they are made.
-  Journal journal_;
-  Relay relay_;
   core::Ledger ledger_;
-  Fleet fleet_;
-  ProcessWatch processes_;
-  Admission admission_{settings_, ledger_, relay_, fleet_, processes_};
-  Maintenance maintenance_{ledger_, fleet_, journal_, outbox_, processes_};
+  Outbox outbox_;
+  StateWriter writer_{store_};
+  EventLog events_;
+  PendingCalls calls_{ledger_, outbox_};
+  GrantWatchers watchers_{ledger_, outbox_};
+  DeviceRegistry registry_{settings_, ledger_, store_, writer_, events_};
+  HealthMonitor health_{settings_, ledger_, registry_, events_};
+  Sampler sampler_;
+  ProcessWatch processes_{loop_, [this](core::ProcessId process) { process_exited(process); }};
+  Admission admission_{loop_,     settings_, ledger_,  outbox_,   calls_,
+                       watchers_, registry_, sampler_, processes_};
+  Maintenance maintenance_{ledger_,  store_,  registry_, health_,
+                           sampler_, events_, outbox_,   processes_};
   Reports reports_;
-  RecordBoard board_;
 
-  std::unique_ptr<Loop::Timer> tick_timer_;
-  std::unique_ptr<Loop::Timer> deadline_timer_;
+  std::unique_ptr<Loop::Timer> tick_timer_ = loop_.timer([this] { tick(); });
+  std::unique_ptr<Loop::Timer> deadline_timer_ = loop_.timer([this] { ledger_.advance(now()); });
   std::function<void(const Status&)> on_ready_;
   Loop::Task on_stopped_;
   Instant stop_deadline_;
-  int unsettled_tasks_ = 0;
-  bool ready_ = false;
+  int tasks_in_batch_ = 0;
   bool closed_ = false;
 };
 

@@ -4,45 +4,47 @@
 
 namespace gpuadmit::daemon {
 
-void Outbox::send(const CallPtr& call, Status status, std::optional<core::GrantId> sole_copy) {
-  if (!std::exchange(call->answered, true)) {
-    call->on_cancel = nullptr;
-    answers_.push_back({call, std::move(status), sole_copy});
+void Outbox::handle(const CallPtr& call, const std::function<Status(const CallPtr&)>& handler) {
+  if (Status status = handler(call); !status) {
+    send(call, std::move(status), When::kBeforeCommit);
+  } else if (!call->on_cancel) {
+    send(call, Done{});
   }
 }
 
-void Outbox::postpone(const CallPtr& call, Instant deadline, std::function<bool()> is_due,
-                      std::function<Status()> answer) {
-  postponed_.push_back({call, deadline, std::move(is_due), std::move(answer)});
+void Outbox::send(const CallPtr& call, Status status, When when) {
+  if (!std::exchange(call->answered, true)) {
+    call->on_cancel = nullptr;
+    answers_.push_back({call, when, std::move(status)});
+  }
+}
+
+void Outbox::postpone(const CallPtr& call, When when, Instant deadline,
+                      std::function<bool()> is_due, std::function<Status()> answer) {
+  postponed_.push_back({call, when, deadline, std::move(is_due), std::move(answer)});
   call->on_cancel = [this, place = std::prev(postponed_.end())] { postponed_.erase(place); };
 }
 
-bool Outbox::has_sole_copy() const {
-  return std::ranges::any_of(answers_, [](const Answer& one) { return one.sole_copy.has_value(); });
-}
-
-std::vector<core::GrantId> Outbox::flush() {
-  postponed_.remove_if([this](const Postponed& one) {
-    const bool due = one.deadline <= now() || one.is_due();
-    if (due) {
-      send(one.call, one.answer());
+std::optional<Instant> Outbox::flush(When point) {
+  std::optional<Instant> next;
+  postponed_.remove_if([&](const Postponed& one) {
+    if (one.when > point) {
+      return false;
     }
-    return due;
+    if (one.deadline > now() && !one.is_due()) {
+      next = std::min(next.value_or(one.deadline), one.deadline);
+      return false;
+    }
+    send(one.call, one.answer(), point);
+    return true;
   });
-  std::vector<core::GrantId> abandoned;
-  for (const Answer& answer : answers_) {
-    if (answer.sole_copy && answer.call->cancelled()) {
-      abandoned.push_back(*answer.sole_copy);
+  std::erase_if(answers_, [&](const Answer& answer) {
+    if (answer.when <= point) {
+      answer.call->finish(answer.status);
     }
-    answer.call->finish(answer.status);
-  }
-  answers_.clear();
-  return abandoned;
-}
-
-std::optional<Instant> Outbox::next_deadline() const {
-  const auto first = std::ranges::min_element(postponed_, {}, &Postponed::deadline);
-  return first == postponed_.end() ? std::nullopt : std::optional(first->deadline);
+    return answer.when <= point;
+  });
+  return next;
 }
 
 void Outbox::fail_postponed(const Error& error) {

@@ -12,6 +12,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kUsesPerStatus = 256;
+constexpr Duration kFreshSampleTimeout{250};
 
 // Where a page of ListGrants starts: at a grant, or past all of them at a place in the queue.
 struct PageStart {
@@ -49,27 +50,31 @@ void Reports::fill_status(v1::GetStatusResponse& out) const {
     *out.add_devices() = status_of(ledger_, *device);
   }
   out.set_simulated(simulated_);
-  out.set_detached(fleet_.detached());
-  out.set_backend_health_generation(fleet_.daemon_state().backend_generation);
+  out.set_detached(registry_.daemon_state().is_detached());
+  out.set_backend_health_generation(registry_.daemon_state().backend_generation);
   out.set_grant_count(static_cast<std::uint32_t>(ledger_.grants().size()));
   out.set_waiter_count(static_cast<std::uint32_t>(ledger_.queue().size()));
   out.set_version(kVersion);
-  out.set_driver_problem(fleet_.driver_problem());
+  out.set_driver_problem(health_.driver_problem);
   out.set_store_problem(printable(store_.problem()));
-  for (std::string& warning : fleet_.warnings()) {
+  if (!store_.problem().empty() && store_.has_durable_rows()) {
+    out.add_warnings("a fault, drain, reset or detach is not stored, so a restart would lose it");
+  }
+  const auto settings = settings_.read();
+  for (std::string& warning : settings->unmatched(registry_.names())) {
     out.add_warnings(std::move(warning));
   }
-  out.set_config_file(printable(settings_.file));
+  out.set_config_file(printable(settings->file));
 }
 
 Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
                            const CallPtr& call) {
-  fleet_.notice_silence();
+  sampler_.expire_samples();
   out.set_caller_is_admin(call->caller().admin);
-  const std::uint64_t round = in.fresh() ? fleet_.want_all_samples() : 0;
+  const std::uint64_t round = in.fresh() ? sampler_.want_all_samples() : 0;
   outbox_.postpone(
-      call, now() + core::kPatience,
-      [this, round] { return fleet_.sampled(round, core::kPatience); },
+      call, Outbox::When::kBeforeCommit, now() + kFreshSampleTimeout,
+      [this, round] { return sampler_.sampled(round, kFreshSampleTimeout); },
       [this, &out] {
         fill_status(out);
         return Done{};
@@ -78,7 +83,16 @@ Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse
 }
 
 Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
-                            const CallPtr& /*call*/) {
+                            const CallPtr& call) {
+  // The list follows its batch's commit, so that it names only stored grants and waiters, unless it
+  // would have to wait out a checkpoint for that.
+  const auto when =
+      store_.checkpointing() ? Outbox::When::kBeforeCommit : Outbox::When::kAfterCommit;
+  outbox_.postpone(call, when, now(), nullptr, [this, &in, &out] { return fill_page(in, out); });
+  return Done{};
+}
+
+Status Reports::fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out) const {
   GPUADMIT_ASSIGN(const PageStart start, parse_token(in.page_token()));
   int room = store::page_size(in.page_size());
   const auto& grants = ledger_.grants();
@@ -107,13 +121,13 @@ Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsRespo
 
 std::string Reports::summary() const {
   const auto& devices = ledger_.devices();
-  const std::string& problem =
-      store_.problem().empty() ? fleet_.driver_problem() : store_.problem();
+  const std::string& problem = store_.problem().empty() ? health_.driver_problem : store_.problem();
   return printable(cat(simulated_ ? "SIMULATED: " : "",
                        std::ranges::count_if(devices, [](const auto& one) { return one->open(); }),
                        " of ", devices.size(), " GPUs granting, ", ledger_.grants().size(),
                        ledger_.grants().size() == 1 ? " grant, " : " grants, ",
-                       ledger_.queue().size(), " waiting", fleet_.detached() ? "; detached" : "",
+                       ledger_.queue().size(), " waiting",
+                       registry_.daemon_state().is_detached() ? "; detached" : "",
                        problem.empty() ? "" : "; ", problem));
 }
 

@@ -1,8 +1,8 @@
 // The handlers that read the ledger.
 #pragma once
 
-#include "daemon/coordinator/fleet.h"
 #include "daemon/coordinator/outbox.h"
+#include "daemon/coordinator/sampler.h"
 
 namespace gpuadmit::daemon {
 
@@ -10,13 +10,16 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
 
 class Reports {
  public:
-  Reports(const Settings& settings, bool simulated, const core::Ledger& ledger, Fleet& fleet,
-          const store::Store& store, Outbox& outbox)
+  Reports(const CurrentSettings& settings, bool simulated, const core::Ledger& ledger,
+          const store::Store& store, const DeviceRegistry& registry, const HealthMonitor& health,
+          Sampler& sampler, Outbox& outbox)
       : settings_(settings),
         simulated_(simulated),
         ledger_(ledger),
-        fleet_(fleet),
         store_(store),
+        registry_(registry),
+        health_(health),
+        sampler_(sampler),
         outbox_(outbox) {}
 
   Status get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
@@ -29,11 +32,15 @@ class Reports {
   [[nodiscard]] std::string summary() const;
 
  private:
-  const Settings& settings_;
+  Status fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out) const;
+
+  const CurrentSettings& settings_;
   const bool simulated_;
   const core::Ledger& ledger_;
-  Fleet& fleet_;
   const store::Store& store_;
+  const DeviceRegistry& registry_;
+  const HealthMonitor& health_;
+  Sampler& sampler_;
   Outbox& outbox_;
 };
 

@@ -75,11 +75,8 @@ Status check_fields(const v1::AcquireRequest& in) {
   return at_most("processes", in.processes(), kMostProcesses, "");
 }
 
-Status read_devices(const v1::AcquireRequest& in, Fleet& fleet, core::Request& request) {
-  if (in.devices().empty()) {
-    return Done{};
-  }
-  const std::vector<core::DeviceName> names = fleet.names();
+Status read_devices(const v1::AcquireRequest& in, const std::vector<core::DeviceName>& names,
+                    core::Request& request) {
   std::set<core::DeviceId> chosen;
   for (const std::string& text : in.devices()) {
     const auto index = core::select_device(text, names);
@@ -102,7 +99,8 @@ Result<Duration> read_span(std::string_view field, std::uint64_t ms) {
 }
 
 Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
-                                   const Settings& settings, Fleet& fleet) {
+                                   const Settings& settings,
+                                   const std::vector<core::DeviceName>& names) {
   constexpr Duration kDefaultGateTimeout = std::chrono::minutes(15);
   GPUADMIT_TRY(check_fields(in));
   core::Request request{.owner = caller.owner,
@@ -117,7 +115,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                         .dry_run = in.dry_run(),
                         .label = in.label(),
                         .request_id = in.request_id()};
-  GPUADMIT_TRY(read_devices(in, fleet, request));
+  GPUADMIT_TRY(read_devices(in, names, request));
   if (!in.min_capability().empty()) {
     const auto capability = parse_capability(in.min_capability());
     if (!capability) {

@@ -17,7 +17,7 @@ namespace {
 using prometheus::Labels;
 using prometheus::Registry;
 
-constexpr Duration kScrapePatience = std::chrono::seconds(2);
+constexpr Duration kScrapeTimeout = std::chrono::seconds(2);
 
 // The gauges are made anew from the status at each scrape, so they cannot drift from it.
 class Gauges : public prometheus::Collectable {
@@ -33,7 +33,7 @@ class Gauges : public prometheus::Collectable {
       promise->set_value(std::move(status));
     });
     Registry registry;
-    if (future.wait_for(kScrapePatience) == std::future_status::ready) {
+    if (future.wait_for(kScrapeTimeout) == std::future_status::ready) {
       describe(future.get(), registry);
     }
     return registry.Collect();
@@ -106,7 +106,7 @@ std::vector<std::string> server_options(const std::string& address) {
   return {"listening_ports", address, "num_threads", "4", "request_timeout_ms", "2000"};
 }
 
-class Metrics : public Meter {
+class Metrics : public DecisionObserver {
  public:
   Metrics(const std::string& address, Loop& loop, Coordinator& coordinator)
       : gauges_(std::make_shared<Gauges>(loop, coordinator)), exposer_(server_options(address)) {
@@ -139,19 +139,19 @@ class Metrics : public Meter {
   prometheus::Histogram& waits_ =
       histogram("gpuadmit_wait_seconds", "From a request's arrival to its answer.",
                 {0.001, 0.01, 0.1, 1, 10, 60, 300, 900, 3600, 14400});
-  prometheus::Histogram& decision_times_ =
-      histogram("gpuadmit_decision_seconds", "The ledger's time over an Acquire, with its write.",
-                {0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.01, 0.1});
+  prometheus::Histogram& decision_times_ = histogram(
+      "gpuadmit_decision_seconds", "The ledger's time over an Acquire, without its commit.",
+      {0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.01, 0.1});
   std::shared_ptr<Gauges> gauges_;
   prometheus::Exposer exposer_;
 };
 
 }  // namespace
 
-Result<std::shared_ptr<Meter>> serve_metrics(const std::string& address, Loop& loop,
-                                             Coordinator& coordinator) {
+Result<std::shared_ptr<DecisionObserver>> serve_metrics(const std::string& address, Loop& loop,
+                                                        Coordinator& coordinator) {
   try {
-    return std::shared_ptr<Meter>(std::make_shared<Metrics>(address, loop, coordinator));
+    return std::shared_ptr<DecisionObserver>(std::make_shared<Metrics>(address, loop, coordinator));
   } catch (const std::runtime_error&) {
     return failure(ErrorCode::kFailedPrecondition, "metrics.listen: cannot listen on ", address,
                    "; is another program using that port?");

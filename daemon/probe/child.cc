@@ -11,7 +11,7 @@
 
 #include "daemon/probe/cuda_driver.h"
 #include "daemon/probe/nvml_driver.h"
-#include "daemon/probe/roster.h"
+#include "daemon/probe/process_cache.h"
 #include "daemon/probe/wire.h"
 
 namespace gpuadmit::probe {
@@ -100,7 +100,7 @@ class NvmlChild {
  private:
   [[noreturn]] void serve(CommandQueue& commands) {
     nvmlDevice_t device = nullptr;
-    Roster roster;
+    ProcessCache processes;
     while (true) {
       const Command command = commands.next();
       Report report;
@@ -108,7 +108,7 @@ class NvmlChild {
       if (command.sample()) {
         Reading& reading = *report.mutable_reading();
         reading.set_serial(command.serial());
-        roster.fill(driver_->read(device, command.unified(), reading), reading);
+        processes.fill(driver_->read(device, command.unified(), reading), reading);
         send(report);
       } else {
         device = driver_->open(command.index(), *report.mutable_opened());

@@ -11,7 +11,7 @@
 namespace gpuadmit::probe {
 namespace {
 
-// A call into the driver can survive SIGKILL, and more children would only join it.
+// A call into the driver can survive SIGKILL, and further children would hang beside it.
 constexpr std::size_t kMostChildren = 5;
 
 }  // namespace
@@ -33,7 +33,7 @@ Result<std::shared_ptr<Children::Child>> Children::start(std::string_view kind, 
   auto& [ours, theirs] = *ends;
   fcntl(ours.get(), F_SETFL, O_NONBLOCK);
 
-  // This very binary, even if a package upgrade has replaced its file.
+  // /proc/self/exe is the running binary, even if a package upgrade has replaced its file.
   os::Command command{{"gpuadmit-probe", std::string(kind)},
                       environment_,
                       "/proc/self/exe",

@@ -30,14 +30,14 @@ class Children {
     std::unique_ptr<daemon::Loop::Watch> watch_;
   };
 
-  // It is given null once the child has gone. It may destroy the child.
+  // A listener is given each report, and null once the child has gone. It may destroy the child.
   using Listener = std::function<void(const Report*)>;
 
   Children(daemon::Loop& loop, Environment environment)
       : loop_(loop), environment_(std::move(environment)) {}
 
   Result<std::shared_ptr<Child>> start(std::string_view kind, Listener listener);
-  // Those not yet reaped, each of which may still have a GPU open.
+  // The children that have not been reaped, each of which may still have a GPU open.
   [[nodiscard]] std::vector<pid_t> alive() const;
 
  private:

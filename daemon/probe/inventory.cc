@@ -9,7 +9,7 @@
 namespace gpuadmit::probe {
 namespace {
 
-// The coordinator's thread, and the device's own in the probe.
+// Two threads work for each device: the coordinator's, and the device's own in the probe.
 constexpr std::uint32_t kThreadsPerDevice = 2;
 
 void note_missing_sources(const Opened& opened, const Cuda& cuda, const CudaDevice* in_cuda,

@@ -16,7 +16,8 @@ namespace {
 using TextBuffer = std::array<char, 128>;
 constexpr unsigned kTextLength = sizeof(TextBuffer) - 1;
 
-// The fact is not to be had from this driver, which says nothing against the device.
+// These results mean that the driver lacks the function or the fact, not that the device is
+// failing.
 bool unsupported(nvmlReturn_t result) {
   return result == NVML_ERROR_NOT_SUPPORTED || result == NVML_ERROR_FUNCTION_NOT_FOUND ||
          result == NVML_ERROR_NO_PERMISSION || result == NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
@@ -50,14 +51,14 @@ template <class Message>
 struct Outcome {
   Message& message;
 
-  // For a fact that can be done without.
+  // Reads an optional fact.
   bool known(nvmlReturn_t result) const {
     if (is_fault(result)) {
       fail(result);
     }
     return result == NVML_SUCCESS;
   }
-  // For a figure that decisions rest on: if the driver has it, it must give it.
+  // Reads a figure that decisions rest on, so any error but a lack of support fails the reading.
   bool needed(nvmlReturn_t result) const {
     if (result != NVML_SUCCESS && !unsupported(result)) {
       fail(result);
@@ -234,7 +235,8 @@ nvmlDevice_t NvmlDriver::open(unsigned index, Opened& opened) const {
 std::map<unsigned, Bytes> NvmlDriver::read(nvmlDevice_t device, bool unified,
                                            Reading& reading) const {
   const Outcome<Reading> outcome{reading};
-  // Before and after the list, keeping the smaller: memory that moves meanwhile is then charged.
+  // Free memory is read before and after the process list, and the smaller figure is kept, so that
+  // memory which is allocated or freed in between counts as used.
   const auto read_free = [&] {
     std::optional<Bytes> free;
     if (nvmlMemory_v2_t figures{}; outcome.needed(memory(device, figures))) {

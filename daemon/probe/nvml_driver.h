@@ -14,11 +14,11 @@ namespace gpuadmit::probe {
 
 class NvmlDriver {
  public:
-  // Null where `hello` then has a problem.
+  // Returns null on failure, and puts the problem in `hello`.
   static std::unique_ptr<NvmlDriver> start(Hello& hello);
 
   [[nodiscard]] std::optional<unsigned> count() const;
-  // Null where `opened` then has a failure.
+  // Returns null on failure, and puts the cause in `opened`.
   nvmlDevice_t open(unsigned index, Opened& opened) const;
   // Fills all but the processes, whose listed use it returns by pid.
   std::map<unsigned, Bytes> read(nvmlDevice_t device, bool unified, Reading& reading) const;

@@ -11,12 +11,13 @@ namespace {
 
 using daemon::now;
 
-// In units of the patience for one call. Initialising every GPU can take many seconds.
-constexpr int kInitPatience = 4;
+// These two are multiples of the timeout for one call. Initialising every GPU can take many
+// seconds.
+constexpr int kInitTimeouts = 4;
 constexpr int kLongestBackOff = 6;
 constexpr Duration kLongestInit = std::chrono::minutes(10);
 // Trying a hung GPU can leave a probe that cannot be killed. Once there is one beside the serving
-// probe and the witness, more would take the room that a successor and its CUDA child need.
+// probe and its predecessor, more would take the room that a successor and its CUDA child need.
 constexpr std::size_t kMostChildrenForRetry = 2;
 
 }  // namespace
@@ -26,13 +27,16 @@ void Supervisor::BackOff::extend(Duration first, Duration most) {
   due = now() + delay;
 }
 
-Supervisor::Supervisor(daemon::Loop& loop, Environment environment, Duration interval,
-                       ProbeListener& listener)
-    : interval_(interval),
-      patience_(std::max<Duration>(kSilentIntervals * interval, std::chrono::seconds(1))),
-      init_patience_(kInitPatience * patience_),
+Supervisor::Supervisor(daemon::Loop& loop, Environment environment,
+                       std::function<Duration()> interval, ProbeListener& listener)
+    : interval_(std::move(interval)),
+      init_timeout_(kInitTimeouts * call_timeout()),
       listener_(listener),
       children_(loop, std::move(environment)) {}
+
+Duration Supervisor::call_timeout() const {
+  return std::max<Duration>(kSilentIntervals * interval_(), std::chrono::seconds(1));
+}
 
 void Supervisor::start() {
   running_ = true;
@@ -46,12 +50,12 @@ void Supervisor::stop() {
   running_ = false;
   active_.reset();
   successor_.reset();
-  witness_.reset();
+  predecessor_.reset();
 }
 
 void Supervisor::begin_successor() {
-  stale_ = false;
-  replacement_.extend(interval_, kLongestBackOff * patience_);
+  wants_new_probe_ = false;
+  replacement_.extend(interval_(), kLongestBackOff * call_timeout());
   successor_ = std::make_unique<Probe>();
   Probe& probe = *successor_;
   probe.heard_at = now();
@@ -70,7 +74,7 @@ void Supervisor::give_up(Probe& probe, const std::string& problem, Loss loss) {
     cuda_.Clear();
   } else {
     successor_.reset();
-    stale_ = true;
+    wants_new_probe_ = true;
   }
   // After a package upgrade a new probe fails while the old one still works, and so serves on.
   if (active_) {
@@ -80,17 +84,17 @@ void Supervisor::give_up(Probe& probe, const std::string& problem, Loss loss) {
   }
 }
 
-void Supervisor::hear_witness(const Report* report) {
+void Supervisor::hear_predecessor(const Report* report) {
   if (report == nullptr) {
-    witness_.reset();
+    predecessor_.reset();
   } else if (report->has_xid() && skipped_.contains(report->index())) {
     listener_.xid(report->index(), report->xid());
   }
 }
 
 void Supervisor::hear(Probe& probe, const Report* report) {
-  if (&probe == witness_.get()) {
-    hear_witness(report);
+  if (&probe == predecessor_.get()) {
+    hear_predecessor(report);
     return;
   }
   if (report == nullptr) {
@@ -108,9 +112,10 @@ void Supervisor::hear(Probe& probe, const Report* report) {
     if (!serves) {
       advance_successor();
     } else {
-      // It answers again. A new probe lists it beside the others, and asks CUDA about it.
+      // A GPU that hung answers again. A new probe lists it beside the others, and asks CUDA about
+      // it.
       skipped_.erase(index);
-      stale_ = true;
+      wants_new_probe_ = true;
       replacement_ = {};
     }
   } else if (report->has_reading()) {
@@ -124,7 +129,7 @@ void Supervisor::hear(Probe& probe, const Report* report) {
   } else if (serves && report->has_gpu_lost() && !std::exchange(probe.told_of_loss, true)) {
     listener_.suspects_lost_gpu();
   } else if (serves && report->has_gpus_changed()) {
-    stale_ = true;
+    wants_new_probe_ = true;
   }
 }
 
@@ -196,13 +201,13 @@ void Supervisor::promote() {
   // The old probe may have reported these too, which does no harm.
   const auto xids = std::exchange(successor_->early_xids, {});
   if (skipped_.empty()) {
-    witness_.reset();
-  } else if (!witness_) {
-    witness_ = std::move(active_);
+    predecessor_.reset();
+  } else if (!predecessor_) {
+    predecessor_ = std::move(active_);
   }
   active_ = std::move(successor_);
   active_->cuda_child.reset();
-  stale_ = stale_ || active_->stuck || active_->devices.empty();
+  wants_new_probe_ = wants_new_probe_ || active_->stuck || active_->devices.empty();
   listener_.found(make_inventory(active_->hello.value(), active_->devices, cuda_));
   for (const auto& [index, xid] : xids) {
     listener_.xid(index, xid);
@@ -216,17 +221,17 @@ void Supervisor::notice_hangs(Probe& probe, daemon::Instant silent_since) {
     }
     daemon::log_warning(cat("a call about the GPU at NVML index ", busy.first,
                             " hangs; the probe will be replaced by one that skips it"));
-    skipped_[busy.first].extend(patience_, kLongestBackOff * patience_);
-    probe.stuck = stale_ = true;
+    skipped_[busy.first].extend(call_timeout(), kLongestBackOff * call_timeout());
+    probe.stuck = wants_new_probe_ = true;
     return true;
   });
 }
 
 // A cold start of many GPUs can take minutes, and starts cold again each time it is killed.
-bool Supervisor::outlasts_init_patience(daemon::Instant since) {
-  const bool ran_out = now() - since > init_patience_;
-  if (ran_out && init_patience_ < kLongestInit) {
-    init_patience_ *= 2;
+bool Supervisor::init_timed_out(daemon::Instant since) {
+  const bool ran_out = now() - since > init_timeout_;
+  if (ran_out && init_timeout_ < kLongestInit) {
+    init_timeout_ *= 2;
   }
   return ran_out;
 }
@@ -237,18 +242,18 @@ void Supervisor::tick() {
   }
   if (successor_) {
     Probe& probe = *successor_;
-    if (!probe.hello && outlasts_init_patience(probe.heard_at)) {
+    if (!probe.hello && init_timed_out(probe.heard_at)) {
       give_up(probe, "the driver hangs in nvmlInit");
-    } else if (probe.cuda_child && outlasts_init_patience(probe.heard_at)) {
+    } else if (probe.cuda_child && init_timed_out(probe.heard_at)) {
       cuda_.set_problem("it hangs");
       promote();
-    } else if (!probe.busy_since.empty() && now() - probe.heard_at > init_patience_ / 2) {
+    } else if (!probe.busy_since.empty() && now() - probe.heard_at > init_timeout_ / 2) {
       notice_hangs(probe, now());
       advance_successor();
     }
   }
   if (active_) {
-    notice_hangs(*active_, now() - patience_);
+    notice_hangs(*active_, now() - call_timeout());
     const bool may_retry = !active_->stuck && alive().size() <= kMostChildrenForRetry;
     for (const auto& [index, back_off] : skipped_) {
       if (may_retry && back_off.due <= now() && index < active_->devices.size() &&
@@ -257,7 +262,7 @@ void Supervisor::tick() {
       }
     }
   }
-  if (!successor_ && (stale_ || !active_) && replacement_.due <= now()) {
+  if (!successor_ && (wants_new_probe_ || !active_) && replacement_.due <= now()) {
     begin_successor();
   }
 }

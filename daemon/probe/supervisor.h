@@ -11,7 +11,7 @@
 
 namespace gpuadmit::probe {
 
-// For so many intervals a device may go without a sample.
+// A device that has had no sample for this many intervals is UNKNOWN.
 inline constexpr int kSilentIntervals = 5;
 
 enum class Loss { kProbeDied, kDriverFailed, kLibraryAbsent };
@@ -30,7 +30,7 @@ class ProbeListener {
 
 class Supervisor {
  public:
-  Supervisor(daemon::Loop& loop, Environment environment, Duration interval,
+  Supervisor(daemon::Loop& loop, Environment environment, std::function<Duration()> interval,
              ProbeListener& listener);
 
   void start();
@@ -39,15 +39,15 @@ class Supervisor {
   [[nodiscard]] std::vector<pid_t> alive() const { return children_.alive(); }
 
   // How long one call may take before it counts as hung.
-  [[nodiscard]] Duration patience() const { return patience_; }
+  [[nodiscard]] Duration call_timeout() const;
 
   // Once each interval: notices hangs, and makes the retries that are due.
   void tick();
-  // One at a time for each device.
+  // A device may have only one sample under way.
   void sample(const std::vector<Command>& commands);
   // Asks, with back-off, for a new probe: a handle to a GPU that was lost stays useless.
-  void look_again() { stale_ = true; }
-  void all_is_well() { replacement_.delay = {}; }
+  void want_new_probe() { wants_new_probe_ = true; }
+  void reset_back_off() { replacement_.delay = {}; }
 
  private:
   struct Probe {
@@ -69,29 +69,28 @@ class Supervisor {
 
   void begin_successor();
   void hear(Probe& probe, const Report* report);
-  void hear_witness(const Report* report);
+  void hear_predecessor(const Report* report);
   void hear_hello(Probe& probe, const Hello& hello);
   static void open(Probe& probe, std::uint32_t index);
   void notice_hangs(Probe& probe, daemon::Instant silent_since);
   void advance_successor();
   void promote();
-  bool outlasts_init_patience(daemon::Instant since);
+  bool init_timed_out(daemon::Instant since);
   void give_up(Probe& probe, const std::string& problem, Loss loss = Loss::kDriverFailed);
 
-  const Duration interval_;
-  const Duration patience_;  // for one call
-  Duration init_patience_;   // doubles each time it runs out
+  const std::function<Duration()> interval_;  // between samples
+  Duration init_timeout_;                     // doubles each time it runs out
   ProbeListener& listener_;
   Children children_;
   std::unique_ptr<Probe> active_;
   std::unique_ptr<Probe> successor_;
-  // A replaced probe, for as long as it alone would hear of a hung GPU's Xids.
-  std::unique_ptr<Probe> witness_;
+  // The replaced probe is kept while a GPU hangs, because only it still receives that GPU's Xids.
+  std::unique_ptr<Probe> predecessor_;
   Cuda cuda_;
   std::map<std::uint32_t, BackOff> skipped_;  // by index: devices that hung
   BackOff replacement_;
   bool running_ = false;
-  bool stale_ = false;
+  bool wants_new_probe_ = false;
 };
 
 }  // namespace gpuadmit::probe

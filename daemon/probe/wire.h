@@ -16,7 +16,7 @@ namespace gpuadmit::probe {
 // The child's end of the socket.
 inline constexpr int kChildFd = 3;
 
-// In one write, so that the reader wakes once.
+// The messages go in one write, so that the reader wakes once.
 template <class Message>
 bool send_messages(int fd, const std::vector<Message>& messages) {
   std::string frames;

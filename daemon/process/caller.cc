@@ -27,6 +27,13 @@ std::size_t own_namespace_depth() {
   return status ? status->pids.size() : 1;
 }
 
+Process describe_process(const os::ProcessStat& stat, const os::ProcessStatus& status) {
+  return {
+      stat,
+      os::ancestors_of(stat),
+      {status.real_uid, user_name(status.real_uid), status.pids.size() > own_namespace_depth()}};
+}
+
 }  // namespace
 
 Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid) {
@@ -42,8 +49,8 @@ Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid)
   // The user is compared because the pid may have been reused while the connection waited.
   if (stat && status &&
       (peer.uid == 0 || peer.uid == status->uid || peer.uid == status->real_uid)) {
-    caller.process = *stat;
-    caller.owner.contained = status->pids.size() > own_namespace_depth();
+    caller.process = describe_process(*stat, *status);
+    caller.owner.contained = caller.process->owner.contained;
   }
   caller.admin = !caller.owner.contained &&
                  (peer.uid == 0 || peer.uid == geteuid() ||
@@ -71,7 +78,7 @@ Status Caller::may_change(const core::Grant& grant) const {
                  "; only its owner or an admin may change it");
 }
 
-Result<os::ProcessStat> Caller::bindable(std::uint32_t pid) const {
+Result<Process> Caller::bindable(std::uint32_t pid) const {
   if (!process) {
     return failure(ErrorCode::kFailedPrecondition, "pid: the daemon cannot see your processes");
   }
@@ -85,7 +92,7 @@ Result<os::ProcessStat> Caller::bindable(std::uint32_t pid) const {
   if (status->real_uid != owner.uid && status->uid != owner.uid) {
     GPUADMIT_TRY(require_admin(cat("bind a grant to a process of ", user_name(status->real_uid))));
   }
-  return *stat;
+  return describe_process(*stat, *status);
 }
 
 }  // namespace gpuadmit::daemon

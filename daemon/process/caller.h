@@ -9,16 +9,23 @@
 
 namespace gpuadmit::daemon {
 
+// A process with all that /proc and the user database said of it when it was looked up.
+struct Process : os::ProcessStat {
+  std::vector<core::ProcessId> ancestors;  // parent first
+  core::Owner owner;                       // by its real uid
+};
+
 struct Caller {
   core::Owner owner;
   bool admin = false;
   // The process that connected. Nothing where the daemon cannot see it.
-  std::optional<os::ProcessStat> process;
+  std::optional<Process> process;
 
   [[nodiscard]] Status require_admin(std::string_view action) const;
   [[nodiscard]] Status may_change(const core::Grant& grant) const;
-  // The process that the caller knows as `pid`, if the caller may bind a grant to it.
-  [[nodiscard]] Result<os::ProcessStat> bindable(std::uint32_t pid) const;
+  // The process that the caller knows as `pid`, if the caller may bind a grant to it. This can
+  // scan all of /proc and ask a directory server, so it must not run on the ledger's thread.
+  [[nodiscard]] Result<Process> bindable(std::uint32_t pid) const;
 };
 
 Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid);

@@ -9,7 +9,18 @@
 
 namespace gpuadmit::daemon {
 
-Status ProcessWatch::watch(core::ProcessId process) {
+Result<os::Fd> ProcessWatch::open(core::ProcessId process) {
+  GPUADMIT_ASSIGN(os::Fd pidfd, os::open_pidfd(static_cast<pid_t>(process.pid)));
+  // /proc is read after the pidfd is open, so a matching start time proves that the pidfd refers to
+  // this process and not to a later one with its pid.
+  GPUADMIT_ASSIGN(const os::ProcessStat stat, os::read_stat(process.pid));
+  if (pollfd exit{pidfd.get(), POLLIN, 0}; stat.id != process || poll(&exit, 1, 0) > 0) {
+    return failure(ErrorCode::kNotFound, "process ", process.pid, " has exited");
+  }
+  return pidfd;
+}
+
+Status ProcessWatch::watch(core::ProcessId process, os::Fd pidfd) {
   if (watches_.contains(process)) {
     return Done{};
   }
@@ -20,11 +31,8 @@ Status ProcessWatch::watch(core::ProcessId process) {
     return failure(ErrorCode::kLimitReached, "the daemon watches ", most,
                    " processes, which is all that its limit on open files allows");
   }
-  GPUADMIT_ASSIGN(os::Fd pidfd, os::open_pidfd(static_cast<pid_t>(process.pid)));
-  // Read after the pidfd is open, so that a match proves which process that holds.
-  GPUADMIT_ASSIGN(const os::ProcessStat stat, os::read_stat(process.pid));
-  if (pollfd exit{pidfd.get(), POLLIN, 0}; stat.id != process || poll(&exit, 1, 0) > 0) {
-    return failure(ErrorCode::kNotFound, "process ", process.pid, " has exited");
+  if (!pidfd) {
+    GPUADMIT_ASSIGN(pidfd, open(process));
   }
   watches_[process] = loop_.watch(std::move(pidfd), [this, process] {
     watches_.erase(process);

@@ -15,8 +15,10 @@ class ProcessWatch {
   ProcessWatch(Loop& loop, std::function<void(core::ProcessId)> on_exit)
       : loop_(loop), on_exit_(std::move(on_exit)) {}
 
-  // kNotFound if it has exited already.
-  Status watch(core::ProcessId process);
+  // Opens a pidfd, on any thread. It fails with kNotFound if the process has exited already.
+  static Result<os::Fd> open(core::ProcessId process);
+  // `pidfd` is from open(), which is called here if it is missing.
+  Status watch(core::ProcessId process, os::Fd pidfd = {});
   // Watches outlive their grants until this call, so that a busy worker pays for one pidfd only.
   void keep_only(const std::set<core::ProcessId>& wanted);
 

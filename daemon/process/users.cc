@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::size_t kMostRemembered = 4096;
 constexpr int kMostUnderWay = 8;
-constexpr std::chrono::milliseconds kPatience{500};
+constexpr std::chrono::milliseconds kLookupTimeout{500};
 
 // Calls one of the getpwnam_r family with a buffer that is large enough, and then `use`.
 template <class Entry, class Key, class Use>
@@ -58,7 +58,7 @@ std::string user_name(std::uint32_t uid) {
       --under_way;
       return name;
     });
-    lookups[uid] = {task.get_future(), std::chrono::steady_clock::now() + kPatience};
+    lookups[uid] = {task.get_future(), std::chrono::steady_clock::now() + kLookupTimeout};
     std::thread(std::move(task)).detach();
   }
   const Lookup lookup = lookups[uid];

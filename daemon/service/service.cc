@@ -22,9 +22,7 @@ class Service {
  public:
   Service(const Options& options, const Settings& settings, const probe::Environment& stand_ins,
           ServiceSocket& socket, store::Store& store, store::State stored)
-      : settings_(settings),
-        socket_(socket),
-        coordinator_(loop_, settings, stand_ins, store, stored) {
+      : socket_(socket), coordinator_(loop_, settings, stand_ins, store, stored) {
     loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
     loop_.dispatch([&] {
       coordinator_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
@@ -33,9 +31,9 @@ class Service {
   }
 
   Status run() {
-    if (!settings_.metrics_address.empty()) {
-      GPUADMIT_ASSIGN(meter_, serve_metrics(settings_.metrics_address, loop_, coordinator_));
-      coordinator_.set_meter(meter_.get());
+    if (const auto settings = coordinator_.settings().read(); !settings->metrics_address.empty()) {
+      GPUADMIT_ASSIGN(metrics_, serve_metrics(settings->metrics_address, loop_, coordinator_));
+      coordinator_.set_observer(metrics_.get());
     }
     loop_.run();
     stopper_.join();
@@ -83,21 +81,20 @@ class Service {
     }
     notify_systemd("STOPPING=1");
     coordinator_.close();
-    coordinator_.set_meter(nullptr);
+    coordinator_.set_observer(nullptr);
     // The loop goes on while the server waits for its last calls.
     stopper_ = std::thread([this] {
-      meter_.reset();
+      metrics_.reset();
       server_->stop();
       loop_.post([this] { coordinator_.stop([this] { loop_.stop(); }); });
     });
   }
 
-  const Settings& settings_;
   ServiceSocket& socket_;
   Loop loop_;
   Coordinator coordinator_;
   std::optional<Server> server_;
-  std::shared_ptr<Meter> meter_;
+  std::shared_ptr<DecisionObserver> metrics_;
   std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });
   std::thread stopper_;
   Status outcome_ = Done{};

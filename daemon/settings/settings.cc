@@ -65,24 +65,30 @@ void read_rule(const TomlTable& table, Settings& settings) {
   }
 }
 
+// Accounts get deleted, and that must not keep the daemon from starting.
 void read_access(const TomlTable& table, Settings& settings) {
+  const auto warn = [&](const std::string& key, std::uint32_t line, const std::string& problem) {
+    settings.unknown_names.push_back(core::TomlError{key, line, problem}.message(settings.file));
+  };
   using Priority = std::numeric_limits<std::int32_t>;
   settings.priority_ceiling =
       static_cast<std::int32_t>(table.integer("priority_ceiling", 0, Priority::max()).value_or(0));
   if (const auto group = table.text("admin_group")) {
     settings.admin_gid = find_group(*group);
     if (!settings.admin_gid) {
-      table.fail("admin_group", cat("there is no group ", quote(*group)));
+      warn("access.admin_group", table.line("admin_group"),
+           cat("there is no group ", quote(*group), ", so it makes nobody an admin"));
     }
   }
   settings.limits.default_quota_bytes = read_size(table, "default_quota");
   const TomlTable quotas = table.table("quotas");
   for (const std::string& user : quotas.keys()) {
     const auto uid = find_user(user);
+    const Bytes bytes = read_size(quotas, user).value_or(0);
     if (!uid) {
-      quotas.fail(user, "there is no such user");
-    } else if (!settings.limits.quota_bytes.emplace(*uid, read_size(quotas, user).value_or(0))
-                    .second) {
+      warn("access.quotas", quotas.line(user),
+           cat("there is no user ", quote(user), ", so this quota is not used"));
+    } else if (!settings.limits.quota_bytes.emplace(*uid, bytes).second) {
       quotas.fail(user, cat("is a second quota for uid ", *uid));
     }
   }
@@ -235,14 +241,14 @@ Result<core::Record> Settings::record_for(const core::DeviceId& id,
 }
 
 std::vector<std::string> Settings::unmatched(const std::vector<core::DeviceName>& devices) const {
-  std::vector<std::string> warnings;
+  std::vector<std::string> found = unknown_names;
   for (const DeviceRule& rule : rules) {
     if (std::ranges::none_of(devices, [&](const auto& one) { return rule.match.matches(one); })) {
-      warnings.push_back(
+      found.push_back(
           cat(rule.origin, ": device.match: ", quote(rule.match.text()), " matches no GPU"));
     }
   }
-  return warnings;
+  return found;
 }
 
 }  // namespace gpuadmit::daemon

@@ -10,6 +10,7 @@
 #include "core/device/selector.h"
 #include "core/grants/quotas.h"
 #include "daemon/base/log.h"
+#include "daemon/base/swappable.h"
 
 namespace gpuadmit::daemon {
 
@@ -41,13 +42,17 @@ struct Settings {
   SharedLimit connections{4096, 1024};
   SharedLimit watchers{8192, 2048};
   std::uint32_t most_events = 50000;
+  std::vector<std::string> unknown_names;  // a warning for each user or group that does not exist
 
   [[nodiscard]] Result<core::Record> record_for(const core::DeviceId& id,
                                                 const core::DiscoveredDevice& device) const;
-  // A warning for each [[device]] table that matches none of these.
+  // The unknown names, and each [[device]] table that matches none of these devices.
   [[nodiscard]] std::vector<std::string> unmatched(
       const std::vector<core::DeviceName>& devices) const;
 };
+
+// The one place from which the parts of a running daemon read their settings, anew at each use.
+using CurrentSettings = Swappable<Settings>;
 
 Result<Settings> parse_settings(const std::string& file, std::string_view text);
 // Without a file: the default one if it exists, or else no config at all.

@@ -14,13 +14,13 @@
 namespace gpuadmit::sim {
 namespace {
 
-using Words = std::vector<std::string>;
+using Arguments = std::vector<std::string>;
 
 struct Target {
   Machine& machine;
   const std::string& directory;
   std::uint32_t index = 0;  // of the GPU, for a command that names one
-  Words words;              // what follows the command and its GPU
+  Arguments words;          // what follows the command and its GPU
 
   [[nodiscard]] Gpu& gpu() const { return machine.state().gpus.at(index); }
 };
@@ -135,7 +135,7 @@ Status execute(const Target& target) {
   for (const auto& [name, value] : environment(target.directory)) {
     setenv(name.c_str(), value.value_or("").c_str(), 1);
   }
-  Words words = target.words;
+  Arguments words = target.words;
   std::vector<char*> arguments;
   for (std::string& word : words) {
     if (word != "--" || !arguments.empty()) {
@@ -197,7 +197,7 @@ Result<std::uint32_t> find_gpu(const State& state, const std::string& word) {
   return static_cast<std::uint32_t>(index);
 }
 
-Status perform(const Action& action, const std::string& socket, const Words& words) {
+Status perform(const Action& action, const std::string& socket, const Arguments& words) {
   const std::vector<std::string_view> shape = split(action.usage, " ");
   const std::size_t least = shape.size() - (shape.back().starts_with('[') ? 1 : 0);
   if (words.size() < least || (words.size() > shape.size() && !shape.back().ends_with("..."))) {
@@ -216,7 +216,7 @@ Status perform(const Action& action, const std::string& socket, const Words& wor
   return done;
 }
 
-int run(Words words) {
+int run(Arguments words) {
   std::string socket;
   if (words.size() > 2 && words[0] == "--socket") {
     socket = words[1];
@@ -232,7 +232,7 @@ int run(Words words) {
     }
   }
   print_help();
-  return words == Words{"--help"} || words == Words{"-h"} ? 0 : 2;
+  return words == Arguments{"--help"} || words == Arguments{"-h"} ? 0 : 2;
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ namespace gpuadmit::store {
 namespace {
 
 constexpr int kApplicationId = 0x67707561;  // "gpua"
+// Grants wait during a checkpoint, so there is only one for each 8 MiB of log.
+constexpr int kPagesPerCheckpoint = 8000;
 constexpr std::array<const char*, kTableCount> kTableNames = {
     "daemon", "devices", "records", "attributions", "grants", "waiters", "events"};
 
@@ -25,7 +27,8 @@ std::int64_t checksum(std::int64_t key, std::string_view value) {
       static_cast<std::uint32_t>(key), reinterpret_cast<const Bytef*>(value.data()), value.size()));
 }
 
-// SQLite cannot read in WAL mode where it may not make a log. Without one, nobody is writing.
+// SQLite cannot read a WAL database in a folder where it may not create the log. If there is no log
+// then nobody is writing, so the file can safely be opened as immutable.
 std::string uri_of(const std::string& path, Database::Mode mode) {
   std::string uri = "file://";
   for (const char letter : os::absolute(path)) {
@@ -109,7 +112,7 @@ Result<Database> Database::open(const std::string& path, Mode mode) {
   return database;
 }
 
-// Small pages, because each commit writes whole ones and a grant is a few hundred bytes.
+// The pages are small, because each commit writes whole ones and a grant is a few hundred bytes.
 Status Database::create_tables() {
   std::string sql = cat("PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; BEGIN;",
                         "PRAGMA application_id = ", kApplicationId, ";",
@@ -135,14 +138,19 @@ Status Database::check_identity() {
   return Done{};
 }
 
-// A checkpoint stalls the commit that makes it, so they are rare: one for each 8 MiB of log.
 Status Database::prepare_writes() {
   if (sqlite3_db_readonly(connection_.get(), "main") == 1) {
     return failure(ErrorCode::kPermissionDenied, "it is read-only for this user");
   }
   GPUADMIT_TRY(
-      execute("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 8000;"
+      execute("PRAGMA synchronous = NORMAL;"
               "PRAGMA journal_size_limit = 16777216; PRAGMA secure_delete = OFF;"));
+  // This hook replaces the one with which SQLite would make a checkpoint inside a commit.
+  const auto note_pages = [](void* log_pages, sqlite3*, const char*, int pages) {
+    *static_cast<int*>(log_pages) = pages;
+    return SQLITE_OK;
+  };
+  sqlite3_wal_hook(connection_.get(), note_pages, log_pages_.get());
   GPUADMIT_ASSIGN(begin_, prepare("BEGIN IMMEDIATE"));
   GPUADMIT_ASSIGN(commit_, prepare("COMMIT"));
   for (std::size_t i = 0; i < kTableCount; ++i) {
@@ -221,6 +229,15 @@ Status Database::write(const std::vector<const Row*>& rows, bool durable) {
 
 Status Database::erase_up_to(Table table, std::int64_t key) {
   return execute(cat("DELETE FROM ", name_of(table), " WHERE key <= ", key));
+}
+
+bool Database::log_is_long() const { return *log_pages_ >= kPagesPerCheckpoint; }
+
+// The first write after a checkpoint waits for an fsync of the log's new header, so one that
+// changes nothing is made here.
+void Database::checkpoint() {
+  std::ignore = execute(cat("PRAGMA wal_checkpoint; PRAGMA user_version = ", kSchemaVersion));
+  *log_pages_ = 0;
 }
 
 void Database::shrink_log() { std::ignore = execute("PRAGMA wal_checkpoint(TRUNCATE)"); }

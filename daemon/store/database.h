@@ -39,13 +39,16 @@ class Database {
 
   // Walks every page. Until this has passed, closing leaves the files exactly as they were.
   Status verify();
-  // The rows with keys above `after`.
+  // Visits the rows with keys above `after`.
   Status scan(Table table, std::int64_t after, Order order, const Visitor& visit);
   // 0 for an empty table.
   Result<std::int64_t> last_key(Table table);
   // All or nothing. A durable write is on the disk when this returns.
   Status write(const std::vector<const Row*>& rows, bool durable);
   Status erase_up_to(Table table, std::int64_t key);
+  [[nodiscard]] bool log_is_long() const;
+  // Moves the log into the database and begins it again. It waits for the disk three times.
+  void checkpoint();
   // Moves the log into the database and gives its space back.
   void shrink_log();
 
@@ -66,6 +69,7 @@ class Database {
   Status prepare_writes();
   Status write_rows(const std::vector<const Row*>& rows);
 
+  std::unique_ptr<int> log_pages_ = std::make_unique<int>();  // SQLite keeps its address
   std::unique_ptr<sqlite3, Closer> connection_;
   Statement begin_;
   Statement commit_;

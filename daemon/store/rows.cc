@@ -258,6 +258,18 @@ Row row_of(const core::Waiter& waiter) {
   return {Table::kWaiters, static_cast<std::int64_t>(waiter.arrival), out.SerializeAsString()};
 }
 
+Status read_generations(Database& database, Generations& generations) {
+  State state;
+  const Status daemon = read_table<state::Daemon>(database, Table::kDaemon, state);
+  const Status devices = read_table<state::Device>(database, Table::kDevices, state);
+  generations.backend = std::max(generations.backend, state.daemon.backend_generation);
+  for (const DeviceState& device : state.devices) {
+    std::uint64_t& known = generations.devices[device.id];
+    known = std::max(known, device.health.generation);
+  }
+  return daemon ? devices : daemon;
+}
+
 Result<State> read_state(Database& database) {
   State state;
   GPUADMIT_TRY(read_table<state::Daemon>(database, Table::kDaemon, state));

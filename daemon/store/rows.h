@@ -18,7 +18,9 @@ struct DaemonState {
   std::uint64_t backend_generation = 0;
   std::string boot_id;
   bool detached = false;
-  std::set<core::ProcessId> detachers;
+  std::set<core::ProcessId> detachers;  // each keeps the daemon detached while it lives
+
+  [[nodiscard]] bool is_detached() const { return detached || !detachers.empty(); }
 };
 
 struct DeviceState {
@@ -55,5 +57,7 @@ inline Row erasure_of(const core::Waiter& waiter) {
 }
 
 Result<State> read_state(Database& database);
+// Raises `generations` to those in the database. Fails unless all of them could be read.
+Status read_generations(Database& database, Generations& generations);
 
 }  // namespace gpuadmit::store

@@ -1,8 +1,10 @@
-// The state directory: its lock, its database and its generations file.
+// The state directory: its lock, its database, its generations file and its reserved room.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <string>
+#include <thread>
 
 #include "daemon/store/rows.h"
 #include "os/files.h"
@@ -13,6 +15,16 @@ std::string database_path(const std::string& directory);
 // Says what is wrong with the directory's database, and for damage, how to start afresh.
 Error explain(const std::string& directory, const Error& error);
 
+// Old rows are erased this many at a time, which costs far less than one with each commit, and
+// keeps the calls that pay for it out of the 99th percentile.
+inline constexpr std::int64_t kRowsPerErasure = 2048;
+
+enum class Urgency {
+  kLater,    // with the next commit that is made for another reason
+  kSoon,     // at the end of this batch
+  kDurable,  // the same, with an fsync, and in the reserved room if the disk is full
+};
+
 class Store {
  public:
   // Makes the directory and the database where both are new. Damage changes nothing.
@@ -21,30 +33,49 @@ class Store {
   static Result<std::string> start_afresh(const std::string& directory);
 
   // Rows wait here until a commit succeeds. A later one replaces an earlier one with its key.
-  void put(Row row);
-  void put_durably(Row row);
-  // Written after the next commit.
+  void put(Row row, Urgency urgency = Urgency::kSoon);
+  // The file is written after the next commit.
   void put(Generations generations) { generations_ = std::move(generations); }
-  // Writes what waits, in one transaction with `extra`, which is dropped if that fails.
-  Status commit(const std::vector<Row>& extra = {});
+  // Writes what waits, in one transaction with `extra`, which is dropped if that fails. If it
+  // needed the reserved room it succeeds, but leaves the events waiting and problem() set.
+  Status commit(const std::vector<Row>& extra = {}, Urgency urgency = Urgency::kSoon);
   void forget_events_up_to(std::int64_t key);
 
+  // Starts a checkpoint on another thread, which calls `on_done` at its end.
+  void checkpoint_if_due(std::function<void()> on_done);
+  // While this is true, a commit would first wait for the checkpoint.
+  [[nodiscard]] bool checkpointing() const { return checkpointing_; }
+
+  // After a failure only a durable row makes a commit due, so that other calls stay quick.
+  [[nodiscard]] bool commit_is_due() const { return commit_is_due_; }
+  [[nodiscard]] bool has_durable_rows() const { return has_durable_rows_; }
   [[nodiscard]] std::size_t waiting() const { return waiting_.size(); }
   // Why the last commit failed, or empty.
   [[nodiscard]] const std::string& problem() const { return problem_; }
 
  private:
-  Store(std::string directory, os::Fd lock, Database database)
-      : directory_(std::move(directory)), lock_(std::move(lock)), database_(std::move(database)) {}
-  Status write(const std::vector<Row>& extra);
+  Store(std::string directory, os::Fd lock, os::Fd reserve, Database database)
+      : directory_(std::move(directory)),
+        lock_(std::move(lock)),
+        reserve_(std::move(reserve)),
+        database_(std::move(database)) {}
+  Database& database();
+  Status write(const std::vector<Row>& extra, bool durable, bool with_events);
+  void release_reserve();
+  void fill_reserve();
 
   std::string directory_;
   os::Fd lock_;
+  os::Fd reserve_;  // a file that only takes up room
+  off_t reserved_bytes_ = 0;
   Database database_;
   std::map<std::pair<Table, std::int64_t>, Row> waiting_;
-  bool durable_ = false;
+  bool commit_is_due_ = false;
+  bool has_durable_rows_ = false;
   std::optional<Generations> generations_;
   std::string problem_;
+  std::atomic<bool> checkpointing_ = false;
+  std::jthread checkpointer_;
 };
 
 }  // namespace gpuadmit::store

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import GiB, eventually
+from harness import GiB, eventually, rpc_error
 from harness.namespaces import with_boot_id, with_mount
 
 FIXTURES = Path(__file__).with_name("stored")
@@ -120,6 +120,69 @@ def test_a_full_disk_refuses_new_grants_and_nothing_else(host):
     assert (host.grant_ids(), host.device(1)["health"]) == (granted[2:], "FAULTED")
 
 
+def test_generations_faults_and_drains_are_stored_on_a_full_disk(host):
+    host.state.mkdir()
+    host.start("workstation", prefix=with_mount(f"-t tmpfs -o size=2m none {host.state}"))
+    seen_by_daemon = Path(f"/proc/{host.daemon.pid}/root{host.state}")
+
+    def fill_disk():
+        with contextlib.suppress(OSError), (seen_by_daemon / "filler").open("ab", 0) as filler:
+            while True:
+                filler.write(bytes(4096))
+
+    fill_disk()
+    while (answer := host.api.Acquire(bytes=1, devices=["0"])).HasField("grant"):
+        host.api.Release(grant_id=answer.grant.id)
+    for generation in (2, 3):
+        host.cli("attach", "--was-reset", 0)
+        assert host.device(0)["device_health_generation"] == generation
+        fill_disk()
+    host.sim("xid", 1, 79)
+    host.await_device(1, health="FAULTED")
+    fill_disk()
+    host.cli("drain", 2)
+    status = host.json("status")
+    assert "full" in status["store_problem"]
+    assert status["warnings"] == []
+
+    shutil.copytree(seen_by_daemon, host.state, dirs_exist_ok=True)
+    host.restart()
+    states = [(device["health"], device["device_health_generation"]) for device in host.devices()]
+    assert states == [("HEALTHY", 3), ("FAULTED", 1), ("DRAINING", 1)]
+
+
+def limit_file_size(host, size):
+    host.run("prlimit", "--pid", host.daemon.pid, f"--fsize={size}:")
+
+
+def test_a_generation_that_cannot_be_stored_is_not_published(h100):
+    h100.grant("1GiB")
+    limit_file_size(h100, 1)
+    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+        h100.api.Attach(was_reset=["0"])
+    h100.await_device(health="UNKNOWN", device_health_generation=1, granted_bytes=0)
+    assert generations(h100) == (1, 1)
+    limit_file_size(h100, "unlimited")
+    h100.await_device(health="HEALTHY", device_health_generation=2)
+    assert (generations(h100.restart()), h100.grants()) == ((2, 2), [])
+
+
+def test_a_drain_or_fault_that_cannot_be_stored_says_so(host):
+    host.start("workstation")
+    limit_file_size(host, 1)
+    host.sim("xid", 1, 79)
+    host.await_device(1, health="FAULTED")
+    (warning,) = host.json("status")["warnings"]
+    assert "not stored" in warning
+    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+        host.api.Drain(device="2")
+    assert host.device(2)["health"] == "DRAINING"
+    limit_file_size(host, "unlimited")
+    eventually(lambda: host.json("status")["warnings"] == [])
+    health = [device["health"] for device in host.restart().devices()]
+    assert health == ["HEALTHY", "FAULTED", "DRAINING"]
+
+
 def test_a_read_only_state_directory_is_a_clear_error(h100):
     grant = h100.grant("1GiB")
     h100.stop()
@@ -166,6 +229,23 @@ def test_a_damaged_database_is_kept_and_never_taken_for_an_empty_one(h100, damag
     backend, device = generations(h100.start())
     assert (h100.grants(), backend) == ([], 2)
     assert device >= 2
+
+
+@pytest.mark.parametrize("damaged", [["generations"], ["generations", "state.db"]], ids="+".join)
+def test_starting_afresh_never_gives_out_a_grant_id_again(h100, damaged):
+    for _ in range(2):
+        h100.cli("attach", "--was-reset", 0)
+    old = h100.grant("1GiB")["id"]
+    h100.stop()
+    for name in damaged:
+        (h100.state / name).write_text("[damaged")
+    said = h100.run("gpuadmitd", "--state-dir", h100.state, "--start-afresh").stdout
+    new = h100.start().grant("1GiB")["id"]
+    assert not h100.api.Release(grant_id=old).released
+    assert h100.grant_ids() == [new]
+    assert ("generations are lost" in said) == ("state.db" in damaged)
+    if "state.db" not in damaged:
+        assert generations(h100) == (2, 3)
 
 
 def test_a_deleted_database_is_not_taken_for_a_first_start(h100):

@@ -124,8 +124,6 @@ BAD_CONFIGS = [
     ('[daemon]\nsample_interval = "1ms"', "daemon.sample_interval", "from 10ms to 1h"),
     ('[daemon]\nlog_level = "loud"', "daemon.log_level", '"debug"'),
     ('[daemon]\nclass_dir = "nowhere"', "daemon.class_dir", "No such file"),
-    ('[access]\nadmin_group = "no-such-group"', "access.admin_group", "there is no group"),
-    ('[access.quotas]\nno-such-user = "1GiB"', "access.quotas.no-such-user", "no such user"),
     ("[access]\ndefault_quota = 40", "access.default_quota", '"40GiB"'),
     ("[health]\nfatal_xids = [-1]", "health.fatal_xids", "whole numbers"),
     ("[health]\nfatal_xids = [13]\napplication_xids = [13]", "application_xids", "fatal_xids too"),
@@ -140,6 +138,17 @@ def test_a_bad_config_gets_one_message_with_file_line_key_and_cause(host, text, 
     assert message.startswith(f"{host.config}:{len(text.splitlines())}: ")
     assert f"{key}: " in message
     assert cause in message
+
+
+@pytest.mark.parametrize("line", ['quotas = { deleted = "1GiB" }', 'admin_group = "deleted"'])
+def test_a_user_or_group_that_does_not_exist_is_a_warning(host, line):
+    host.start("h100", f"[access]\n{line}")
+    (warning,) = host.json("status")["warnings"]
+    assert warning.startswith(f"{host.config}:4: access.")
+    assert '"deleted"' in warning
+    assert warning in host.log()
+    assert f"warning: {warning}" in host.run(*host.daemon_command("--check-config")).stdout
+    assert host.grant("2GiB")
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0:9402", ":9402", "[::]:9402", "9402", "127.0.0.1:0"])

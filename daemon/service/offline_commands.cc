@@ -1,4 +1,4 @@
-#include "daemon/service/errands.h"
+#include "daemon/service/offline_commands.h"
 
 #include <cstdlib>
 #include <filesystem>
@@ -15,21 +15,22 @@ namespace gpuadmit::daemon {
 namespace {
 
 // Runs a probe until it has found the GPUs or failed.
-class Survey : probe::ProbeListener {
+class InventoryQuery : probe::ProbeListener {
  public:
-  static Result<probe::Inventory> take(probe::Environment environment) {
-    constexpr Duration kInterval{500};
-    Survey survey;
-    probe::Supervisor supervisor(survey.loop_, std::move(environment), kInterval, survey);
+  static Result<probe::Inventory> run(probe::Environment environment) {
+    static constexpr Duration kInterval{500};
+    InventoryQuery query;
+    probe::Supervisor supervisor(
+        query.loop_, std::move(environment), [] { return kInterval; }, query);
     std::unique_ptr<Loop::Timer> timer;
-    timer = survey.loop_.timer([&] {
+    timer = query.loop_.timer([&] {
       supervisor.tick();
       timer->wake_by(now() + kInterval);
     });
     timer->wake_by(now() + kInterval);
     supervisor.start();
-    survey.loop_.run();
-    return survey.result_;
+    query.loop_.run();
+    return query.result_;
   }
 
  private:
@@ -50,14 +51,14 @@ class Survey : probe::ProbeListener {
 };
 
 // In a folder of its own, so that a running daemon's machine is left alone.
-Result<probe::Inventory> survey_simulated(const sim::State& description) {
+Result<probe::Inventory> simulated_inventory(const sim::State& description) {
   std::error_code ignored;
   std::string folder = std::filesystem::temp_directory_path(ignored) / "gpuadmit-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) {
     return os::system_error(folder);
   }
   const Status made = sim::Machine::create(folder, description);
-  auto inventory = made ? Survey::take(sim::environment(folder)) : made.error();
+  auto inventory = made ? InventoryQuery::run(sim::environment(folder)) : made.error();
   std::filesystem::remove_all(folder, ignored);
   return inventory;
 }
@@ -93,12 +94,15 @@ Result<std::string> check_config(const Options& options) {
   if (options.machine) {
     GPUADMIT_ASSIGN(description, sim::load_description(*options.machine));
   }
-  const auto inventory = description ? survey_simulated(*description) : Survey::take({});
+  const auto inventory = description ? simulated_inventory(*description) : InventoryQuery::run({});
   std::string devices;
   if (inventory) {
     GPUADMIT_ASSIGN(devices, check_devices(settings, *inventory));
   } else {
     devices = cat("sizes were not checked against the GPUs: ", inventory.error().message, "\n");
+    for (const std::string& warning : settings.unknown_names) {
+      devices += cat("warning: ", warning, "\n");
+    }
   }
   return cat(devices, settings.file.empty() ? "the default config" : printable(settings.file),
              " and ", settings.classes.size(), " classes are valid");

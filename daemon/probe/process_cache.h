@@ -13,7 +13,7 @@
 
 namespace gpuadmit::probe {
 
-class Roster {
+class ProcessCache {
  public:
   // Adds each listed process to the reading. `listed` has their use by pid.
   void fill(const std::map<unsigned, Bytes>& listed, Reading& reading);
@@ -24,12 +24,12 @@ class Roster {
     Process process;
     os::Fd own_exit;
     os::Fd parent_exit;
-    std::chrono::steady_clock::time_point trusted_until;
+    std::chrono::steady_clock::time_point valid_until;
   };
 
   static Entry look_up(const os::ProcessStat& stat);
   static void check(unsigned pid, Entry& entry);
-  void distrust_exited();
+  void expire_exited();
 
   std::map<unsigned, Entry> entries_;
 };

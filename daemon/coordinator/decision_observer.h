@@ -8,14 +8,14 @@
 
 namespace gpuadmit::daemon {
 
-class Meter {
+class DecisionObserver {
  public:
   using Seconds = std::chrono::duration<double>;
-  virtual ~Meter() = default;
+  virtual ~DecisionObserver() = default;
 
   // An Acquire or a Resize has its answer: a grant, or a refusal with this reason.
   virtual void answered(std::optional<RefusalReason> refusal, Seconds waited) = 0;
-  // The ledger took this long over an Acquire, with the write of its grant.
+  // The ledger took this long over an Acquire, without the commit that its batch shares.
   virtual void decided(Seconds took) = 0;
 };
 

@@ -1,9 +1,8 @@
-#include "daemon/coordinator/journal.h"
+#include "daemon/coordinator/event_log.h"
 
 #include <algorithm>
 
 #include "core/base/check.h"
-#include "daemon/base/loop.h"
 #include "daemon/coordinator/messages.h"
 #include "proto/convert.h"
 
@@ -11,9 +10,6 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kUsesPerEvent = 8;
-// Old rows go in batches, which costs far less than one with each commit. The call that pays for
-// a batch is slow, so they are large enough to stay out of the 99th percentile.
-constexpr std::int64_t kBatch = 2048;
 // While the disk is full, events are dropped once this many rows wait. State never is.
 constexpr std::size_t kMostWaitingRows = 4096;
 
@@ -27,8 +23,8 @@ void keep_largest(std::vector<Use> uses, v1::Event& event) {
 
 }  // namespace
 
-v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
-                         std::string_view what) const {
+v1::Event EventLog::about(const core::Grant& grant, v1::Event::Kind kind,
+                          std::string_view what) const {
   v1::Event event;
   event.set_kind(kind);
   std::vector<std::string> ordinals;
@@ -43,7 +39,7 @@ v1::Event Journal::about(const core::Grant& grant, v1::Event::Kind kind,
   return event;
 }
 
-void Journal::add_uses(v1::Event& event) const {
+void EventLog::add_uses(v1::Event& event) const {
   std::vector<Use> uses;
   for (const std::string& id : event.device_uuids()) {
     if (const core::Device* device = ledger_.device(id)) {
@@ -54,40 +50,28 @@ void Journal::add_uses(v1::Event& event) const {
   keep_largest(std::move(uses), event);
 }
 
-store::Row Journal::next_row(v1::Event& event) const {
-  event.set_sequence(static_cast<std::uint64_t>(last_event_ + 1));
-  event.set_time_unix_ms(unix_ms(now()));
-  return {store::Table::kEvents, last_event_ + 1, event.SerializeAsString()};
-}
-
-void Journal::append(v1::Event event, LogLevel level) {
+void EventLog::append(v1::Event event, LogLevel level, std::optional<core::GrantId> retractable) {
   log(level, event.message());
-  if (store_.problem().empty() || store_.waiting() < kMostWaitingRows) {
-    store_.put(next_row(event));
-    ++last_event_;
+  if (!store_.problem().empty() && store_.waiting() >= kMostWaitingRows) {
+    return;
+  }
+  event.set_sequence(static_cast<std::uint64_t>(++last_event_));
+  event.set_time_unix_ms(unix_ms(now()));
+  store_.put({store::Table::kEvents, last_event_, event.SerializeAsString()});
+  if (retractable) {
+    retractable_.emplace_back(*retractable, last_event_);
   }
 }
 
-Status Journal::store_grant(const core::Grant& grant, bool is_new) {
-  std::vector<store::Row> rows;
-  rows.push_back(store::row_of(grant));
-  if (!is_new) {
-    return commit_with(rows);
-  }
-  v1::Event event = about(grant, v1::Event::GRANTED, "");
-  rows.push_back(next_row(event));
-  GPUADMIT_TRY(commit_with(rows));
-  ++last_event_;
-  log_debug(event.message());
-  return Done{};
+void EventLog::granted(const core::Grant& grant) {
+  append(about(grant, v1::Event::GRANTED, ""), LogLevel::kDebug, grant.id);
 }
 
-void Journal::changed(const core::Grant& grant, core::Change change) {
-  store_.put(store::row_of(grant));
+void EventLog::changed(const core::Grant& grant, core::Change change) {
   if (grant.ending) {
     ended(grant, *grant.ending);
   } else if (change == core::Change::kResized) {
-    append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug);
+    append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
   } else if (change == core::Change::kOverdue) {
     append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its process lives"),
            LogLevel::kWarning);
@@ -98,7 +82,7 @@ void Journal::changed(const core::Grant& grant, core::Change change) {
   }
 }
 
-void Journal::ended(const core::Grant& grant, const core::EndCause& ending) {
+void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
   const Bytes peak = std::ranges::max(grant.devices, {}, &core::GrantDevice::peak_bytes).peak_bytes;
   v1::Event event =
       about(grant, v1::Event::ENDED,
@@ -109,18 +93,20 @@ void Journal::ended(const core::Grant& grant, const core::EndCause& ending) {
   }
   const bool revoked =
       ending.reason == EndReason::kDeviceFaulted || ending.reason == EndReason::kDeviceReset;
-  append(std::move(event), revoked ? LogLevel::kWarning : LogLevel::kDebug);
+  append(std::move(event), revoked ? LogLevel::kWarning : LogLevel::kDebug,
+         ending.reason == EndReason::kAbandoned ? std::optional(grant.id) : std::nullopt);
 }
 
-void Journal::refused(const core::Request& request, const Refusal& refusal) {
+void EventLog::refused(const core::Request& request, const Refusal& refusal) {
   if (request.dry_run || request.min_bytes == 0 || refusal.reason == RefusalReason::kClosing) {
     return;
   }
-  const auto [last, is_first] = last_refusal_.try_emplace(request.owner.uid, now());
-  if (!is_first && now() - last->second < std::chrono::seconds(1)) {
+  // Each user has at most one refusal a second recorded, so that polling cannot flood the history.
+  std::erase_if(last_refusal_,
+                [](const auto& last) { return now() - last.second >= std::chrono::seconds(1); });
+  if (!last_refusal_.try_emplace(request.owner.uid, now()).second) {
     return;
   }
-  last->second = now();
   const Use asker = core::use_of(core::Grant{.request = request, .bytes = request.min_bytes});
   v1::Event event;
   event.set_kind(v1::Event::REFUSED);
@@ -137,7 +123,7 @@ void Journal::refused(const core::Request& request, const Refusal& refusal) {
   append(std::move(event), LogLevel::kDebug);
 }
 
-void Journal::noticed(const core::Device& device, const Use& use) {
+void EventLog::noticed(const core::Device& device, const Use& use) {
   const bool overruns = use.kind == UseKind::kOverrun;
   const char* role = use.kind == UseKind::kOrphan ? "orphan " : "foreign process ";
   v1::Event event;
@@ -151,8 +137,8 @@ void Journal::noticed(const core::Device& device, const Use& use) {
   append(std::move(event), overruns ? LogLevel::kWarning : LogLevel::kDebug);
 }
 
-void Journal::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& device,
-                   const std::string& message) {
+void EventLog::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& device,
+                    const std::string& message) {
   v1::Event event;
   event.set_kind(kind);
   event.set_message(message);
@@ -165,42 +151,22 @@ void Journal::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& d
   append(std::move(event), level);
 }
 
-Status Journal::commit_with(const std::vector<store::Row>& extra) {
-  const bool was_failing = !store_.problem().empty();
-  Status committed = store_.commit(extra);
-  if (!committed && !was_failing) {
-    log_error(cat("nothing is granted until the state can be stored again: ", store_.problem()));
-  } else if (was_failing && store_.problem().empty()) {
-    log_info("the state can be stored again");
-  }
-  return committed;
-}
-
-void Journal::erase_forgotten() {
-  for (const core::GrantId id : std::exchange(forgotten_, {})) {
-    store_.put(store::erasure_of(id));
+void EventLog::retract(core::GrantId id) {
+  for (const auto& [grant, key] : retractable_) {
+    if (grant == id) {
+      store_.put({store::Table::kEvents, key});
+    }
   }
 }
 
-void Journal::commit() {
-  if (std::ssize(forgotten_) >= kBatch) {
-    erase_forgotten();
-  }
-  // After a failure only tidy() and new grants retry, so that reads and releases stay quick.
-  if (store_.waiting() == 0 || !store_.problem().empty() || !commit_with({})) {
-    return;
-  }
-  if (last_event_ - trimmed_at_ >= std::min<std::int64_t>(kBatch, most_events_)) {
+void EventLog::end_batch() {
+  retractable_.clear();
+  const std::int64_t most = settings_.read()->most_events;
+  if (store_.problem().empty() &&
+      last_event_ - trimmed_at_ >= std::min(store::kRowsPerErasure, most)) {
     trimmed_at_ = last_event_;
-    store_.forget_events_up_to(last_event_ - most_events_);
+    store_.forget_events_up_to(last_event_ - most);
   }
-}
-
-void Journal::tidy() {
-  erase_forgotten();
-  std::ignore = commit_with({});
-  std::erase_if(last_refusal_,
-                [](const auto& last) { return now() - last.second > std::chrono::seconds(1); });
 }
 
 }  // namespace gpuadmit::daemon

@@ -1,4 +1,4 @@
-#include "daemon/probe/roster.h"
+#include "daemon/probe/process_cache.h"
 
 #include <poll.h>
 
@@ -11,10 +11,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Only a new name goes unnoticed for so long.
-constexpr Duration kTrust = std::chrono::seconds(10);
+// An exit or a new parent is noticed at once, so only a change of name can go unseen this long.
+constexpr Duration kLongestCached = std::chrono::seconds(10);
 
-// None once descriptors are scarce: /proc and the driver need theirs, and select() knows 1024.
+// Gives no pidfd once descriptors are scarce: /proc and the driver need theirs, and a driver that
+// calls select() cannot use a number above 1023.
 os::Fd watch(std::uint32_t pid) {
   static const int end = std::min(daemon::descriptor_limit(), 1024) / 2;
   auto pidfd = os::open_pidfd(static_cast<pid_t>(pid));
@@ -23,7 +24,7 @@ os::Fd watch(std::uint32_t pid) {
 
 }  // namespace
 
-Roster::Entry Roster::look_up(const os::ProcessStat& stat) {
+ProcessCache::Entry ProcessCache::look_up(const os::ProcessStat& stat) {
   Entry entry{stat};
   std::vector<core::ProcessId> lineage = os::ancestors_of(stat);
   lineage.insert(lineage.begin(), stat.id);
@@ -38,8 +39,8 @@ Roster::Entry Roster::look_up(const os::ProcessStat& stat) {
   return entry;
 }
 
-void Roster::check(unsigned pid, Entry& entry) {
-  // Opened before /proc is read, so that a match proves which processes they hold.
+void ProcessCache::check(unsigned pid, Entry& entry) {
+  // The pidfds are opened before /proc is read, so a match proves that no pid has been reused.
   if (!entry.parent_exit && entry.stat.parent != 0) {
     entry.own_exit = watch(pid);
     entry.parent_exit = entry.own_exit ? watch(entry.stat.parent) : os::Fd();
@@ -49,11 +50,11 @@ void Roster::check(unsigned pid, Entry& entry) {
       stat->name != entry.stat.name) {
     entry = look_up(stat ? *stat : os::ProcessStat{.id = {pid, 0}});
   } else if (entry.parent_exit) {
-    entry.trusted_until = Clock::now() + kTrust;
+    entry.valid_until = Clock::now() + kLongestCached;
   }
 }
 
-void Roster::distrust_exited() {
+void ProcessCache::expire_exited() {
   std::vector<Entry*> watched;
   std::vector<pollfd> exits;
   for (auto& [pid, entry] : entries_) {
@@ -67,17 +68,17 @@ void Roster::distrust_exited() {
   for (std::size_t i = 0; i < exits.size(); ++i) {
     if (failed || exits[i].revents != 0) {
       watched[i / 2]->parent_exit = os::Fd();
-      watched[i / 2]->trusted_until = {};
+      watched[i / 2]->valid_until = {};
     }
   }
 }
 
-void Roster::fill(const std::map<unsigned, Bytes>& listed, Reading& reading) {
+void ProcessCache::fill(const std::map<unsigned, Bytes>& listed, Reading& reading) {
   std::erase_if(entries_, [&](const auto& known) { return !listed.contains(known.first); });
-  distrust_exited();
+  expire_exited();
   for (const auto& [pid, bytes] : listed) {
     Entry& entry = entries_[pid];
-    if (bytes != entry.process.bytes() || Clock::now() >= entry.trusted_until) {
+    if (bytes != entry.process.bytes() || Clock::now() >= entry.valid_until) {
       check(pid, entry);
     }
     entry.process.set_bytes(bytes);

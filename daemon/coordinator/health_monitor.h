@@ -1,0 +1,36 @@
+// Judges each GPU's health from its readings and Xids, and tells the ledger when that changes.
+#pragma once
+
+#include "daemon/coordinator/device_registry.h"
+
+namespace gpuadmit::daemon {
+
+class HealthMonitor {
+ public:
+  HealthMonitor(const CurrentSettings& settings, core::Ledger& ledger, DeviceRegistry& registry,
+                EventLog& events)
+      : settings_(settings), ledger_(ledger), registry_(registry), events_(events) {}
+
+  // Stops grants at once on bad news. Good news waits for refresh(), which follows the sample, so
+  // that the queue is never served on the figures of an older one.
+  void observe(Gpu& gpu, const probe::Reading& reading);
+  // Returns whether the Xid may concern the device itself, so that a sample is worth taking.
+  bool observe_xid(Gpu& gpu, std::uint32_t number);
+  // Applies and stores whatever has changed in the GPU's health.
+  void refresh(Gpu& gpu);
+
+  // Why the driver as a whole cannot be read, or empty.
+  std::string driver_problem;
+
+ private:
+  [[nodiscard]] core::Incarnation incarnation(const Gpu& gpu) const;
+  [[nodiscard]] core::Condition condition(const Gpu& gpu) const;
+  void apply_condition(const Gpu& gpu);
+
+  const CurrentSettings& settings_;
+  core::Ledger& ledger_;
+  DeviceRegistry& registry_;
+  EventLog& events_;
+};
+
+}  // namespace gpuadmit::daemon

@@ -1,0 +1,82 @@
+#include "daemon/coordinator/pending_calls.h"
+
+#include "core/base/check.h"
+#include "daemon/coordinator/messages.h"
+#include "proto/convert.h"
+
+namespace gpuadmit::daemon {
+
+core::CallId PendingCalls::add(Reply reply) {
+  const core::CallId call_id{++last_call_id_};
+  undecided_.emplace(call_id, std::move(reply));
+  return call_id;
+}
+
+std::optional<PendingCalls::Reply> PendingCalls::take(core::CallId call_id) {
+  auto reply = undecided_.extract(call_id);
+  invariant(reply.empty() == (call_id == kNoCall), "a call is answered once");
+  return reply.empty() ? std::nullopt : std::optional(std::move(reply.mapped()));
+}
+
+void PendingCalls::send(const Reply& reply, const Refusal* refusal, Outbox::When when) {
+  // A call that was cancelled while it waited for the commit no longer has a response to fill.
+  if (reply.call->answered) {
+    return;
+  }
+  if (refusal != nullptr) {
+    *reply.refusal() = to_api(*refusal);
+  }
+  if (observer != nullptr) {
+    observer->answered(refusal == nullptr ? std::nullopt : std::optional(refusal->reason),
+                       now() - reply.call->began);
+  }
+  outbox_.send(reply.call, Done{}, when);
+}
+
+void PendingCalls::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
+  std::optional<Reply> reply = take(call_id);
+  if (!reply) {
+    return;
+  }
+  v1::Grant& out = *reply->grant();
+  fill(ledger_, grant, out);
+  const auto& caller = reply->call->caller().process;
+  out.set_bound_to_caller(caller && caller->id == grant.request.process);
+  if (grant.request.dry_run) {
+    send(*reply, nullptr, Outbox::When::kBeforeCommit);
+  } else {
+    granted_.push_back({*std::move(reply), grant.id, only_witness});
+  }
+}
+
+void PendingCalls::refused(core::CallId call_id, const Refusal& refusal) {
+  if (const std::optional<Reply> reply = take(call_id)) {
+    send(*reply, &refusal, Outbox::When::kBeforeCommit);
+  }
+}
+
+void PendingCalls::refuse_unstored(core::GrantId id, const Refusal& refusal) {
+  std::erase_if(granted_, [&](const Granted& one) {
+    if (one.id == id) {
+      send(one.reply, &refusal, Outbox::When::kBeforeCommit);
+    }
+    return one.id == id;
+  });
+}
+
+// A repeat of a request comes after the first answer in the list, and saves the grant.
+std::set<core::GrantId> PendingCalls::send_granted() {
+  std::set<core::GrantId> abandoned;
+  for (const Granted& one : granted_) {
+    if (!one.reply.call->answered && !one.reply.call->cancelled()) {
+      abandoned.erase(one.id);
+    } else if (one.only_witness) {
+      abandoned.insert(one.id);
+    }
+    send(one.reply, nullptr, Outbox::When::kAfterCommit);
+  }
+  granted_.clear();
+  return abandoned;
+}
+
+}  // namespace gpuadmit::daemon

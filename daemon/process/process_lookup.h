@@ -1,0 +1,30 @@
+// Looks up the process that a request names, on a thread of its own so that the ledger never waits.
+#pragma once
+
+#include <thread>
+
+#include "daemon/base/loop.h"
+#include "daemon/process/caller.h"
+
+namespace gpuadmit::daemon {
+
+struct NamedProcess {
+  Process process;
+  os::Fd pidfd;  // missing if it could not be opened
+};
+
+class ProcessLookup {
+ public:
+  explicit ProcessLookup(Loop& loop) : loop_(loop) {}
+  ~ProcessLookup() { worker_.stop(); }
+
+  // `on_found` runs on the loop that was given to the constructor.
+  void find(Caller caller, std::uint32_t pid, std::function<void(Result<NamedProcess>&)> on_found);
+
+ private:
+  Loop& loop_;
+  Loop worker_;
+  std::jthread thread_{[this] { worker_.run(); }};
+};
+
+}  // namespace gpuadmit::daemon

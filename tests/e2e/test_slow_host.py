@@ -1,0 +1,81 @@
+"""What is still answered while the disk or /proc keeps the daemon waiting."""
+
+import concurrent.futures
+import contextlib
+import os
+
+import pytest
+
+from harness import BUILD, GiB, eventually
+from harness.namespaces import own_pids
+
+
+@pytest.fixture
+def slow(host):
+    env = {
+        "LD_PRELOAD": str(BUILD / "tests/libslow_host.so"),
+        "GPUADMIT_TEST_HOLD": str(host.folder),
+        "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
+    }
+    return host.start("h100", interval="10s", env=env)
+
+
+@contextlib.contextmanager
+def holding(host, name):
+    """Blocks the daemon's calls of this kind. Yields a test of whether one is blocked."""
+    gate = host.write(name, "")
+    try:
+        yield gate.with_suffix(".held").exists
+    finally:
+        gate.unlink()
+
+
+def is_refused(host):
+    refusal = host.api.Acquire(bytes=1000 * GiB).refusal
+    return refusal.reason == refusal.NEVER_FITS
+
+
+def test_status_and_refusals_go_on_during_a_checkpoint(slow):
+    def churn(is_held):
+        while not is_held():
+            slow.api.Release(grant_id=slow.api.Acquire(bytes=1, label="x" * 256).grant.id)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with holding(slow, "sync") as is_held:
+            churning = pool.submit(churn, is_held)
+            eventually(is_held, timeout=120)
+            acquire = slow.api.future("Acquire", bytes=GiB)
+            assert is_refused(slow)
+            assert slow.device()["health"] == "HEALTHY"
+            eventually(lambda: GiB in [grant["bytes"] for grant in slow.grants()])
+            assert not acquire.done()
+        churning.result()
+    assert acquire.result().grant.id in slow.restart().grant_ids()
+
+
+def test_status_and_a_refusal_wait_for_no_write_of_their_own(slow):
+    with holding(slow, "write") as is_held:
+        for _ in range(3):
+            assert len(slow.api.GetStatus(fresh=True).devices) == 1
+        assert is_refused(slow)
+        eventually(is_held)
+    eventually(lambda: slow.events("REFUSED"))
+
+
+def test_a_grant_is_not_answered_before_it_is_written(slow):
+    with holding(slow, "write") as is_held:
+        acquire = slow.api.future("Acquire", bytes=GiB)
+        eventually(is_held)
+        slow.api.ListRecords()
+        assert not acquire.done()
+    assert acquire.result().grant.bytes == GiB
+
+
+def test_other_calls_go_on_while_a_pid_is_translated(slow):
+    script = "gpuadmit acquire --mem 1GiB --pid 1; exec sleep infinity"
+    with holding(slow, "link") as is_held:
+        slow.spawn(*own_pids(), "sh", "-c", script)
+        eventually(is_held)
+        assert slow.api.Acquire(bytes=2 * GiB).grant.bytes == 2 * GiB
+        assert len(slow.grants()) == 1
+    eventually(lambda: len(slow.grants()) == 2)
