@@ -1,0 +1,64 @@
+#include "daemon/coordinator/requests.h"
+
+#include <google/protobuf/text_format.h>
+
+#include "tests/daemon/support.h"
+
+namespace gpuadmit::daemon {
+namespace {
+
+Result<core::Request> request_of(const std::string& text, bool admin = false) {
+  v1::AcquireRequest in;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &in));
+  return read_request(in, {.owner = {1000, "alice"}, .admin = admin}, Settings(),
+                      {core::name_of("GPU-aa", 0, {}), core::name_of("GPU-bb", 1, {})});
+}
+
+}  // namespace
+
+TEST(Requests, GetTheirDefaults) {
+  const core::Request request = must(request_of("bytes: 5 gate: true"));
+  EXPECT_EQ(std::tuple(request.min_bytes, request.max_bytes, request.gpu_count, request.streams),
+            std::tuple(5U, 5U, 1U, 1U));
+  EXPECT_EQ(request.gate_timeout, std::chrono::minutes(15));
+  EXPECT_EQ(request.owner.uid, 1000U);
+}
+
+TEST(Requests, NameEachDeviceOnce) {
+  EXPECT_EQ(must(request_of("bytes: 1 devices: ['1', 'GPU-bb', '0']")).devices,
+            (std::vector<core::DeviceId>{"GPU-aa", "GPU-bb"}));
+}
+
+TEST(Requests, AnErrorNamesTheField) {
+  const std::map<std::string, std::string> cases = {
+      {"", "bytes"},
+      {"bytes: 2 max_bytes: 1", "max_bytes"},
+      {"bytes: 1 gpu_count: 0", "gpu_count"},
+      {"bytes: 1 lease_only: true", "ttl_ms"},
+      {"bytes: 1 ttl_ms: 0", "ttl_ms"},
+      {"bytes: 1 lease_only: true ttl_ms: 1 pid: 7", "lease_only"},
+      {"bytes: 1 gate_timeout_ms: 1", "gate_timeout_ms"},
+      {"bytes: 1 devices: '2'", "devices"},
+      {"bytes: 1 min_capability: 'new'", "min_capability"},
+      {"bytes: 1 label: '" + std::string(257, 'x') + "'", "label"}};
+  for (const auto& [text, field] : cases) {
+    const auto request = request_of(text);
+    ASSERT_FALSE(request) << text;
+    EXPECT_TRUE(request.error().message.starts_with(field + ":")) << request.error().message;
+  }
+}
+
+TEST(Requests, OnlyAnAdminPassesThePriorityCeiling) {
+  EXPECT_EQ(request_of("bytes: 1 priority: 1").error().code, ErrorCode::kPermissionDenied);
+  EXPECT_EQ(must(request_of("bytes: 1 priority: 1", true)).priority, 1);
+}
+
+TEST(Requests, ARetryMayChangeOnlyItsWaitAndItsProcess) {
+  const auto print = [](const std::string& text) { return must(request_of(text)).fingerprint; };
+  EXPECT_EQ(print("bytes: 1"), print("bytes: 1 wait_ms: 9 pid: 7"));
+  for (const char* other : {"bytes: 2", "bytes: 1 label: 'x'", "bytes: 1 devices: '0'"}) {
+    EXPECT_NE(print("bytes: 1"), print(other)) << other;
+  }
+}
+
+}  // namespace gpuadmit::daemon
