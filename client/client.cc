@@ -1,7 +1,7 @@
 #include "client/client.h"
 
 #include "client/connection.h"
-#include "client/holding.h"
+#include "client/grant_state.h"
 #include "client/reachable.h"
 #include "client/requests.h"
 #include "core/base/check.h"
@@ -13,9 +13,9 @@ extern "C" void gpuadmit_register_nothing(void* /*runner*/, const void* /*table*
 namespace gpuadmit {
 
 // What the copies of a Client share.
-struct detail::Session {
-  Session(const std::string& socket, Duration patience)
-      : connection(std::make_shared<Connection>(socket, patience)) {}
+struct detail::ClientState {
+  ClientState(const std::string& socket, Duration restart_wait)
+      : connection(std::make_shared<Connection>(socket, restart_wait)) {}
 
   // Those within CUDA_VISIBLE_DEVICES and within a container's reach. Empty: any.
   Result<std::vector<std::string>> reachable_devices(const std::stop_token& stop) {
@@ -43,36 +43,35 @@ struct detail::Session {
 };
 
 Client::Client(const std::string& socket, Duration restart_patience)
-    : session_(std::make_shared<detail::Session>(socket, restart_patience)) {}
+    : state_(std::make_shared<detail::ClientState>(socket, restart_patience)) {}
 
 Result<Grant, Failure> Client::acquire(const AcquireRequest& request,
                                        const std::stop_token& stop) const {
   auto message = detail::to_api(request);
   if (message && request.devices.empty() && !request.pid && !request.lease_only) {
-    const auto devices = session_->reachable_devices(stop);
+    const auto devices = state_->reachable_devices(stop);
     if (!devices) {
       return Failure(devices.error());
     }
     message->mutable_devices()->Add(devices->begin(), devices->end());
   }
-  const auto& connection = session_->connection;
+  const auto& connection = state_->connection;
   const auto response = message ? connection->acquire(*std::move(message), stop) : message.error();
   GPUADMIT_TRY(detail::granted(response));
-  const auto holding = std::make_shared<detail::Holding>(connection, response->grant());
+  const auto state = std::make_shared<detail::GrantState>(connection, response->grant());
   if (request.ttl) {
-    const std::scoped_lock lock(holding->mutex);
-    holding->in_background(
-        [&held = *holding, grant = response->grant()](const std::stop_token& done) {
-          if (const auto why = held.connection->keep_renewing(grant, done)) {
-            held.revoke(*why);
-          }
-        });
+    const std::scoped_lock lock(state->mutex);
+    state->in_background([&held = *state, grant = response->grant()](const std::stop_token& done) {
+      if (const auto why = held.connection->keep_renewing(grant, done)) {
+        held.revoke(*why);
+      }
+    });
   }
-  return Grant(holding);
+  return Grant(state);
 }
 
 Result<std::vector<DeviceStatus>, Failure> Client::status() const {
-  const auto response = session_->connection->call(v1::GetStatusRequest());
+  const auto response = state_->connection->call(v1::GetStatusRequest());
   if (!response) {
     return Failure(response.error());
   }

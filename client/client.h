@@ -23,8 +23,8 @@
 namespace gpuadmit {
 
 namespace detail {
-struct Holding;
-struct Session;
+struct GrantState;
+struct ClientState;
 }  // namespace detail
 
 // gpuadmit/v1/admission.proto describes each field.
@@ -94,9 +94,9 @@ class Grant {
 
  private:
   friend class Client;
-  explicit Grant(std::shared_ptr<detail::Holding> holding);
+  explicit Grant(std::shared_ptr<detail::GrantState> state);
 
-  std::shared_ptr<detail::Holding> holding_;
+  std::shared_ptr<detail::GrantState> state_;
   detail::Budget* budget_ = nullptr;
 };
 
@@ -115,7 +115,7 @@ class Client {
   [[nodiscard]] Result<std::vector<DeviceStatus>, Failure> status() const;
 
  private:
-  std::shared_ptr<detail::Session> session_;
+  std::shared_ptr<detail::ClientState> state_;
 };
 
 }  // namespace gpuadmit

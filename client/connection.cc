@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "client/attempt.h"
+#include "client/call_try.h"
 #include "os/paths.h"
 #include "os/sleep.h"
 #include "os/unix_socket.h"
@@ -29,8 +29,8 @@ Status check_not_forked() {
   return Done{};
 }
 
-Connection::Connection(const std::string& socket, Duration patience)
-    : socket_(os::absolute(os::find_socket(socket))), patience_(patience) {}
+Connection::Connection(const std::string& socket, Duration restart_wait)
+    : socket_(os::absolute(os::find_socket(socket))), restart_wait_(restart_wait) {}
 
 // gRPC is handed a socket that is already connected. Its own connecting hides the cause of a
 // failure, and backs off for seconds.
@@ -62,14 +62,14 @@ Result<std::shared_ptr<Connection::Stubs>> Connection::connect() {
   return stubs_;
 }
 
-Status Connection::persist(const CallOptions& options,
-                           const std::function<Status(Attempt&)>& try_once) {
+Status Connection::retry(const CallOptions& options,
+                         const std::function<Status(CallTry&)>& try_once) {
   std::optional<Clock::time_point> away_since;
   for (Duration pause = kFirstRetry;; pause = std::min(2 * pause, kSlowestRetry)) {
     const auto stubs = connect();
     Status status = stubs ? Status(Done{}) : stubs.error();
     if (stubs) {
-      Attempt attempt{**stubs, socket_, options};
+      CallTry attempt{**stubs, socket_, options};
       const auto began = Clock::now();
       const std::stop_callback on_stop(options.stop, [&] { attempt.context.TryCancel(); });
       status = try_once(attempt);
@@ -92,7 +92,8 @@ Status Connection::persist(const CallOptions& options,
       if (stubs && stubs_ == *stubs) {
         stubs_.reset();
       }
-      if (!has_connected_ || Clock::now() - *away_since >= options.patience.value_or(patience_)) {
+      if (!has_connected_ ||
+          Clock::now() - *away_since >= options.restart_wait.value_or(restart_wait_)) {
         return status;
       }
     }
@@ -106,7 +107,7 @@ Status Connection::persist(const CallOptions& options,
   Result<v1::Method##Response> Connection::call(const v1::Method##Request& request,              \
                                                 const CallOptions& options) {                    \
     v1::Method##Response response;                                                               \
-    GPUADMIT_TRY(persist(options, [&](Attempt& attempt) {                                        \
+    GPUADMIT_TRY(retry(options, [&](CallTry& attempt) {                                          \
       attempt.limit({});                                                                         \
       return attempt.outcome(attempt.stubs.service.Method(&attempt.context, request, &response), \
                              response);                                                          \

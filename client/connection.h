@@ -25,7 +25,7 @@ namespace gpuadmit::detail {
 struct CallOptions {
   std::stop_token stop;
   // How long the daemon may be away. Default: the connection's.
-  std::optional<Duration> patience;
+  std::optional<Duration> restart_wait;
   // How long a daemon that is there may take, beyond the call's own wait. One that starts beside a
   // hung GPU can need most of this.
   Duration answer_limit = std::chrono::seconds(60);
@@ -37,7 +37,7 @@ Status check_not_forked();
 
 class Connection {
  public:
-  explicit Connection(const std::string& socket, Duration patience = std::chrono::seconds(30));
+  explicit Connection(const std::string& socket, Duration restart_wait = std::chrono::seconds(30));
 
   [[nodiscard]] const std::string& socket() const { return socket_; }
 
@@ -61,14 +61,14 @@ class Connection {
 
  private:
   struct Stubs;
-  struct Attempt;
+  struct CallTry;
 
   Result<std::shared_ptr<Stubs>> connect();
-  Status persist(const CallOptions& options, const std::function<Status(Attempt&)>& try_once);
+  Status retry(const CallOptions& options, const std::function<Status(CallTry&)>& try_once);
   Status pass_gate(v1::AcquireResponse& response, const std::stop_token& stop);
 
   const std::string socket_;
-  const Duration patience_;
+  const Duration restart_wait_;
   std::mutex mutex_;
   std::shared_ptr<Stubs> stubs_;
   bool has_connected_ = false;

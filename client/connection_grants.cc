@@ -1,11 +1,11 @@
-// The calls that take more than a repeat: getting a grant, keeping it and watching it.
+// The calls that last: acquiring a grant, renewing its lease and watching it.
 #include <unistd.h>
 
 #include <atomic>
 #include <random>
 #include <thread>
 
-#include "client/attempt.h"
+#include "client/call_try.h"
 #include "client/requests.h"
 #include "os/sleep.h"
 
@@ -17,7 +17,7 @@ constexpr Duration kWithdrawalLimit = std::chrono::seconds(2);
 }  // namespace
 
 std::string random_request_id() {
-  // The children of a process that found no daemon share its prefix and its count.
+  // Forked children inherit the prefix and the count, so the pid is part of the id.
   static const std::string prefix = [] {
     std::random_device random;
     std::string digits(20, '0');
@@ -53,23 +53,23 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   withdrawal.set_request_id(request.request_id());
   std::stop_source hanging_up;
   // The daemon may be away for the rest of the wait.
-  CallOptions options{hanging_up.get_token(), std::max(patience_, wait)};
+  CallOptions options{hanging_up.get_token(), std::max(restart_wait_, wait)};
   bool was_sent = false;
-  const auto try_once = [&](Attempt& attempt) {
+  const auto try_once = [&](CallTry& attempt) {
     if (wait > Duration::zero()) {
       request.set_wait_ms(static_cast<std::uint64_t>(left().count()));
     }
     attempt.limit(Duration(request.wait_ms()));
     was_sent = true;
     const auto answered = attempt.stubs.admission.Acquire(&attempt.context, request, &response);
-    options.patience = std::max(patience_, left());
+    options.restart_wait = std::max(restart_wait_, left());
     return attempt.outcome(answered, response);
   };
   // Inside the daemon, a withdrawal can overtake a request that was cancelled on its way in, which
   // is then granted to nobody. So the call stays open, and is withdrawn until it is answered.
   const auto withdraw = [&, is_real = !request.dry_run()](const std::stop_token& answered) {
     const auto limit = Clock::now() + kWithdrawalLimit;
-    const CallOptions once{.patience = Duration::zero(), .answer_limit = kWithdrawalLimit};
+    const CallOptions once{.restart_wait = Duration::zero(), .answer_limit = kWithdrawalLimit};
     while (is_real && call(withdrawal, once) && Clock::now() < limit &&
            os::sleep_for(kFirstRetry, answered)) {
     }
@@ -78,7 +78,7 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   Status status = [&] {
     std::jthread withdrawer;
     const std::stop_callback on_stop(stop, [&] { withdrawer = std::jthread(withdraw); });
-    return persist(options, try_once);
+    return retry(options, try_once);
   }();
   if (stop.stop_requested()) {
     status = cancelled();
@@ -90,7 +90,7 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   if (!status && was_sent && !request.dry_run() &&
       (gives_up || status.error().code == ErrorCode::kNoDaemon)) {
     // The grant may have been on its way.
-    const CallOptions briefly{.patience = kWithdrawalLimit, .answer_limit = kWithdrawalLimit};
+    const CallOptions briefly{.restart_wait = kWithdrawalLimit, .answer_limit = kWithdrawalLimit};
     const bool withdrawn = gives_up && call(withdrawal, briefly);
     // A caller with an id of its own may repeat it, and a late release would end that grant.
     if (!withdrawn && id_is_ours) {
@@ -158,7 +158,7 @@ Status Connection::watch(const std::string& grant_id, const std::stop_token& sto
                          const std::function<bool(const v1::Grant&)>& on_change) {
   v1::WatchGrantRequest request;
   request.set_grant_id(grant_id);
-  const auto read_stream = [&](Attempt& attempt) -> Status {
+  const auto read_stream = [&](CallTry& attempt) -> Status {
     const auto reader = attempt.stubs.admission.WatchGrant(&attempt.context, request);
     for (v1::WatchGrantResponse response; reader->Read(&response);) {
       if (!on_change(response.grant()) || response.grant().has_ending()) {
@@ -170,11 +170,11 @@ Status Connection::watch(const std::string& grant_id, const std::stop_token& sto
     return attempt.outcome(reader->Finish());
   };
   while (true) {
-    Status status = persist({stop, kForever}, read_stream);
+    Status status = retry({stop, kForever}, read_stream);
     if (status || status.error().code != ErrorCode::kLimitReached) {
       return status;
     }
-    // Where there is no room for a watcher now, there may be later.
+    // The daemon has its limit of calls, and may have room for this one later.
     if (!os::sleep_for(std::chrono::seconds(1), stop)) {
       return cancelled();
     }

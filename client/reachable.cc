@@ -17,7 +17,7 @@ core::DeviceName name_of(const v1::GpuBackendDeviceStartupRecord& record) {
 
 }  // namespace
 
-// A container has device files for its own GPUs only. Where no GPU has one, they tell nothing.
+// A container has device files for its own GPUs only. If there is none at all, every GPU counts.
 Reachable::Reachable(v1::ListRecordsResponse records, bool simulated) : list_(std::move(records)) {
   for (const bool needs_file : {!simulated, false}) {
     for (const Record& record : list_.records()) {

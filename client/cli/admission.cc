@@ -17,8 +17,8 @@
 namespace gpuadmit::cli {
 namespace {
 
-// These exit with the command, and a grant bound to one would end before it could be used.
-bool is_go_between(const os::ProcessStat& process) {
+// A grant bound to a wrapper or a subshell would end as soon as `gpuadmit acquire` exits.
+bool exits_with_command(const os::ProcessStat& process) {
   constexpr std::array<std::string_view, 7> kWrappers = {"sudo",    "doas", "runuser", "su",
                                                          "timeout", "time", "strace"};
   constexpr std::array<std::string_view, 8> kShells = {"sh",  "bash", "dash", "zsh",
@@ -34,7 +34,8 @@ bool is_go_between(const os::ProcessStat& process) {
 
 Result<std::uint32_t> calling_shell() {
   auto pid = static_cast<std::uint32_t>(getppid());
-  for (auto process = os::read_stat(pid); process && is_go_between(*process) && process->parent > 1;
+  for (auto process = os::read_stat(pid);
+       process && exits_with_command(*process) && process->parent > 1;
        process = os::read_stat(pid)) {
     pid = process->parent;
   }
@@ -89,7 +90,7 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
   });
   const auto status = console.fresh_status(interruption.get_token());
   const auto response =
-      status ? acquire_aloud(console, message, interruption.get_token()) : status.error();
+      status ? acquire_with_progress(console, message, interruption.get_token()) : status.error();
   if (!response && interrupted_by != 0) {
     die_by_signal(interrupted_by);
   }

@@ -56,9 +56,10 @@ Result<std::string> parse_text(std::string_view text) {
 }
 
 // One subcommand, to which options are added.
-class Form {
+class Subcommand {
  public:
-  Form(CLI::App& parent, Arguments& arguments, const char* name, Command command, const char* help)
+  Subcommand(CLI::App& parent, Arguments& arguments, const char* name, Command command,
+             const char* help)
       : app_(*parent.add_subcommand(name, help)) {
     app_.callback([&arguments, command] { arguments.command = command; });
     add_common(app_, arguments);
@@ -101,7 +102,7 @@ class Form {
   CLI::App& app_;
 };
 
-void add_request(Form& form, Arguments& arguments, const char* default_wait) {
+void add_request(Subcommand& form, Arguments& arguments, const char* default_wait) {
   AcquireRequest& request = arguments.request;
   form.custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
               [&request](const std::string& text) { return parse_memory(text, request); })
@@ -130,34 +131,37 @@ void add_request(Form& form, Arguments& arguments, const char* default_wait) {
 }
 
 void add_reading_commands(CLI::App& app, Arguments& arguments) {
-  Form(app, arguments, "status", show_status, "Show each GPU's memory, its holders and the queue")
+  Subcommand(app, arguments, "status", show_status,
+             "Show each GPU's memory, its holders and the queue")
       .flag("--watch", arguments.watch, "Refresh each second");
-  Form records(app, arguments, "records", show_records, "Show the startup records");
+  Subcommand records(app, arguments, "records", show_records, "Show the startup records");
   records.value("DEVICE", "", arguments.device, parse_text, "Only this GPU's");
   records.flag("--all", arguments.all, "Those of earlier generations too");
-  std::ignore = Form(app, arguments, "grants", show_grants, "List the grants and the waiters");
-  Form events(app, arguments, "events", show_events, "Show what happened, and who had the memory");
+  std::ignore =
+      Subcommand(app, arguments, "grants", show_grants, "List the grants and the waiters");
+  Subcommand events(app, arguments, "events", show_events,
+                    "Show what happened, and who had the memory");
   events.value("--device", "DEVICE", arguments.device, parse_text, "Only this GPU's");
   events.value("--since", "TIME", arguments.since, parse_span,
                "Only those of the last TIME, such as 2h");
   events.value("--last", "N", arguments.last, kParsePositive, "Only the newest N");
   events.flag("--follow", arguments.follow, "Show the newest ten, and then new ones as they come");
-  Form(app, arguments, "doctor", doctor, "Check the daemon, driver, config and classes")
+  Subcommand(app, arguments, "doctor", doctor, "Check the daemon, driver, config and classes")
       .value("--config", "FILE", arguments.config, parse_text,
              "Default: the one that the daemon read");
 }
 
 void add_grant_commands(CLI::App& app, Arguments& arguments) {
-  Form ask(app, arguments, "acquire", acquire,
-           "Ask for memory for the calling shell, and print the grant's id");
+  Subcommand ask(app, arguments, "acquire", acquire,
+                 "Ask for memory for the calling shell, and print the grant's id");
   add_request(ask, arguments, "0");
   ask.value("--pid", "PID", arguments.request.pid, kParsePositive,
             "Bind it to this process, adopting what that already uses");
   ask.value("--ttl", "TIME", arguments.request.ttl, parse_span,
             "A lease. Without --pid, the grant ends when the lease does");
 
-  Form wrap(app, arguments, "run", run,
-            "Run a command inside a grant: run --mem SIZE -- COMMAND...");
+  Subcommand wrap(app, arguments, "run", run,
+                  "Run a command inside a grant: run --mem SIZE -- COMMAND...");
   add_request(wrap, arguments, "forever");
   wrap.value("--engine", "NAME", arguments.engine, parse_engine_name,
              cat(engine_names(), ". Default: recognised from the command"));
@@ -168,7 +172,7 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
       "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
 
   const auto on_grant = [&](const char* name, Command command, const char* help) {
-    Form form(app, arguments, name, command, help);
+    Subcommand form(app, arguments, name, command, help);
     form.value("ID", "", arguments.grant_id, parse_text, "The grant, such as 3-17")->required();
     return form;
   };
@@ -183,7 +187,7 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
 
 void add_admin_commands(CLI::App& app, Arguments& arguments) {
   const auto on_device = [&](const char* name, Command command, const char* help) {
-    Form form(app, arguments, name, command, help);
+    Subcommand form(app, arguments, name, command, help);
     form.value("DEVICE", "", arguments.device, parse_text,
                "An ordinal, a UUID or its start, or a PCI address")
         ->required();
@@ -192,12 +196,13 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
   on_device("drain", drain, "Stop new grants on a GPU");
   on_device("resume", resume, "End a drain")
       .flag("--clear-fault", arguments.clear_fault, "Also clear a fault known only from an Xid");
-  Form form = on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
+  Subcommand form = on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
   form.value("--wait", "TIME", arguments.wait, parse_wait,
              "How long to wait for that. Default: forever");
   form.value("--nvidia-smi", "PATH", arguments.nvidia_smi, parse_text, "Default: the one on PATH");
-  std::ignore = Form(app, arguments, "detach", detach, "Make the daemon close every driver handle");
-  Form(app, arguments, "attach", attach, "Make the daemon open the driver again")
+  std::ignore =
+      Subcommand(app, arguments, "detach", detach, "Make the daemon close every driver handle");
+  Subcommand(app, arguments, "attach", attach, "Make the daemon open the driver again")
       .devices("--was-reset", arguments.was_reset, "This GPU was reset meanwhile; may be repeated");
 }
 
@@ -228,7 +233,7 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
   app.footer(
       "Exit status: 0 done, 1 error, 2 usage, 3 refused for now, 4 can never fit, 5 no daemon.");
   app.require_subcommand(1);
-  Form::add_common(app, arguments);
+  Subcommand::add_common(app, arguments);
   add_reading_commands(app, arguments);
   add_grant_commands(app, arguments);
   add_admin_commands(app, arguments);
@@ -240,16 +245,16 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
   try {
     app.parse(reversed);
     arguments.is_run = wrap.parsed();
-    arguments.words = wrap.remaining();
-    const bool has_own_start = !arguments.words.empty();
-    if (has_own_start && arguments.words.front().starts_with('-')) {
-      throw CLI::ExtrasError({arguments.words.front()});
+    arguments.argv = wrap.remaining();
+    const bool has_own_start = !arguments.argv.empty();
+    if (has_own_start && arguments.argv.front().starts_with('-')) {
+      throw CLI::ExtrasError({arguments.argv.front()});
     }
     if (!after_dashes.empty()) {
-      arguments.words.insert(arguments.words.end(), after_dashes.begin() + (has_own_start ? 0 : 1),
-                             after_dashes.end());
+      arguments.argv.insert(arguments.argv.end(), after_dashes.begin() + (has_own_start ? 0 : 1),
+                            after_dashes.end());
     }
-    if (arguments.is_run == arguments.words.empty()) {
+    if (arguments.is_run == arguments.argv.empty()) {
       throw CLI::ValidationError(arguments.is_run ? "the command to run is missing"
                                                   : "only `run` takes a command after --");
     }

@@ -35,7 +35,7 @@ struct Arguments {
   std::string nvidia_smi;
   std::string config;
 
-  std::vector<std::string> words;  // the command to run
+  std::vector<std::string> argv;  // the command to run
   std::string engine;
   std::string ready_url;
   bool ignore_faults = false;

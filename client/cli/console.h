@@ -1,4 +1,4 @@
-// What every command has: the daemon, and the two ways of printing.
+// Gives a command its connection to the daemon, and prints its result as text or JSON.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace gpuadmit::cli {
 
-// Results go to stdout. What is said about them goes to stderr.
+// Results go to stdout. Progress, warnings and errors go to stderr.
 void print(std::string_view text);
 void say(std::string_view line);
 

@@ -19,9 +19,8 @@ namespace {
 
 using Finding = DoctorOutput::Finding;
 
-// Far less than other commands wait, since a daemon that hangs or dies is one of the things to
-// find.
-constexpr Duration kPatience = std::chrono::seconds(10);
+// This is far less than other commands wait, since a hung daemon is one of the things to find.
+constexpr Duration kAnswerLimit = std::chrono::seconds(10);
 
 class Doctor {
  public:
@@ -198,8 +197,8 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
   Doctor doctor;
   v1::GetStatusRequest request;
   request.set_fresh(true);
-  const auto status =
-      console.daemon.call(request, {.patience = kPatience / 5, .answer_limit = kPatience});
+  const auto status = console.daemon.call(
+      request, {.restart_wait = kAnswerLimit / 5, .answer_limit = kAnswerLimit});
   doctor.check_socket(console.daemon.socket(), status);
   if (status) {
     doctor.check_daemon(*status);

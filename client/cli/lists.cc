@@ -142,7 +142,7 @@ Result<int> show_events(const Arguments& arguments, Console& console) {
   }
   do {
     GPUADMIT_ASSIGN(const v1::ListEventsResponse list,
-                    console.list(request, {.patience = kForever}));
+                    console.list(request, {.restart_wait = kForever}));
     if (!list.events().empty()) {
       print(console.json ? to_json(list, true) + "\n" : lines_of(list));
       request.set_after_sequence(list.events().rbegin()->sequence());

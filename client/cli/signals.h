@@ -7,12 +7,12 @@
 
 namespace gpuadmit::cli {
 
-// Blocks those of these that are not ignored, as nohup ignores SIGHUP. Call it before any thread
-// starts.
+// Blocks these signals, except any that is ignored, as SIGHUP is under nohup. Call it before any
+// thread starts.
 sigset_t block_signals(std::initializer_list<int> numbers);
 // The handler must stay valid until the process exits.
 void handle_signals(const sigset_t& blocked, std::function<void(const siginfo_t&)> handler);
-// So that the parent sees the same death that a command died, or would have died.
+// Exits by that signal, so that the parent sees the status that the command itself would give.
 [[noreturn]] void die_by_signal(int number);
 
 }  // namespace gpuadmit::cli

@@ -96,8 +96,8 @@ void narrate(Console& console, const std::string& request_id, const std::stop_to
 
 }  // namespace
 
-Result<v1::AcquireResponse> acquire_aloud(Console& console, v1::AcquireRequest request,
-                                          const std::stop_token& stop) {
+Result<v1::AcquireResponse> acquire_with_progress(Console& console, v1::AcquireRequest request,
+                                                  const std::stop_token& stop) {
   std::jthread narrator;
   if ((request.wait_ms() > 0 || request.gate()) && !request.dry_run()) {
     if (request.request_id().empty()) {

@@ -5,7 +5,7 @@
 
 namespace gpuadmit::cli {
 
-Result<v1::AcquireResponse> acquire_aloud(Console& console, v1::AcquireRequest request,
-                                          const std::stop_token& stop);
+Result<v1::AcquireResponse> acquire_with_progress(Console& console, v1::AcquireRequest request,
+                                                  const std::stop_token& stop);
 
 }  // namespace gpuadmit::cli

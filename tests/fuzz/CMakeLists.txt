@@ -2,8 +2,8 @@ option(GPUADMIT_FUZZ "Build the parsers' libFuzzer program, as scripts/fuzz does
 
 # The parsers outside core/, once more under the sanitizers.
 set(parsers
-    client/cli/run/engines.cc client/cli/run/knobs.cc client/cli/run/readiness.cc
-    client/cli/run/words.cc daemon/settings/device_settings.cc daemon/settings/settings.cc
+    client/cli/run/engines.cc client/cli/run/size_setting.cc client/cli/run/readiness.cc
+    client/cli/run/argv.cc daemon/settings/device_settings.cc daemon/settings/settings.cc
     daemon/sim/description.cc daemon/store/generations.cc os/procfs.cc)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(fuzz_targets STATIC targets.cc ${parsers})

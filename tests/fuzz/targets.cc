@@ -198,19 +198,19 @@ bool url(std::string_view text) {
   return accepted(read);
 }
 
-// A command line, whose last word is also taken for the value of the engine's knob.
+// A command line, whose last word is also taken for the value of the engine's size setting.
 bool engine(std::string_view text) {
   const std::vector<std::string_view> words = split(text, " ");
   const cli::Engine* found = cli::recognise({words.begin(), words.end()});
   if (accepted(cli::parse_engine_name(text)) || found == nullptr) {
     return false;
   }
-  const std::vector<cli::Room> rooms(2, {8 * kGiB, 80 * kGiB, 70 * kGiB, 0.99});
+  const std::vector<cli::GrantedGpu> gpus(2, {8 * kGiB, 80 * kGiB, 70 * kGiB, 0.99});
   const std::string value(words.back());
-  const bool fits = accepted(cli::check_knob(found->knob, rooms, "flag", value));
-  invariant(!fits || found->knob != cli::Knob::kShareOfTotal ||
+  const bool fits = accepted(cli::check_setting(found->size_setting, gpus, "flag", value));
+  invariant(!fits || found->size_setting != cli::SizeSetting::kShareOfTotal ||
                 std::strtod(value.c_str(), nullptr) <= 0.1,
-            "a knob stays within the grant");
+            "a size setting stays within the grant");
   return fits;
 }
 

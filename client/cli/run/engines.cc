@@ -12,7 +12,7 @@ const std::vector<Engine>& engines() {
        .programs = {"vllm"},
        .modules = {"vllm"},
        .clients = {"chat", "complete", "collect-env", "bench serve"},
-       .knob = Knob::kShareOfTotal,
+       .size_setting = SizeSetting::kShareOfTotal,
        .flags = {"--gpu-memory-utilization", "--device-memory-utilization"},
        .bypasses = {"--kv-cache-memory-bytes", "--kv-cache-memory", "--num-gpu-blocks-override",
                     "--device-ids"},
@@ -22,13 +22,13 @@ const std::vector<Engine>& engines() {
       {.name = "sglang",
        .programs = {"sglang"},
        .modules = {"sglang"},
-       .knob = Knob::kShareOfFree,
+       .size_setting = SizeSetting::kShareOfFree,
        .flags = {"--mem-fraction-static"},
        .gated = true,
        .port = 30000},
       {.name = "llama.cpp",
        .programs = {"llama-server", "llama-cli"},
-       .knob = Knob::kMibToLeaveFree,
+       .size_setting = SizeSetting::kMibToLeaveFree,
        .flags = {"--fit-target", "-fitt"},
        .variables = {"LLAMA_ARG_FIT_TARGET"},
        .bypasses = {"--fit=off|disabled|false|0", "-fit=off|disabled|false|0",
@@ -40,7 +40,7 @@ const std::vector<Engine>& engines() {
        .port_variable = "LLAMA_ARG_PORT",
        .host_variable = "LLAMA_ARG_HOST"},
       {.name = "jax",
-       .knob = Knob::kShareOfTotal,
+       .size_setting = SizeSetting::kShareOfTotal,
        .variables = {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"}},
   };
   return table;
@@ -48,14 +48,14 @@ const std::vector<Engine>& engines() {
 
 namespace {
 
-const Engine* engine_with(Words Engine::*names, std::string_view name) {
+const Engine* engine_with(Argv Engine::*names, std::string_view name) {
   const auto found = std::ranges::find_if(engines(), [&](const Engine& engine) {
     return std::ranges::find(engine.*names, name) != (engine.*names).end();
   });
   return found == engines().end() ? nullptr : &*found;
 }
 
-const Engine* engine_started_by(Words::const_iterator program, Words::const_iterator end) {
+const Engine* engine_started_by(Argv::const_iterator program, Argv::const_iterator end) {
   const Engine* engine = engine_with(&Engine::programs, base_name(*program));
   const auto is_subcommand = [&](const std::string& client) {
     return cat(join({program + 1, end}, " "), " ").starts_with(client + " ");
@@ -64,7 +64,7 @@ const Engine* engine_started_by(Words::const_iterator program, Words::const_iter
                                                                                   : engine;
 }
 
-const Engine* recognise_after_python(Words::const_iterator word, Words::const_iterator end) {
+const Engine* recognise_after_python(Argv::const_iterator word, Argv::const_iterator end) {
   for (; word != end && word->starts_with('-') && *word != "-c"; ++word) {
     if (*word == "-m" && word + 1 != end) {
       return engine_with(&Engine::modules, word[1].substr(0, word[1].find('.')));
@@ -81,7 +81,7 @@ const Engine* engine_named(std::string_view name) {
   return found == engines().end() ? nullptr : &*found;
 }
 
-const Engine* recognise(const Words& command) {
+const Engine* recognise(const Argv& command) {
   for (auto word = command.begin(); word != command.end() && !word->ends_with(".py"); ++word) {
     const std::string program = base_name(*word);
     const bool is_first = word == command.begin();

@@ -5,21 +5,21 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/run/knobs.h"
-#include "client/cli/run/words.h"
+#include "client/cli/run/argv.h"
+#include "client/cli/run/size_setting.h"
 
 namespace gpuadmit::cli {
 
 struct Engine {
   std::string name;
-  Words programs;  // by which it is recognised
-  Words modules;   // and after `python -m`
-  Words clients;   // subcommands that load no model, and so have no knob
-  Knob knob = Knob::kShareOfTotal;
-  Words flags;      // the knob's spellings; the first is ours
-  Words variables;  // the same in the environment
-  Words bypasses;   // flags or variables that size it some other way, perhaps "=VALUE|VALUE"
-  Words pins;       // those that fix a size which the knob would have chosen, unless "auto"
+  Argv programs;  // by which it is recognised
+  Argv modules;   // and after `python -m`
+  Argv clients;   // subcommands that load no model, and so have no size setting
+  SizeSetting size_setting = SizeSetting::kShareOfTotal;
+  Argv flags;      // the size setting's spellings; the first is ours
+  Argv variables;  // the same in the environment
+  Argv bypasses;   // flags or variables that size it some other way, perhaps "=VALUE|VALUE"
+  Argv pins;       // those that fix a size which the size setting would have chosen, unless "auto"
   bool gated = false;
   int port = 0;  // of its /health route
   std::string port_variable;
@@ -30,7 +30,7 @@ struct Engine {
 const std::vector<Engine>& engines();
 // Null for "none".
 const Engine* engine_named(std::string_view name);
-const Engine* recognise(const Words& command);
+const Engine* recognise(const Argv& command);
 std::string engine_names();
 Result<std::string> parse_engine_name(std::string_view text);
 

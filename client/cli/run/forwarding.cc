@@ -16,29 +16,29 @@ namespace {
 enum Receiver : std::uint8_t { kWrapper, kKeeper };
 
 // Pairs the two copies of a signal that was sent to everyone.
-class Meeting {
+class SignalPairing {
  public:
-  // Whether the other receiver got the signal too. Then only one of the two calls says so, and the
-  // other gives nothing.
+  // Whether the other receiver got the signal too. Of such a pair of calls, the later one returns
+  // nothing, so that the signal is handled once.
   std::optional<bool> reached_both(Receiver receiver, int number) {
-    // The wrapper's copy takes the longer way, and few signals are for the keeper alone.
-    const Duration patience(receiver == kKeeper ? 1000 : 100);
+    // The keeper waits longer, since the wrapper's copy has to come through the channel.
+    const Duration limit(receiver == kKeeper ? 1000 : 100);
     int& own = waiting_.at(receiver);
     int& other = waiting_.at(receiver == kKeeper ? kWrapper : kKeeper);
     std::unique_lock lock(mutex_);
     if (other == number) {
       other = 0;
-      met_.notify_all();
+      paired_.notify_all();
       return std::nullopt;
     }
     own = number;
-    met_.wait_for(lock, patience, [&] { return own == 0; });
+    paired_.wait_for(lock, limit, [&] { return own == 0; });
     return std::exchange(own, 0) == 0;
   }
 
  private:
   std::mutex mutex_;
-  std::condition_variable met_;
+  std::condition_variable paired_;
   std::array<int, 2> waiting_{};
 };
 
@@ -52,7 +52,7 @@ bool is_deadly(int number) {
 
 }  // namespace
 
-// Those that we were told to ignore too, since the command may set a handler all the same.
+// Signals that we inherited as ignored are passed on too, since the command may set a handler.
 sigset_t block_forwarded_signals() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -66,7 +66,7 @@ sigset_t block_forwarded_signals() {
 
 void forward_to_keeper(const sigset_t& signals, int channel) {
   handle_signals(signals, [channel](const siginfo_t& about) {
-    // Of a hang-up, a terminal tells only the session's leader.
+    // A terminal sends its hang-up only to the session's leader, so the command has not got that.
     if (!is_from_terminal(about) || (about.si_signo == SIGHUP && getsid(0) == getpid())) {
       const auto number = static_cast<unsigned char>(about.si_signo);
       send(channel, &number, 1, MSG_NOSIGNAL);
@@ -74,24 +74,24 @@ void forward_to_keeper(const sigset_t& signals, int channel) {
   });
 }
 
-void forward_to_family(const sigset_t& signals, int channel, Family& family) {
-  const auto pass_on = [&family, meeting = std::make_shared<Meeting>()](
+void forward_to_tree(const sigset_t& signals, int channel, ProcessTree& tree) {
+  const auto pass_on = [&tree, pairing = std::make_shared<SignalPairing>()](
                            Receiver receiver, int number, bool from_terminal) {
     if (is_deadly(number)) {
-      family.call_off(number);
+      tree.cancel_start(number);
     }
-    if (const auto reached_group = from_terminal ? true : meeting->reached_both(receiver, number)) {
-      family.signal(number, *reached_group);
+    if (const auto reached_group = from_terminal ? true : pairing->reached_both(receiver, number)) {
+      tree.signal(number, *reached_group);
     }
   };
   handle_signals(signals, [pass_on](const siginfo_t& about) {
     pass_on(kKeeper, about.si_signo, is_from_terminal(about));
   });
-  std::thread([pass_on, channel, &family] {
+  std::thread([pass_on, channel, &tree] {
     for (unsigned char number = 0; TEMP_FAILURE_RETRY(recv(channel, &number, 1, 0)) == 1;) {
       pass_on(kWrapper, number, false);
     }
-    family.call_off(SIGKILL);
+    tree.cancel_start(SIGKILL);
   }).detach();
 }
 

@@ -7,7 +7,7 @@
 
 #include <csignal>
 
-#include "client/cli/run/family.h"
+#include "client/cli/run/process_tree.h"
 
 namespace gpuadmit::cli {
 
@@ -15,7 +15,7 @@ namespace gpuadmit::cli {
 sigset_t block_forwarded_signals();
 // In the wrapper: tells the keeper of each signal.
 void forward_to_keeper(const sigset_t& signals, int channel);
-// In the keeper. `family` must last as long as the process.
-void forward_to_family(const sigset_t& signals, int channel, Family& family);
+// In the keeper. `tree` must last as long as the process.
+void forward_to_tree(const sigset_t& signals, int channel, ProcessTree& tree);
 
 }  // namespace gpuadmit::cli

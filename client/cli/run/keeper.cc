@@ -20,7 +20,7 @@ namespace {
 constexpr Duration kReadinessInterval{250};
 
 // Whoever reads the command's output must see its end, though the keeper stays.
-void let_go_of_stdio() {
+void detach_from_stdio() {
   const os::Fd null(open("/dev/null", O_RDWR | O_CLOEXEC));
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     dup2(null.get(), fd);
@@ -28,7 +28,7 @@ void let_go_of_stdio() {
 }
 
 // "vllm serve" says more than "gpuadmit" does.
-std::string default_label(const Words& words) {
+std::string default_label(const Argv& words) {
   constexpr std::size_t kLongest = 48;
   std::string label = printable(base_name(words.front())).substr(0, kLongest);
   // Only up to the first option, whose value may be a secret.
@@ -45,21 +45,22 @@ std::string default_label(const Words& words) {
 }  // namespace
 
 // A share of the total that is too large on every GPU is known to be so before the wait.
-Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
-  if (engine_ == nullptr || engine_->knob != Knob::kShareOfTotal) {
+Status Keeper::check_setting_early(const std::vector<std::string>& allowed) const {
+  if (engine_ == nullptr || engine_->size_setting != SizeSetting::kShareOfTotal) {
     return Done{};
   }
   const AcquireRequest& request = arguments_.request;
   v1::Grant grant;
   grant.set_bytes(request.max_bytes.value_or(request.bytes));
   grant.add_devices();
-  std::optional<Room> smallest;
+  std::optional<GrantedGpu> smallest;
   for (const v1::GpuBackendDeviceStartupRecord& record : reachable_.value().records()) {
     const v1::DeviceResourceProfile& profile = record.resource_profile();
     if (profile.grantable_bytes() >= request.bytes &&
         detail::Reachable::is_among(record, allowed) &&
         (!smallest || profile.visible_bytes() < smallest->visible)) {
-      smallest = Room{grant.bytes(), profile.visible_bytes(), 0, profile.terms().util_ceiling()};
+      smallest =
+          GrantedGpu{grant.bytes(), profile.visible_bytes(), 0, profile.terms().util_ceiling()};
     }
   }
   if (smallest) {
@@ -69,43 +70,43 @@ Status Keeper::check_knob_early(const std::vector<std::string>& allowed) const {
 }
 
 Result<v1::AcquireResponse> Keeper::acquire() {
-  const std::stop_token stop = family_.called_off();
+  const std::stop_token stop = tree_.start_cancelled();
   GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status(stop));
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
   const detail::Reachable& reachable = reachable_.emplace(std::move(records), status.simulated());
 
   AcquireRequest request = arguments_.request;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
-  GPUADMIT_TRY(check_knob_early(request.devices));
+  GPUADMIT_TRY(check_setting_early(request.devices));
   request.wait = arguments_.wait.value_or(kForever);
   request.gate =
       request.gate || !arguments_.ready_url.empty() || (engine_ != nullptr && engine_->gated);
-  request.label = request.label.empty() ? default_label(arguments_.words) : request.label;
+  request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
   GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
   message.set_dry_run(arguments_.dry_run);
-  return acquire_aloud(console_, message, stop);
+  return acquire_with_progress(console_, message, stop);
 }
 
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   // The wait may have been long, and engines size themselves from what is free now.
   v1::GetStatusResponse status;
   if (engine_ != nullptr) {
-    GPUADMIT_ASSIGN(status, console_.fresh_status(family_.called_off()));
+    GPUADMIT_ASSIGN(status, console_.fresh_status(tree_.start_cancelled()));
   }
-  std::vector<Room> rooms;
+  std::vector<GrantedGpu> gpus;
   for (const v1::GrantDevice& device : grant.devices()) {
-    Room& room =
-        rooms.emplace_back(Room{grant.bytes(), device.visible_bytes(), device.visible_bytes()});
+    GrantedGpu& gpu = gpus.emplace_back(
+        GrantedGpu{grant.bytes(), device.visible_bytes(), device.visible_bytes()});
     for (const v1::DeviceStatus& one : status.devices()) {
-      room.free = one.uuid() == device.uuid() ? one.free_bytes() : room.free;
+      gpu.free = one.uuid() == device.uuid() ? one.free_bytes() : gpu.free;
     }
     for (const v1::GpuBackendDeviceStartupRecord& record : reachable_.value().records()) {
       if (record.device_ordinal() == device.device_ordinal()) {
-        room.ceiling = record.resource_profile().terms().util_ceiling();
+        gpu.ceiling = record.resource_profile().terms().util_ceiling();
       }
     }
   }
-  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, engine_, grant, rooms));
+  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, engine_, grant, gpus));
   if (!arguments_.ready_url.empty()) {
     GPUADMIT_TRY(parse_url(launch.ready_url));
   }
@@ -171,7 +172,7 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
             " has ended: ", printable(watched ? ending.message() : watched.error().message),
             terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));
     if (terminates) {
-      family_.terminate_all();
+      tree_.terminate_all();
     }
   }).detach();
 
@@ -210,7 +211,7 @@ Result<int> Keeper::start(v1::Grant& grant) {
             "its timeout; give this one its own --port, or use --ready-url"));
     launch.ready_url.clear();
   }
-  if (const Status started = family_.start(launch.command); !started) {
+  if (const Status started = tree_.start(launch.command); !started) {
     if (started.error().code == ErrorCode::kCancelled) {
       return started.error();
     }
@@ -228,7 +229,7 @@ void Keeper::release(const v1::Grant& grant) {
     v1::ReleaseRequest request;
     request.set_grant_id(grant.id());
     std::ignore = console_.daemon.call(
-        request, {.patience = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+        request, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
   }
 }
 
@@ -237,18 +238,18 @@ void Keeper::keep(const std::function<void(int)>& report) {
   const Result<int> started = start(grant);
   if (!started || *started != kDone) {
     release(grant);
-    const int signal = family_.called_off_by();
+    const int signal = tree_.cancelling_signal();
     if (!started && signal == 0) {
       console_.fail(kRunFailed, started.error().message);
     }
     report(signal != 0 ? W_EXITCODE(0, signal) : W_EXITCODE(started ? *started : kRunFailed, 0));
     return;
   }
-  const int status = family_.await_command();
-  if (family_.reap_descendants(false)) {
-    let_go_of_stdio();
+  const int status = tree_.await_command();
+  if (tree_.reap_descendants(false)) {
+    detach_from_stdio();
     report(status);
-    family_.reap_descendants(true);
+    tree_.reap_descendants(true);
     release(grant);
   } else {
     release(grant);

@@ -6,16 +6,16 @@
 #include <functional>
 
 #include "client/cli/console.h"
-#include "client/cli/run/family.h"
 #include "client/cli/run/launch.h"
+#include "client/cli/run/process_tree.h"
 #include "client/reachable.h"
 
 namespace gpuadmit::cli {
 
 class Keeper {
  public:
-  Keeper(const Arguments& arguments, const Engine* engine, Console& console, Family& family)
-      : arguments_(arguments), engine_(engine), console_(console), family_(family) {}
+  Keeper(const Arguments& arguments, const Engine* engine, Console& console, ProcessTree& tree)
+      : arguments_(arguments), engine_(engine), console_(console), tree_(tree) {}
 
   // Prints what would be run, and returns the exit status.
   Result<int> dry_run();
@@ -25,7 +25,7 @@ class Keeper {
 
  private:
   Result<v1::AcquireResponse> acquire();
-  Status check_knob_early(const std::vector<std::string>& allowed) const;
+  Status check_setting_early(const std::vector<std::string>& allowed) const;
   Result<Launch> prepare(const v1::Grant& grant);
   Result<int> start(v1::Grant& grant);
   void watch_in_background(const v1::Grant& grant, const std::string& ready_url);
@@ -34,7 +34,7 @@ class Keeper {
   const Arguments& arguments_;
   const Engine* const engine_;
   Console& console_;
-  Family& family_;
+  ProcessTree& tree_;
   std::optional<detail::Reachable> reachable_;
   std::stop_source finished_;
   std::atomic<bool> holds_gate_ = true;

@@ -7,14 +7,15 @@
 namespace gpuadmit::cli {
 namespace {
 
-Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Command& command) {
+Status apply_setting(const Engine& engine, const std::vector<GrantedGpu>& gpus,
+                     os::Command& command) {
   bool is_set = false;
-  for (const Words* names : {&engine.flags, &engine.variables}) {
+  for (const Argv* names : {&engine.flags, &engine.variables}) {
     for (const std::string& name : *names) {
       for (const std::string& value : settings_of(command.arguments, name)) {
         is_set = true;
         if (value.find("GPUADMIT_FRACTION") == std::string::npos) {
-          GPUADMIT_TRY(check_knob(engine.knob, rooms, name, value));
+          GPUADMIT_TRY(check_setting(engine.size_setting, gpus, name, value));
         }
       }
     }
@@ -22,7 +23,7 @@ Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Comman
   if (is_set) {
     return Done{};
   }
-  const std::string value = knob_value(engine.knob, rooms);
+  const std::string value = setting_value(engine.size_setting, gpus);
   if (!engine.variables.empty()) {
     command.environment[engine.variables.front()] = value;
   } else if (!script_of(command.arguments)) {
@@ -36,20 +37,20 @@ Status set_knob(const Engine& engine, const std::vector<Room>& rooms, os::Comman
 
 // Nothing in a command shows that it is JAX, so any command gets JAX's variable. JAX refuses to
 // start when both of its spellings have a value.
-void limit_jax(const std::vector<Room>& rooms, os::Command& command) {
+void limit_jax(const std::vector<GrantedGpu>& gpus, os::Command& command) {
   const Engine& jax = *engine_named("jax");
-  if (!set_knob(jax, rooms, command)) {
+  if (!apply_setting(jax, gpus, command)) {
     for (const std::string& variable : jax.variables) {
       command.environment[variable] = "";
     }
-    command.environment[jax.variables.front()] = knob_value(jax.knob, rooms);
+    command.environment[jax.variables.front()] = setting_value(jax.size_setting, gpus);
   }
 }
 
-std::string health_url(const Engine& engine, const Words& command) {
+std::string health_url(const Engine& engine, const Argv& command) {
   const auto setting = [&](const char* flag, const std::string& variable,
                            const std::string& otherwise) {
-    Words values = settings_of(command, flag);
+    Argv values = settings_of(command, flag);
     values = values.empty() && !variable.empty() ? settings_of(command, variable) : values;
     return values.empty() ? otherwise : values.back();
   };
@@ -62,20 +63,21 @@ std::string health_url(const Engine& engine, const Words& command) {
 }  // namespace
 
 Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
-                    const std::vector<Room>& rooms) {
-  const bool of_free = engine != nullptr && engine->knob == Knob::kShareOfFree;
+                    const std::vector<GrantedGpu>& gpus) {
+  const bool of_free = engine != nullptr && engine->size_setting == SizeSetting::kShareOfFree;
   const std::map<std::string, std::string> figures = {
       {"bytes", cat(grant.bytes())},
       {"mib", cat(grant.bytes() / kMiB)},
-      {"fraction", knob_value(of_free ? Knob::kShareOfFree : Knob::kShareOfTotal, rooms)},
+      {"fraction",
+       setting_value(of_free ? SizeSetting::kShareOfFree : SizeSetting::kShareOfTotal, gpus)},
       {"lane", cat(grant.devices(0).lane())}};
   Launch launch{.ready_url = substitute(arguments.ready_url, figures)};
   os::Command& command = launch.command;
-  for (const std::string& word : arguments.words) {
+  for (const std::string& word : arguments.argv) {
     command.arguments.push_back(substitute(word, figures));
   }
-  Words uuids;
-  Words lanes;
+  Argv uuids;
+  Argv lanes;
   for (const v1::GrantDevice& device : grant.devices()) {
     uuids.push_back(device.uuid());
     lanes.push_back(cat(device.lane()));
@@ -87,11 +89,11 @@ Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::
       {"GPUADMIT_DEVICES", join(uuids, ",")}};
   if (engine == nullptr) {
     if (arguments.engine.empty()) {
-      limit_jax(rooms, command);
+      limit_jax(gpus, command);
     }
     return launch;
   }
-  GPUADMIT_TRY(set_knob(*engine, rooms, command));
+  GPUADMIT_TRY(apply_setting(*engine, gpus, command));
   if (launch.ready_url.empty() && engine->port != 0) {
     launch.ready_url = health_url(*engine, command.arguments);
   }

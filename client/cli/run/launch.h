@@ -14,6 +14,6 @@ struct Launch {
 };
 
 Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
-                    const std::vector<Room>& rooms);
+                    const std::vector<GrantedGpu>& gpus);
 
 }  // namespace gpuadmit::cli

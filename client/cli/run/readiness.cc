@@ -20,7 +20,7 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using boost::system::error_code;
 
-constexpr std::chrono::seconds kPatience{5};
+constexpr std::chrono::seconds kAnswerLimit{5};
 
 // One GET, as far as its status line.
 class Exchange {
@@ -34,7 +34,7 @@ class Exchange {
         read();
       }
     });
-    io_.run_for(kPatience);
+    io_.run_for(kAnswerLimit);
   }
 
   [[nodiscard]] bool ok() const {

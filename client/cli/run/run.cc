@@ -11,9 +11,9 @@
 #include <array>
 
 #include "client/cli/commands.h"
-#include "client/cli/run/examine.h"
 #include "client/cli/run/forwarding.h"
 #include "client/cli/run/keeper.h"
+#include "client/cli/run/preflight.h"
 #include "client/cli/signals.h"
 #include "core/base/check.h"
 #include "os/unix_socket.h"
@@ -30,9 +30,9 @@ void occupy_closed_streams() {
   }
 }
 
-// If `pkill -f` found the keeper as well as the wrapper, its signal would pass for one that the
-// command has got too.
-void take_keepers_name() {
+// A signal that reaches both wrapper and keeper is not passed on. With the wrapper's command line,
+// the keeper would be matched by the same `pkill -f`, and the command would never get the signal.
+void rename_to_keeper() {
   constexpr std::string_view kName = "grant-keeper";
   prctl(PR_SET_NAME, kName.data());
   if (const auto words = os::read_file("/proc/self/cmdline", 16 * kMiB);
@@ -45,10 +45,10 @@ void take_keepers_name() {
 
 [[noreturn]] void be_keeper(const Arguments& arguments, const Engine* engine, Console& console,
                             const sigset_t& signals, int wrapper) {
-  take_keepers_name();
-  Family family;
-  forward_to_family(signals, wrapper, family);
-  Keeper keeper(arguments, engine, console, family);
+  rename_to_keeper();
+  ProcessTree tree;
+  forward_to_tree(signals, wrapper, tree);
+  Keeper keeper(arguments, engine, console, tree);
   keeper.keep([&](int status) { send(wrapper, &status, sizeof(status), MSG_NOSIGNAL); });
   _exit(0);
 }
@@ -70,12 +70,12 @@ Result<int> be_wrapper(const sigset_t& signals, int channel) {
 }  // namespace
 
 Result<int> run(const Arguments& arguments, Console& console) {
-  GPUADMIT_ASSIGN(const Engine* const engine, examine(arguments));
+  GPUADMIT_ASSIGN(const Engine* const engine, preflight(arguments));
   if (arguments.dry_run) {
-    Family unused;
+    ProcessTree unused;
     return Keeper(arguments, engine, console, unused).dry_run();
   }
-  const std::string& program = arguments.words.front();
+  const std::string& program = arguments.argv.front();
   if (const Status found = os::check_runnable(program);
       !found && program.find('{') == std::string::npos) {
     console.fail(exit_status_of_spawn(found.error()), found.error().message);

@@ -1,4 +1,4 @@
-#include "client/cli/run/examine.h"
+#include "client/cli/run/preflight.h"
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@
 namespace gpuadmit::cli {
 namespace {
 
-const Engine* recognise_in_script(const Words& script) {
+const Engine* recognise_in_script(const Argv& script) {
   for (auto start = script.begin(); start != script.end(); ++start) {
     const Engine* engine = recognise({start, script.end()});
     // A bare name may be that of a folder or an environment.
@@ -23,13 +23,13 @@ const Engine* recognise_in_script(const Words& script) {
 }
 
 Status refuse_containers(const Arguments& arguments) {
-  const Words& words = arguments.words;
-  const Words candidates = shell_words(words);
+  const Argv& words = arguments.argv;
+  const Argv candidates = shell_words(words);
   const auto program = std::ranges::find_if(candidates, [](const std::string& word) {
     return is_one_of(word, {"docker", "docker-compose", "podman", "nerdctl"});
   });
-  const Words starters = {"run", "exec", "start", "up"};
-  const Words all = script_of(words).value_or(words);
+  const Argv starters = {"run", "exec", "start", "up"};
+  const Argv all = script_of(words).value_or(words);
   if (program == candidates.end() ||
       std::find_first_of(std::ranges::find(all, *program), all.end(), starters.begin(),
                          starters.end()) == all.end()) {
@@ -46,7 +46,7 @@ Status refuse_containers(const Arguments& arguments) {
                  arguments.request.bytes / kMiB, "MiB -- COMMAND...");
 }
 
-Status refuse_own_selection(const Words& command) {
+Status refuse_own_selection(const Argv& command) {
   const auto value = assigned(command, "CUDA_VISIBLE_DEVICES");
   // One that the shell works out may well come from ours.
   if (value && !value->empty() && value->find('$') == std::string::npos) {
@@ -57,17 +57,16 @@ Status refuse_own_selection(const Words& command) {
   return Done{};
 }
 
-void warn_of_pins(const Engine& engine, const Words& command) {
+void warn_of_pins(const Engine& engine, const Argv& command) {
   for (const std::string& pin : engine.pins) {
-    if (const Words values = settings_of(command, pin);
-        !values.empty() && values.back() != "auto") {
+    if (const Argv values = settings_of(command, pin); !values.empty() && values.back() != "auto") {
       say(cat("gpuadmit: with ", pin, " ", printable(values.back()), ", ", engine.name,
               " cannot fit the model to the grant; make sure that --mem covers it"));
     }
   }
 }
 
-Status refuse_bypasses(const Engine& engine, const Words& words) {
+Status refuse_bypasses(const Engine& engine, const Argv& words) {
   for (const std::string& bypass : engine.bypasses) {
     const std::vector<std::string_view> parts = split(bypass, "=");
     for (const std::string& value : settings_of(words, std::string(parts[0]))) {
@@ -84,25 +83,24 @@ Status refuse_bypasses(const Engine& engine, const Words& words) {
 
 }  // namespace
 
-Result<const Engine*> examine(const Arguments& arguments) {
+Result<const Engine*> preflight(const Arguments& arguments) {
   GPUADMIT_TRY(refuse_containers(arguments));
-  GPUADMIT_TRY(refuse_own_selection(arguments.words));
+  GPUADMIT_TRY(refuse_own_selection(arguments.argv));
   if (const auto url = parse_url(substitute(arguments.ready_url, {{"lane", "1"}}));
       !url && !arguments.ready_url.empty()) {
     return invalid("--ready-url: ", url.error().message);
   }
-  const std::optional<Words> script = script_of(arguments.words);
-  const Engine* engine = script ? recognise_in_script(*script) : recognise(arguments.words);
+  const std::optional<Argv> script = script_of(arguments.argv);
+  const Engine* engine = script ? recognise_in_script(*script) : recognise(arguments.argv);
   for (const std::string& variable : engine_named("jax")->variables) {
-    engine =
-        engine == nullptr && assigned(arguments.words, variable) ? engine_named("jax") : engine;
+    engine = engine == nullptr && assigned(arguments.argv, variable) ? engine_named("jax") : engine;
   }
   if (!arguments.engine.empty()) {
     engine = engine_named(arguments.engine);
   }
   if (engine != nullptr) {
-    GPUADMIT_TRY(refuse_bypasses(*engine, arguments.words));
-    warn_of_pins(*engine, arguments.words);
+    GPUADMIT_TRY(refuse_bypasses(*engine, arguments.argv));
+    warn_of_pins(*engine, arguments.argv);
   }
   return engine;
 }

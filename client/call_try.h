@@ -22,7 +22,7 @@ struct Connection::Stubs {
   v1::Devices::Stub devices;
 };
 
-struct Connection::Attempt {
+struct Connection::CallTry {
   Stubs& stubs;
   const std::string& socket;
   const CallOptions& options;
@@ -39,7 +39,8 @@ struct Connection::Attempt {
       return Done{};
     }
     timed_out = status.error_code() == grpc::DEADLINE_EXCEEDED;
-    // Our own cancelling is noticed before this. Any other comes from a daemon that stops.
+    // Callers check their own stop token first, so CANCELLED here means that the daemon is
+    // stopping.
     if (timed_out || status.error_code() == grpc::UNAVAILABLE ||
         status.error_code() == grpc::CANCELLED) {
       return failure(ErrorCode::kNoDaemon, "the daemon at ", printable(socket), " does not answer");

@@ -1,4 +1,4 @@
-#include "client/cli/run/family.h"
+#include "client/cli/run/process_tree.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -9,11 +9,11 @@
 
 namespace gpuadmit::cli {
 
-Family::Family() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+ProcessTree::ProcessTree() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
-Status Family::start(const os::Command& command) {
+Status ProcessTree::start(const os::Command& command) {
   const std::scoped_lock lock(mutex_);
-  if (called_off_by_ != 0) {
+  if (cancelling_signal_ != 0) {
     return Error{ErrorCode::kCancelled};
   }
   GPUADMIT_ASSIGN(command_, os::spawn(command));
@@ -21,13 +21,13 @@ Status Family::start(const os::Command& command) {
   return Done{};
 }
 
-bool Family::reap_one(bool wait) {
+bool ProcessTree::reap_one(bool wait) {
   siginfo_t about{};
   const int options = WEXITED | WNOWAIT | (wait ? 0 : WNOHANG);
   if (TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, options)) != 0 || about.si_pid == 0) {
     return false;
   }
-  // Reaped only under the lock, so that no signal goes to a pid that has been reused.
+  // A child is reaped only under the lock, so that no signal goes to a pid that has been reused.
   const std::scoped_lock lock(mutex_);
   int status = 0;
   if (waitpid(about.si_pid, &status, 0) == command_) {
@@ -41,14 +41,14 @@ bool Family::reap_one(bool wait) {
   return true;
 }
 
-int Family::await_command() {
+int ProcessTree::await_command() {
   while (command_) {
     invariant(reap_one(true), "the command is a child");
   }
   return command_status_;
 }
 
-bool Family::reap_descendants(bool wait) {
+bool ProcessTree::reap_descendants(bool wait) {
   while (reap_one(wait)) {
   }
   siginfo_t about{};
@@ -56,7 +56,7 @@ bool Family::reap_descendants(bool wait) {
 }
 
 // The kernel is asked whether each pid is a child, since /proc may be another namespace's.
-std::vector<pid_t> Family::children() const {
+std::vector<pid_t> ProcessTree::children() const {
   std::vector<pid_t> found;
   if (command_) {
     found.push_back(*command_);
@@ -70,7 +70,7 @@ std::vector<pid_t> Family::children() const {
   return found;
 }
 
-void Family::signal(int number, bool reached_group) {
+void ProcessTree::signal(int number, bool reached_group) {
   const std::scoped_lock lock(mutex_);
   for (const pid_t pid : command_ ? std::vector{*command_} : children()) {
     if (!reached_group || getpgid(pid) != getpgrp()) {
@@ -80,7 +80,7 @@ void Family::signal(int number, bool reached_group) {
 }
 
 // A shell dies of SIGTERM without passing it on, and its children then become ours.
-void Family::terminate_new_children() {
+void ProcessTree::terminate_new_children() {
   for (const pid_t pid : children()) {
     if (terminated_.insert(pid).second) {
       kill(pid, SIGTERM);
@@ -88,26 +88,26 @@ void Family::terminate_new_children() {
   }
 }
 
-void Family::terminate_all() {
+void ProcessTree::terminate_all() {
   const std::scoped_lock lock(mutex_);
   terminating_ = true;
   terminate_new_children();
 }
 
-void Family::call_off(int number) {
+void ProcessTree::cancel_start(int number) {
   {
     const std::scoped_lock lock(mutex_);
-    if (started_ || called_off_by_ != 0) {
+    if (started_ || cancelling_signal_ != 0) {
       return;
     }
-    called_off_by_ = number;
+    cancelling_signal_ = number;
   }
-  calling_off_.request_stop();
+  cancellation_.request_stop();
 }
 
-int Family::called_off_by() {
+int ProcessTree::cancelling_signal() {
   const std::scoped_lock lock(mutex_);
-  return called_off_by_;
+  return cancelling_signal_;
 }
 
 }  // namespace gpuadmit::cli

@@ -1,4 +1,4 @@
-#include "client/cli/run/words.h"
+#include "client/cli/run/argv.h"
 
 #include <algorithm>
 
@@ -10,8 +10,8 @@ namespace {
 
 // Each value that the command gives a flag, as "--flag value" or "--flag=value". Engines take
 // underscores for dashes.
-Words values_of(const Words& command, std::string_view flag) {
-  Words values;
+Argv values_of(const Argv& command, std::string_view flag) {
+  Argv values;
   for (auto word = command.begin(); word != command.end(); ++word) {
     const std::size_t equals = word->find('=');
     std::string name = word->substr(0, equals);
@@ -29,19 +29,19 @@ Words values_of(const Words& command, std::string_view flag) {
 }  // namespace
 
 bool is_launcher(std::string_view program) {
-  static const Words launchers = {"env",        "nice",    "nohup", "numactl", "taskset", "stdbuf",
-                                  "time",       "timeout", "uv",    "uvx",     "pixi",    "poetry",
-                                  "micromamba", "mamba",   "conda", "setsid",  "ionice",  "chrt"};
+  static const Argv launchers = {"env",        "nice",    "nohup", "numactl", "taskset", "stdbuf",
+                                 "time",       "timeout", "uv",    "uvx",     "pixi",    "poetry",
+                                 "micromamba", "mamba",   "conda", "setsid",  "ionice",  "chrt"};
   return std::ranges::find(launchers, program) != launchers.end();
 }
 
 std::string base_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
-bool is_one_of(const std::string& path, const Words& programs) {
+bool is_one_of(const std::string& path, const Argv& programs) {
   return std::ranges::find(programs, base_name(path)) != programs.end();
 }
 
-std::optional<Words> script_of(const Words& command) {
+std::optional<Argv> script_of(const Argv& command) {
   const auto option = std::ranges::find_if(command, [](const std::string& word) {
     return word.starts_with('-') && !word.starts_with("--") && word.ends_with('c');
   });
@@ -49,16 +49,16 @@ std::optional<Words> script_of(const Words& command) {
     return std::nullopt;
   }
   const std::vector<std::string_view> words = split(option[1], " \t\n;&|()\"'");
-  return Words(words.begin(), words.end());
+  return Argv(words.begin(), words.end());
 }
 
-Words shell_words(const Words& command) {
+Argv shell_words(const Argv& command) {
   const bool launches =
       is_launcher(base_name(command.front())) || is_one_of(command.front(), {"sudo", "doas"});
-  return script_of(command).value_or(launches ? command : Words{command.front()});
+  return script_of(command).value_or(launches ? command : Argv{command.front()});
 }
 
-std::optional<std::string> assigned(const Words& command, const std::string& variable) {
+std::optional<std::string> assigned(const Argv& command, const std::string& variable) {
   std::optional<std::string> value;
   for (const std::string& word : shell_words(command)) {
     if (word.starts_with(variable + "=")) {
@@ -68,13 +68,13 @@ std::optional<std::string> assigned(const Words& command, const std::string& var
   return value;
 }
 
-Words settings_of(const Words& command, const std::string& name) {
+Argv settings_of(const Argv& command, const std::string& name) {
   if (name.starts_with('-')) {
     return values_of(script_of(command).value_or(command), name);
   }
   const std::string value =
       assigned(command, name).value_or(os::environment_variable(name.c_str()));
-  return value.empty() ? Words() : Words{value};
+  return value.empty() ? Argv() : Argv{value};
 }
 
 std::string shell_quoted(const std::string& word) {

@@ -9,23 +9,23 @@
 namespace gpuadmit::cli {
 
 // A grant as one of its GPUs has it.
-struct Room {
+struct GrantedGpu {
   Bytes granted = 0;
   Bytes visible = 0;
   Bytes free = 0;  // at launch
   double ceiling = 1;
 };
 
-enum class Knob {
+enum class SizeSetting {
   kShareOfTotal,
   kShareOfFree,
   kMibToLeaveFree,
 };
 
 // The value that keeps the engine inside the grant.
-std::string knob_value(Knob knob, const std::vector<Room>& rooms);
-// `origin` names where the user set the knob to `value`.
-Status check_knob(Knob knob, const std::vector<Room>& rooms, const std::string& origin,
-                  const std::string& value);
+std::string setting_value(SizeSetting kind, const std::vector<GrantedGpu>& gpus);
+// `origin` names where the user set the size setting to `value`.
+Status check_setting(SizeSetting kind, const std::vector<GrantedGpu>& gpus,
+                     const std::string& origin, const std::string& value);
 
 }  // namespace gpuadmit::cli

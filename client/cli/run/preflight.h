@@ -1,4 +1,4 @@
-// Looks a command over before it asks for a grant.
+// Checks a command before `gpuadmit run` asks for its grant.
 #pragma once
 
 #include "client/cli/arguments.h"
@@ -8,6 +8,6 @@ namespace gpuadmit::cli {
 
 // The engine that the command is, or null. It fails for a command that no grant could hold, so
 // that nobody waits in the queue to hear that.
-Result<const Engine*> examine(const Arguments& arguments);
+Result<const Engine*> preflight(const Arguments& arguments);
 
 }  // namespace gpuadmit::cli

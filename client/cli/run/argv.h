@@ -9,21 +9,21 @@
 
 namespace gpuadmit::cli {
 
-using Words = std::vector<std::string>;
+using Argv = std::vector<std::string>;
 
 std::string base_name(const std::string& path);
-bool is_one_of(const std::string& path, const Words& programs);
+bool is_one_of(const std::string& path, const Argv& programs);
 // Whether it runs another program, which stands somewhere among its arguments.
 bool is_launcher(std::string_view program);
 
 // The words of the script in `sh -c SCRIPT`, roughly, or nothing for another kind of command.
-std::optional<Words> script_of(const Words& command);
+std::optional<Argv> script_of(const Argv& command);
 // The words among which the command may set a variable or start another program.
-Words shell_words(const Words& command);
+Argv shell_words(const Argv& command);
 // As in `env NAME=VALUE program`.
-std::optional<std::string> assigned(const Words& command, const std::string& variable);
+std::optional<std::string> assigned(const Argv& command, const std::string& variable);
 // Each value that an engine would see for one of its flags or variables.
-Words settings_of(const Words& command, const std::string& name);
+Argv settings_of(const Argv& command, const std::string& name);
 
 // Puts each figure in the place of its {name}.
 std::string substitute(std::string text, const std::map<std::string, std::string>& figures);

@@ -1,4 +1,4 @@
-#include "client/cli/run/knobs.h"
+#include "client/cli/run/size_setting.h"
 
 #include <algorithm>
 #include <cmath>
@@ -14,19 +14,19 @@ Bytes static_part(Bytes granted) {
   return granted - std::max(granted / 5, std::min(2 * kGiB, granted / 2));
 }
 
-double largest_share(Knob knob, const std::vector<Room>& rooms) {
+double largest_share(SizeSetting kind, const std::vector<GrantedGpu>& gpus) {
   double share = 1;
-  for (const Room& room : rooms) {
-    const bool of_free = knob == Knob::kShareOfFree;
-    const auto part = static_cast<double>(of_free ? static_part(room.granted) : room.granted);
-    const auto whole = static_cast<double>(std::max<Bytes>(1, of_free ? room.free : room.visible));
-    share = std::min({share, part / whole, room.ceiling});
+  for (const GrantedGpu& gpu : gpus) {
+    const bool of_free = kind == SizeSetting::kShareOfFree;
+    const auto part = static_cast<double>(of_free ? static_part(gpu.granted) : gpu.granted);
+    const auto whole = static_cast<double>(std::max<Bytes>(1, of_free ? gpu.free : gpu.visible));
+    share = std::min({share, part / whole, gpu.ceiling});
   }
   return share;
 }
 
-Bytes mib_to_leave(const Room& room) {
-  return (saturating_sub(room.free, room.granted) + kMiB - 1) / kMiB;
+Bytes mib_to_leave(const GrantedGpu& gpu) {
+  return (saturating_sub(gpu.free, gpu.granted) + kMiB - 1) / kMiB;
 }
 
 // Rounded down to four places, or to as many more as it takes to stay above 0.
@@ -46,11 +46,11 @@ std::string format_share(double share) {
 }
 
 // llama.cpp takes one figure for all GPUs, or one for each.
-bool leaves_enough(const std::vector<Room>& rooms, const std::string& value) {
+bool leaves_enough(const std::vector<GrantedGpu>& gpus, const std::string& value) {
   const std::vector<std::string_view> figures = split(value, ",/");
-  for (std::size_t i = 0; i < rooms.size(); ++i) {
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
     const std::size_t own = figures.size() == 1 ? 0 : i;
-    if (own >= figures.size() || parse_integer<Bytes>(figures[own]) < mib_to_leave(rooms[i])) {
+    if (own >= figures.size() || parse_integer<Bytes>(figures[own]) < mib_to_leave(gpus[i])) {
       return false;
     }
   }
@@ -59,23 +59,23 @@ bool leaves_enough(const std::vector<Room>& rooms, const std::string& value) {
 
 }  // namespace
 
-std::string knob_value(Knob knob, const std::vector<Room>& rooms) {
-  if (knob != Knob::kMibToLeaveFree) {
-    return format_share(largest_share(knob, rooms));
+std::string setting_value(SizeSetting kind, const std::vector<GrantedGpu>& gpus) {
+  if (kind != SizeSetting::kMibToLeaveFree) {
+    return format_share(largest_share(kind, gpus));
   }
   std::vector<std::string> figures;
-  figures.reserve(rooms.size());
-  for (const Room& room : rooms) {
-    figures.push_back(cat(mib_to_leave(room)));
+  figures.reserve(gpus.size());
+  for (const GrantedGpu& gpu : gpus) {
+    figures.push_back(cat(mib_to_leave(gpu)));
   }
   return join(figures, ",");
 }
 
-Status check_knob(Knob knob, const std::vector<Room>& rooms, const std::string& origin,
-                  const std::string& value) {
-  const bool leaves_free = knob == Knob::kMibToLeaveFree;
+Status check_setting(SizeSetting kind, const std::vector<GrantedGpu>& gpus,
+                     const std::string& origin, const std::string& value) {
+  const bool leaves_free = kind == SizeSetting::kMibToLeaveFree;
   if (leaves_free) {
-    if (leaves_enough(rooms, value)) {
+    if (leaves_enough(gpus, value)) {
       return Done{};
     }
   } else {
@@ -84,13 +84,13 @@ Status check_knob(Knob knob, const std::vector<Room>& rooms, const std::string& 
     if (value.empty() || *end != '\0' || std::isnan(share) || share <= 0) {
       return invalid(origin, " ", quote(value), " is not a fraction above 0");
     }
-    if (share <= largest_share(knob, rooms)) {
+    if (share <= largest_share(kind, gpus)) {
       return Done{};
     }
   }
   return invalid(origin, " ", printable(value), " would exceed the grant of ",
-                 format_size(rooms.front().granted), "; the ", leaves_free ? "smallest" : "largest",
-                 " value allowed is ", knob_value(knob, rooms), ". Leave it out, or raise --mem");
+                 format_size(gpus.front().granted), "; the ", leaves_free ? "smallest" : "largest",
+                 " value allowed is ", setting_value(kind, gpus), ". Leave it out, or raise --mem");
 }
 
 }  // namespace gpuadmit::cli

@@ -1,4 +1,4 @@
-// The command and its descendants, as the subreaper that outlives them all sees them.
+// Starts, signals and reaps the command and its descendants, as their subreaper.
 #pragma once
 
 #include <csignal>
@@ -12,10 +12,10 @@
 namespace gpuadmit::cli {
 
 // One thread starts and reaps. The other methods may be called from any.
-class Family {
+class ProcessTree {
  public:
   // Makes this process a subreaper.
-  Family();
+  ProcessTree();
 
   // Fails, with kCancelled, if a signal came first.
   Status start(const os::Command& command);
@@ -29,10 +29,10 @@ class Family {
   void signal(int number, bool reached_group);
   // SIGTERM for the command, and for each process that it leaves behind.
   void terminate_all();
-  // Calls the start off, unless it has happened.
-  void call_off(int number);
-  [[nodiscard]] std::stop_token called_off() const { return calling_off_.get_token(); }
-  [[nodiscard]] int called_off_by();
+  // Prevents the start because of that signal, unless the command has started already.
+  void cancel_start(int number);
+  [[nodiscard]] std::stop_token start_cancelled() const { return cancellation_.get_token(); }
+  [[nodiscard]] int cancelling_signal();
 
  private:
   // Returns whether there was one that had exited.
@@ -41,8 +41,8 @@ class Family {
   void terminate_new_children();
 
   std::mutex mutex_;
-  std::stop_source calling_off_;
-  int called_off_by_ = 0;
+  std::stop_source cancellation_;
+  int cancelling_signal_ = 0;
   bool started_ = false;
   std::optional<pid_t> command_;  // until it is reaped
   int command_status_ = 0;

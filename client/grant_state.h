@@ -12,8 +12,8 @@
 
 namespace gpuadmit::detail {
 
-struct Holding : std::enable_shared_from_this<Holding> {
-  Holding(std::shared_ptr<Connection> shared, const v1::Grant& grant)
+struct GrantState : std::enable_shared_from_this<GrantState> {
+  GrantState(std::shared_ptr<Connection> shared, const v1::Grant& grant)
       : connection(std::move(shared)),
         id(grant.id()),
         bytes(grant.bytes()),
@@ -23,9 +23,9 @@ struct Holding : std::enable_shared_from_this<Holding> {
                          device.device_health_generation(), device.visible_bytes()});
     }
   }
-  Holding(const Holding&) = delete;
-  Holding& operator=(const Holding&) = delete;
-  ~Holding() { budget->abandon(bytes); }
+  GrantState(const GrantState&) = delete;
+  GrantState& operator=(const GrantState&) = delete;
+  ~GrantState() { budget->abandon(bytes); }
 
   // Call with the mutex held. The thread keeps this alive, so a callback may destroy the Grant.
   void in_background(std::function<void(const std::stop_token&)> work) {
@@ -60,7 +60,7 @@ struct Holding : std::enable_shared_from_this<Holding> {
   }
 
   // After this no callback runs, and no lease is renewed.
-  void let_go() {
+  void stop_threads() {
     std::unique_lock lock(mutex);
     if (!std::exchange(ended, true)) {
       budget->close();
@@ -74,7 +74,7 @@ struct Holding : std::enable_shared_from_this<Holding> {
   }
 
   Status release(const CallOptions& options) {
-    let_go();
+    stop_threads();
     if (released) {
       return Done{};
     }
