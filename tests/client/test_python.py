@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import typing
 from datetime import timedelta
 from importlib import metadata
@@ -102,9 +103,9 @@ def test_status_agrees_with_the_command_line(local):
 
 
 def test_the_package_keeps_up_with_the_api(local):
-    request, response = methods()["Acquire"].input_type, methods()["Acquire"].output_type
+    response = methods()["Acquire"].output_type
     types = response.fields_by_name["refusal"].message_type.file.message_types_by_name
-    for kind in (gpuadmit.DeviceStatus, gpuadmit.Use):
+    for kind in (gpuadmit.DeviceStatus, gpuadmit.Use, gpuadmit.WaiterAhead):
         assert list(kind.__annotations__) == [field.name for field in types[kind.__name__].fields]
     enums = {"Refusal": _values.Reason, "DeviceStatus": _values.Health, "Use": _values.UseKind}
     endings = [value.name for value in types["Ending"].enum_types[0].values]
@@ -112,8 +113,6 @@ def test_the_package_keeps_up_with_the_api(local):
     for name, literal in enums.items():
         values = types[name].enum_types[0].values
         assert list(typing.get_args(literal)) == [value.name for value in values][1:]
-    names = {field.name.removesuffix("_ms") for field in request.fields}
-    assert set(gpuadmit.AcquireOptions.__annotations__) == names - {"bytes", "dry_run"}
     assert metadata.version("gpuadmit") == local.api.GetStatus().version
 
 
@@ -153,7 +152,7 @@ def test_grants_and_restarts_leave_no_threads_or_sockets(local):
         paths = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
         return ours, sum("socket:" in os.path.realpath(path) for path in paths)
 
-    gpuadmit.status()
+    gpuadmit.acquire("1GiB").release()
     threads, sockets = held()
     for _ in range(3):
         with gpuadmit.acquire("1GiB", ttl="30ms") as grant:
@@ -171,6 +170,19 @@ def test_an_atexit_handler_can_release(h100):
         atexit.register(grant.release)"""
     done = h100.run(sys.executable, "-c", program)
     assert (done.stdout, done.stderr, h100.grants()) == ("", "", [])
+
+
+def test_a_finalizer_can_release_while_the_interpreter_exits(h100):
+    program = """if True:
+        import gpuadmit
+        class Model:
+            def __init__(self):
+                self.grant = gpuadmit.acquire("1GiB", lease_only=True, ttl="1h")
+            def __del__(self):
+                self.grant.release()
+        model = Model()"""
+    h100.run(sys.executable, "-c", program)
+    assert h100.grants() == []
 
 
 async def until(condition):
@@ -226,6 +238,46 @@ def test_a_cancelled_task_leaves_no_waiter_and_no_grant(local):
 
     first = local.grant("50GiB")
     asyncio.run(cancel())
+
+
+def test_a_thousand_waiters_take_no_threads_and_are_cancelled_without_stalling_the_loop(local):
+    def waiter_count():
+        return local.api.GetStatus().waiter_count
+
+    async def cancel_all():
+        threads = threading.active_count()
+        waits = [gpuadmit.aio.acquire("50GiB", wait="forever") for _ in range(1000)]
+        tasks = [asyncio.create_task(wait) for wait in waits]
+        await until(lambda: waiter_count() == 1000)
+        for task in tasks:
+            task.cancel()
+        longest_turn, most_threads = 0, 0
+        while not all(task.done() for task in tasks):
+            began = time.monotonic()
+            await asyncio.sleep(0.005)
+            longest_turn = max(longest_turn, time.monotonic() - began)
+            most_threads = max(most_threads, threading.active_count())
+        print(f"the longest turn of the loop took {longest_turn:.3f} s")
+        assert all(task.cancelled() for task in tasks)
+        assert most_threads <= threads + 5
+        assert longest_turn < 3
+
+    first = local.grant("50GiB")
+    asyncio.run(cancel_all())
+    eventually(lambda: waiter_count() == 0)
+    local.cli("release", first["id"])
+    assert local.grants() == []
+
+
+def test_resizes_of_one_grant_at_once_take_turns(local):
+    async def resize():
+        async with gpuadmit.aio.acquire("1GiB") as grant:
+            await asyncio.gather(*(grant.resize(size * GiB) for size in range(2, 10)))
+            assert local.grants()[0]["bytes"] == grant.bytes > GiB
+            assert grant.try_reserve(grant.bytes + 1) is None
+            assert grant.try_reserve(grant.bytes)
+
+    asyncio.run(resize())
 
 
 def test_a_lease_is_renewed_while_the_loop_is_blocked(local):

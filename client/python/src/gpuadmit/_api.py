@@ -7,10 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from gpuadmit._errors import Refused
-from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Use
+from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Use, WaiterAhead
 
 Message: TypeAlias = Any
-Value = TypeVar("Value", DeviceStatus, GrantDevice, Use)
+Value = TypeVar("Value", DeviceStatus, GrantDevice, Use, WaiterAhead)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,11 @@ def field(message: Message, name: str) -> Any:
         # A newer daemon may know more names.
         known = about.enum_type.values_by_number.get(value)
         return known.name if known else str(value)
-    if name == "uses":
+    if name in ("uses", "blocking_grants"):
         return tuple(value_of(Use, use) for use in value)
+    if name == "waiter":
+        # The API gives it no kind. Its bytes are those that it would be granted.
+        return dataclasses.replace(value_of(Use, value), kind="GRANTED")
     return None if about.containing_oneof and not message.HasField(name) else value
 
 
@@ -78,4 +81,5 @@ def grant_of(response: Message) -> Message:
         tuple(value_of(DeviceStatus, device) for device in refusal.devices),
         refusal.arithmetic,
         ending_of(refusal) if refusal.HasField("ending") else None,
+        value_of(WaiterAhead, refusal.waiter_ahead) if refusal.HasField("waiter_ahead") else None,
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuadmit._acquisition import Acquisition
 from gpuadmit._api import value_of
+from gpuadmit._background import in_background, run_blocking
 from gpuadmit._connection import Connection, find_socket
 from gpuadmit._grant import Grant
 from gpuadmit._request import AcquireOptions, to_api
@@ -21,16 +22,16 @@ RESTART_PATIENCE = "30s"
 
 
 @functools.cache
-def _shared_connection(path: str, patience_ms: int) -> Connection:
-    return Connection(path, patience_ms / 1000)
+def _shared_connection(path: str, restart_wait_ms: int) -> Connection:
+    return Connection(path, restart_wait_ms / 1000)
 
 
-def connection_to(socket: str | os.PathLike[str] | None, patience: Duration) -> Connection:
-    return _shared_connection(find_socket(socket), wait_milliseconds(patience))
+def connection_to(socket: str | os.PathLike[str] | None, restart_wait: Duration) -> Connection:
+    return _shared_connection(find_socket(socket), wait_milliseconds(restart_wait))
 
 
-def status_of(connection: Connection) -> list[DeviceStatus]:
-    return [value_of(DeviceStatus, device) for device in connection.call("GetStatus").devices]
+async def status_of(connection: Connection) -> list[DeviceStatus]:
+    return [value_of(DeviceStatus, one) for one in (await connection.call("GetStatus")).devices]
 
 
 class Client:
@@ -55,15 +56,14 @@ class Client:
         """
         acquisition = Acquisition(self._connection, to_api(size, options))
         try:
-            acquisition.start()
-            return Grant(acquisition.outcome.result())
+            return Grant(in_background(acquisition.obtain()).result())
         except BaseException:
-            acquisition.abandon()
+            in_background(acquisition.abandon()).result()
             raise
 
     def status(self) -> list[DeviceStatus]:
         """Each device's health and arithmetic, by ordinal."""
-        return status_of(self._connection)
+        return run_blocking(status_of(self._connection))
 
 
 def acquire(size: Size, **options: Unpack[AcquireOptions]) -> Grant:

@@ -1,5 +1,6 @@
 """The API's calls, each of which is repeated through a restart of the daemon."""
 
+import asyncio
 import contextlib
 import math
 import os
@@ -8,11 +9,13 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any
 
 import grpc
 
 from gpuadmit._api import METHODS, Message, field, grant_of
+from gpuadmit._background import T, Work, in_background, is_blocking, on_new_thread, sleep
 from gpuadmit._errors import (
     Error,
     FailedPrecondition,
@@ -24,10 +27,7 @@ from gpuadmit._errors import (
     Refused,
     ending_from,
 )
-from gpuadmit._threads import Stop, in_background
 from gpuadmit._values import Ending
-
-T = TypeVar("T")
 
 DEFAULT_SOCKET = "/run/gpuadmit/gpuadmit.sock"
 # How long a daemon that is there may take, beyond the call's own wait. One that starts beside a
@@ -68,32 +68,40 @@ def find_socket(given: str | os.PathLike[str] | None) -> str:
     return os.path.abspath(given or os.environ.get("GPUADMIT_SOCKET") or DEFAULT_SOCKET)
 
 
+async def _outcome(future: Any, cancel_call: Callable[[], object]) -> Message:
+    """Awaits a future of gRPC's or of a thread's, and ends the call however that turns out."""
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+    try:
+        await done.wait()
+        return future.result()
+    finally:
+        cancel_call()
+
+
 class Connection:
-    def __init__(self, path: str, patience_s: float) -> None:
+    def __init__(self, path: str, restart_wait_s: float) -> None:
         self.path = path
-        self.patience_s = patience_s
+        self.restart_wait_s = restart_wait_s
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._has_connected = False
 
-    def call(
+    async def call(
         self,
         name: str,
-        stop: Stop | None = None,
-        patience_s: float | None = None,
+        restart_wait_s: float | None = None,
         limit_s: float = ANSWER_LIMIT_S,
         **fields: object,
     ) -> Message:
         request = METHODS[name].request(**fields)
-        patience = self.patience_s if patience_s is None else patience_s
-        return self.persist(
-            lambda channel: self.send(channel, name, request, limit_s, stop),
-            stop,
-            lambda away_since: away_since + patience,
+        wait_s = self.restart_wait_s if restart_wait_s is None else restart_wait_s
+        return await self.retry(
+            lambda channel: self.send(channel, name, request, limit_s), lambda away: away + wait_s
         )
 
-    def send(
-        self, channel: grpc.Channel, name: str, request: Message, limit_s: float, stop: Stop | None
+    async def send(
+        self, channel: grpc.Channel, name: str, request: Message, limit_s: float
     ) -> Message:
         """One try of a call."""
         method = METHODS[name]
@@ -101,42 +109,33 @@ class Connection:
             method.path, method.request.SerializeToString, method.response.FromString
         )
         timeout = limit_s if math.isfinite(limit_s) else None
-        if stop is None:
-            # A future needs a thread, which an atexit handler can no longer start.
+        if is_blocking():
             response = stub(request, timeout)
         else:
-            future = stub.future(request, timeout)
-            with stop.calling(future.cancel):
-                response = future.result()
+            # grpc.aio is avoided, since it logs errors when two event loops of a process use it.
+            call = stub.future(request, timeout)
+            response = await _outcome(call, call.cancel)
         if hasattr(response, "refusal") and field(response.refusal, "reason") == "CLOSING":
             raise NoDaemon(f"the daemon at {self.path} has stopped")
         return response
 
-    def persist(
-        self,
-        try_once: Callable[[grpc.Channel], T],
-        stop: Stop | None,
-        give_up_at: Callable[[float], float],
+    async def retry(
+        self, try_once: Callable[[grpc.Channel], Work[T]], give_up_at: Callable[[float], float]
     ) -> T:
         """Tries until the daemon answers. `give_up_at` is given the time when it went away."""
-        stop = stop or Stop()
         away_since, pause = None, _FIRST_RETRY_S
         while True:
-            stop.check()
             channel, began = None, time.monotonic()
             try:
                 channel = self._connect()
-                return try_once(channel)
+                return await try_once(channel)
             except NoDaemon as error:
                 problem = str(error)
-            except grpc.FutureCancelledError:
-                continue
             except grpc.RpcError as error:
-                stop.check()
                 problem = f"the daemon at {self.path} does not answer"
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                     raise NoDaemon(problem) from None
-                # Our own cancelling is noticed before this. Any other is a daemon that stops.
+                # Our own cancelling raises CancelledError, so CANCELLED is a daemon that stops.
                 if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
                     raise _ERRORS.get(error.code(), Error)(error.details()) from None
             now = time.monotonic()
@@ -148,7 +147,7 @@ class Connection:
                     self._channel = None
             if not self._has_connected or now >= give_up_at(away_since):
                 raise NoDaemon(problem)
-            stop.sleep(pause)
+            await sleep(pause)
             pause = min(2 * pause, _SLOWEST_RETRY_S)
 
     def _connect(self) -> grpc.Channel:
@@ -156,14 +155,14 @@ class Connection:
         check_not_forked()
         with self._lock:
             if self._channel is None:
-                self._knock()
+                self._check_listening()
                 _grpc_process = os.getpid()
                 target = "unix://" + urllib.parse.quote(os.fsencode(self.path))
                 self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
                 self._has_connected = True
             return self._channel
 
-    def _knock(self) -> None:
+    def _check_listening(self) -> None:
         """gRPC's own connecting hides the cause of a failure, and backs off for seconds."""
         if (length := len(os.fsencode(self.path))) > _LONGEST_PATH:
             raise InvalidArgument(
@@ -183,43 +182,45 @@ class Connection:
 
     def release_eventually(self, **target: str) -> None:
         """Releases whenever the daemon is back. The grant would stay until this process exits."""
+        in_background(self.call("Release", math.inf, math.inf, **target))
 
-        def release() -> None:
-            with contextlib.suppress(Error):
-                self.call("Release", None, math.inf, math.inf, **target)
-
-        # No thread starts while the interpreter exits, and then none is needed.
-        with contextlib.suppress(RuntimeError):
-            in_background(release)
-
-    def watch(self, grant_id: str, stop: Stop, until: Callable[[Message], bool]) -> Message:
+    async def watch(self, grant_id: str, until: Callable[[Message], bool]) -> Message:
         """The grant's first state that has ended or satisfies `until`, through any absence."""
         method = METHODS["WatchGrant"]
 
-        def read_stream(channel: grpc.Channel) -> Message:
+        async def try_once(channel: grpc.Channel) -> Message:
             stream = channel.unary_stream(
                 method.path, method.request.SerializeToString, method.response.FromString
             )(method.request(grant_id=grant_id))
-            with stop.calling(stream.cancel):
-                for response in stream:
-                    if response.grant.HasField("ending") or until(response.grant):
-                        return response.grant
-            raise NoDaemon(f"the daemon at {self.path} has stopped")
+            found: Future[Message] = Future()
+
+            def read() -> None:
+                try:
+                    grants = (response.grant for response in stream)
+                    found.set_result(next(g for g in grants if g.HasField("ending") or until(g)))
+                except StopIteration:
+                    found.set_exception(NoDaemon(f"the daemon at {self.path} has stopped"))
+                except grpc.RpcError as error:
+                    found.set_exception(error)
+
+            # grpcio reads a stream only by blocking.
+            on_new_thread(read)
+            return await _outcome(found, stream.cancel)
 
         while True:
             try:
-                return self.persist(read_stream, stop, lambda _: math.inf)
+                return await self.retry(try_once, lambda _: math.inf)
             except LimitReached:
-                stop.sleep(1)  # where there is no room for a watcher now, there may be later
+                await sleep(1)  # the daemon may have room for another call later
 
-    def keep_renewing(self, grant: Message, stop: Stop) -> Ending:
-        """Renews the lease until it is stopped, or returns why the grant has ended."""
+    async def keep_renewing(self, grant: Message) -> Ending:
+        """Renews the lease until it is cancelled, or returns why the grant has ended."""
         # A repeated request id can return a grant whose lease is nearly over.
         left_ms = grant.expires_in_ms
         while True:
-            stop.sleep(max(left_ms / 3, 1) / 1000)
+            await sleep(max(left_ms / 3, 1) / 1000)
             try:
-                left_ms = grant_of(self.call("Renew", stop, math.inf, grant_id=grant.id)).ttl_ms
+                left_ms = grant_of(await self.call("Renew", math.inf, grant_id=grant.id)).ttl_ms
             except (Refused, NotFound) as error:
                 return ending_from(error)
             except Error:

@@ -1,6 +1,6 @@
 """The package's exceptions."""
 
-from gpuadmit._values import DeviceStatus, Ending, Reason
+from gpuadmit._values import DeviceStatus, Ending, Reason, WaiterAhead
 
 
 class Error(Exception):
@@ -42,6 +42,7 @@ class Refused(Error):
         devices: tuple[DeviceStatus, ...] = (),
         arithmetic: str = "",
         ending: Ending | None = None,
+        waiter_ahead: WaiterAhead | None = None,
     ) -> None:
         # Pickling calls the constructor with these, and a process pool pickles what is raised.
         super().__init__(message, reason)
@@ -51,6 +52,7 @@ class Refused(Error):
         self.devices = devices
         self.arithmetic = arithmetic
         self.ending = ending
+        self.waiter_ahead = waiter_ahead
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.arithmetic}".rstrip("\n")

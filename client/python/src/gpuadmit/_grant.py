@@ -1,33 +1,37 @@
-"""A grant, and the threads that renew and watch it."""
+"""A grant, and the background tasks that renew and watch it."""
 
 import contextlib
 import logging
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from gpuadmit import _torch
 from gpuadmit._api import Message, ending_of, grant_of, value_of
+from gpuadmit._background import in_background, on_new_thread, run_blocking, sleep
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
 from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused, ending_from
 from gpuadmit._reservation import Budget, Reservation
-from gpuadmit._threads import Stop, in_background
 from gpuadmit._units import Size, parse_request_size, parse_size
 from gpuadmit._values import Ending, GrantDevice
 
 # Leaving a `with` may not block for as long as a call may.
-_EXIT_PATIENCE_S = 1.0
+_EXIT_LIMIT_S = 1.0
+# Of this process, including those whose objects were dropped without a release.
+live_grant_ids: set[str] = set()
 
 
-def _call_back(callback: Callable[[Ending], object], why: Ending) -> None:
-    try:
-        callback(why)
-    except Exception:
-        logging.getLogger("gpuadmit").exception("a revocation callback failed")
+def _call_back(callbacks: list[Callable[[Ending], object]], why: Ending) -> None:
+    for callback in callbacks:
+        try:
+            callback(why)
+        except Exception:
+            logging.getLogger("gpuadmit").exception("a revocation callback failed")
 
 
-class Holding:
+class GrantState:
     """What both forms of a grant share. Its methods may be called from any thread."""
 
     def __init__(self, connection: Connection, grant: Message) -> None:
@@ -40,18 +44,25 @@ class Holding:
         self._connection = connection
         self._process = os.getpid()
         self._released = False
-        self._stop = Stop()
+        self._tasks: list[Future[None]] = []
         self._resizing = threading.Lock()
         # For the callbacks and the ending. A signal handler may release while its thread holds it.
         self._lock = threading.RLock()
         self._callbacks: list[Callable[[Ending], object]] = []
+        live_grant_ids.add(self.id)
         if grant.ttl_ms:
-            in_background(lambda: self._revoke(connection.keep_renewing(grant, self._stop)))
+            self._tasks.append(in_background(self._renew(grant)))
 
-    def resize(self, size: Size) -> None:
+    async def _renew(self, grant: Message) -> None:
+        self._revoke(await self._connection.keep_renewing(grant))
+
+    async def resize(self, size: Size) -> None:
         check_not_forked()
         count = parse_request_size(size)
-        with self._resizing:
+        # Blocking on the lock would stop the event loop on which its owner may be waiting.
+        while not self._resizing.acquire(blocking=False):
+            await sleep(0.002)
+        try:
             before = self.bytes
             # What a shrink gives up is taken first, so that no reservation gets it meanwhile.
             given_up = max(before - count, 0)
@@ -63,7 +74,7 @@ class Holding:
             # A shrink that got no answer may have happened, so its bytes are not used again.
             after = min(before, count)
             try:
-                self._change("Resize", bytes=count)
+                await self.change("Resize", bytes=count)
                 after = count
             except Error as error:
                 after = after if isinstance(error, NoDaemon) else before
@@ -72,13 +83,12 @@ class Holding:
                 self.bytes = after
                 self.budget.give(after - before + given_up)
                 _torch.cap(self.torch_indexes, after)
+        finally:
+            self._resizing.release()
 
-    def mark_ready(self) -> None:
-        self._change("MarkReady")
-
-    def _change(self, name: str, **fields: Any) -> None:
+    async def change(self, name: str, **fields: Any) -> None:
         try:
-            grant_of(self._connection.call(name, grant_id=self.id, **fields))
+            grant_of(await self._connection.call(name, grant_id=self.id, **fields))
         except Refused as refused:
             if refused.reason == "GRANT_ENDED":
                 self._revoke(ending_from(refused))
@@ -88,15 +98,15 @@ class Holding:
         check_not_forked()
         with self._lock:
             if (why := self.revocation) is not None:
-                in_background(lambda: _call_back(callback, why))
+                on_new_thread(lambda: _call_back([callback], why))
             elif not self.budget.closed:
                 self._callbacks.append(callback)
                 if len(self._callbacks) == 1:
-                    in_background(self._watch)
+                    self._tasks.append(in_background(self._watch()))
 
-    def _watch(self) -> None:
+    async def _watch(self) -> None:
         try:
-            why = ending_of(self._connection.watch(self.id, self._stop, lambda _: False))
+            why = ending_of(await self._connection.watch(self.id, lambda _: False))
         except Error as error:
             why = ending_from(error)
         self._revoke(why)
@@ -106,56 +116,55 @@ class Holding:
             if self.budget.closed:
                 return
             self.revocation = why
-            self.budget.closed = True
-            callbacks, self._callbacks = self._callbacks, []
-        self._stop.request()
+            if callbacks := self._close():
+                on_new_thread(lambda: _call_back(callbacks, why))
 
-        def call_all() -> None:
-            for callback in callbacks:
-                _call_back(callback, why)
-
-        if callbacks:
-            in_background(call_all)
-
-    def release(self, patience_s: float | None = None) -> None:
-        if self._released or self._process != os.getpid():
-            return
+    def _close(self) -> list[Callable[[Ending], object]]:
+        """Ends the reservations and the tasks, and returns the callbacks, which it forgets."""
         with self._lock:
             self.budget.closed = True
-            self._callbacks = []
-        self._stop.request()
+            live_grant_ids.discard(self.id)
+            for task in self._tasks:
+                task.cancel()
+            callbacks, self._callbacks = self._callbacks, []
+            return callbacks
+
+    async def release(self, restart_wait_s: float | None = None) -> None:
+        if self._released or self._process != os.getpid():
+            return
+        self._close()
         try:
-            limit_s = patience_s or ANSWER_LIMIT_S
-            self._connection.call("Release", None, patience_s, limit_s, grant_id=self.id)
+            limit_s = restart_wait_s or ANSWER_LIMIT_S
+            await self._connection.call("Release", restart_wait_s, limit_s, grant_id=self.id)
         except BaseException:
             self._connection.release_eventually(grant_id=self.id)
             raise
         self._released = True
 
-    def leave(self) -> None:
+    async def leave(self) -> None:
         """Releases without raising, which would hide what the block itself raised."""
         with contextlib.suppress(Error):
-            self.release(_EXIT_PATIENCE_S)
+            await self.release(_EXIT_LIMIT_S)
 
 
 class LocalGrant:
     """What a grant does without a call to the daemon, and so alike with and without asyncio."""
 
-    def __init__(self, holding: Holding) -> None:
-        self._holding = holding
+    def __init__(self, state: GrantState) -> None:
+        self._state = state
 
     @property
     def id(self) -> str:
-        return self._holding.id
+        return self._state.id
 
     @property
     def bytes(self) -> int:
         """On each device."""
-        return self._holding.bytes
+        return self._state.bytes
 
     @property
     def devices(self) -> tuple[GrantDevice, ...]:
-        return self._holding.devices
+        return self._state.devices
 
     def try_reserve(self, size: Size) -> Reservation | None:
         """Sets aside part of `bytes`, from any thread and with no call to the daemon.
@@ -163,7 +172,7 @@ class LocalGrant:
         None if that much is not left, or the grant is known to have ended.
         """
         count = size if type(size) is int and size >= 0 else parse_size(size)
-        budget = self._holding.budget
+        budget = self._state.budget
         return Reservation(budget, count) if budget.take(count) else None
 
     def limit_torch(self) -> None:
@@ -171,8 +180,8 @@ class LocalGrant:
 
         Call it before anything else uses CUDA: then those GPUs are all that the process sees.
         """
-        self._holding.torch_indexes = _torch.select(self.devices)
-        _torch.cap(self._holding.torch_indexes, self.bytes)
+        self._state.torch_indexes = _torch.select(self.devices)
+        _torch.cap(self._state.torch_indexes, self.bytes)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a grant cannot be copied or pickled; pass its id, bytes or devices")
@@ -193,25 +202,25 @@ class Grant(LocalGrant):
 
         Growing never waits. It fails rather than shrink below what is reserved.
         """
-        self._holding.resize(size)
+        run_blocking(self._state.resize(size))
 
     def mark_ready(self) -> None:
         """Lets the next grant through the start gate."""
-        self._holding.mark_ready()
+        run_blocking(self._state.change("MarkReady"))
 
     def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         """Calls back once, on a thread of the package's, with why the grant has ended.
 
         A release through this object does not count.
         """
-        self._holding.on_revoked(callback)
+        self._state.on_revoked(callback)
 
     def release(self) -> None:
         """If this raises NoDaemon, the release is still made once the daemon is back."""
-        self._holding.release()
+        run_blocking(self._state.release())
 
     def __enter__(self) -> "Grant":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._holding.leave()
+        run_blocking(self._state.leave())

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from gpuadmit._api import Message
 from gpuadmit._connection import Connection
 from gpuadmit._errors import InvalidArgument
-from gpuadmit._threads import Stop
 
 
 def _has_device_file(record: Message) -> bool:
@@ -31,12 +30,12 @@ def _visible(variable: str, reachable: Sequence[Message]) -> list[Message]:
     return found
 
 
-def reachable_devices(connection: Connection, stop: Stop) -> list[str]:
+async def reachable_devices(connection: Connection) -> list[str]:
     """Those within CUDA_VISIBLE_DEVICES and within a container's reach. Empty: any."""
-    records = connection.call("ListRecords", stop).records
-    # A container has device files for its own GPUs only. Where no GPU has one, they tell nothing.
+    records = (await connection.call("ListRecords")).records
+    # A container has device files for its own GPUs only. If there is none at all, every GPU counts.
     reachable = [record for record in records if _has_device_file(record)]
-    if len(reachable) in (0, len(records)) or connection.call("GetStatus", stop).simulated:
+    if len(reachable) in (0, len(records)) or (await connection.call("GetStatus")).simulated:
         reachable = list(records)
     variable = os.environ.get("CUDA_VISIBLE_DEVICES")
     if variable is not None and records:

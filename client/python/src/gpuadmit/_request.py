@@ -32,6 +32,8 @@ class AcquireOptions(TypedDict, total=False):
     pack: bool | None
     gate: bool | None
     gate_timeout: Duration | None
+    encloses_command: bool | None
+    refuse_deadlock: bool | None
 
 
 def _devices(devices: Any) -> list[str]:

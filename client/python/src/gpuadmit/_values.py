@@ -17,6 +17,7 @@ Reason = Literal[
     "QUOTA",
     "GRANT_ENDED",
     "CLOSING",
+    "WOULD_DEADLOCK",
 ]
 EndReason = Literal[
     "UNKNOWN",
@@ -62,6 +63,15 @@ class Use:
     user: str
     name: str
     grant_id: str
+
+
+@dataclass(frozen=True)
+class WaiterAhead:
+    """The waiter that a request may not pass, and the grants that it waits for."""
+
+    waiter: Use
+    blocking_grants: tuple[Use, ...]
+    steps_aside_in_ms: int | None
 
 
 @dataclass(frozen=True)

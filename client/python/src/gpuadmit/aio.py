@@ -3,8 +3,8 @@
     async with gpuadmit.aio.acquire("20GiB", wait="5m") as grant:
         await serve()
 
-The calls run on threads of their own, so a lease is renewed even while a model's loading blocks
-the event loop.
+The calls run on an event loop of the package's own, so a lease is renewed even while a model's
+loading blocks the caller's.
 """
 
 from __future__ import annotations
@@ -14,14 +14,13 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from gpuadmit._acquisition import Acquisition
+from gpuadmit._background import T, Work, in_background
 from gpuadmit._client import RESTART_PATIENCE, connection_to, status_of
 from gpuadmit._grant import LocalGrant
 from gpuadmit._request import AcquireOptions, to_api
-from gpuadmit._threads import in_background
 from gpuadmit._units import Duration, Size
 from gpuadmit._values import DeviceStatus, Ending
 
@@ -30,35 +29,25 @@ if TYPE_CHECKING:
 
 __all__ = ["Acquiring", "Client", "Grant", "acquire", "status"]
 
-T = TypeVar("T")
-
 # An event loop holds its tasks only weakly.
 _callback_tasks: set[asyncio.Future[object]] = set()
 
 
-def _on_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Not the loop's executor, where a release could queue behind others' work or be cancelled."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
+def _to_its_end(work: Work[T]) -> asyncio.Future[T]:
+    async def shielded() -> T:
+        return await asyncio.shield(work)
 
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    in_background(run)
-    return asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(in_background(shielded()))
 
 
 class Grant(LocalGrant):
     """As gpuadmit.Grant. A call that is cancelled still runs to its end."""
 
     async def resize(self, size: Size) -> None:
-        await _on_thread(lambda: self._holding.resize(size))
+        await _to_its_end(self._state.resize(size))
 
     async def mark_ready(self) -> None:
-        await _on_thread(self._holding.mark_ready)
+        await _to_its_end(self._state.change("MarkReady"))
 
     def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         """The callback runs on the current event loop, and may be a coroutine function."""
@@ -74,16 +63,16 @@ class Grant(LocalGrant):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(on_loop, why)
 
-        self._holding.on_revoked(on_thread)
+        self._state.on_revoked(on_thread)
 
     async def release(self) -> None:
-        await _on_thread(self._holding.release)
+        await _to_its_end(self._state.release())
 
     async def __aenter__(self) -> Grant:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await _on_thread(self._holding.leave)
+        await _to_its_end(self._state.leave())
 
 
 class Acquiring(Coroutine[Any, Any, Grant]):
@@ -129,17 +118,20 @@ class Client:
     async def _acquire(self, size: Size, options: AcquireOptions) -> Grant:
         acquisition = Acquisition(self._connection, to_api(size, options))
         try:
-            acquisition.start()
-            return Grant(await asyncio.wrap_future(acquisition.outcome))
+            return Grant(await asyncio.wrap_future(in_background(acquisition.obtain())))
         except asyncio.CancelledError:
-            await _on_thread(acquisition.abandon)
+            await _to_its_end(acquisition.abandon())
             raise
-        except (GeneratorExit, KeyboardInterrupt, SystemExit):
-            acquisition.abandon()
+        except (KeyboardInterrupt, SystemExit):
+            in_background(acquisition.abandon()).result()
+            raise
+        except GeneratorExit:
+            # This cannot wait, since the garbage collector may be on the package's own thread.
+            in_background(acquisition.abandon())
             raise
 
     async def status(self) -> list[DeviceStatus]:
-        return await _on_thread(lambda: status_of(self._connection))
+        return await _to_its_end(status_of(self._connection))
 
 
 def acquire(size: Size, **options: Unpack[AcquireOptions]) -> Acquiring:

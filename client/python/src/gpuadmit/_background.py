@@ -1,0 +1,61 @@
+"""Runs the package's coroutines: on its one event loop, or to their end on the caller's thread.
+
+A blocking call stays on its caller's thread, so that it works in an atexit handler or a finalizer,
+where no other thread may be able to run.
+"""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+
+# By pid, since a forked child does not have its parent's threads.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_this_thread = threading.local()
+
+
+def on_new_thread(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name="gpuadmit", daemon=True).start()
+
+
+def in_background(work: Work[T]) -> Future[T]:
+    """Starts `work` on the package's event loop. Cancelling the future cancels it."""
+    if os.getpid() not in _loops:
+        loop = asyncio.SelectorEventLoop()
+        # Failures reach callers through futures. What is left is those of cancelled calls.
+        loop.set_exception_handler(lambda _, about: logging.getLogger("gpuadmit").debug(about))
+        on_new_thread(loop.run_forever)
+        if _loops.setdefault(os.getpid(), loop) is not loop:
+            loop.call_soon_threadsafe(loop.stop)
+    return asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()])
+
+
+def is_blocking() -> bool:
+    """Whether the current coroutine is under run_blocking(), and so must block, not suspend."""
+    return getattr(_this_thread, "blocks", False)
+
+
+def run_blocking(work: Work[T]) -> T:
+    before, _this_thread.blocks = is_blocking(), True
+    try:
+        work.send(None)
+    except StopIteration as returned:
+        result: T = returned.value
+        return result
+    finally:
+        _this_thread.blocks = before
+    raise RuntimeError("a blocking call was suspended")
+
+
+async def sleep(seconds: float) -> None:
+    if is_blocking():
+        time.sleep(seconds)
+    else:
+        await asyncio.sleep(seconds)
