@@ -45,14 +45,18 @@ write_basic_package_version_file(gpuadmit-config-version.cmake COMPATIBILITY Any
 install(FILES ${packaging}/gpuadmit-config.cmake ${PROJECT_BINARY_DIR}/gpuadmit-config-version.cmake
         DESTINATION lib/cmake/gpuadmit)
 
+# The pages come from the programs' own help, so that no option is described twice.
+find_program(HELP2MAN help2man REQUIRED)
+set(gpuadmit_help --help-all)
+set(gpuadmitd_help --help)
 foreach(page gpuadmit.1 gpuadmitd.8)
   cmake_path(GET page STEM program)
   string(REGEX MATCH ".$" section ${page})
   add_custom_command(OUTPUT ${page}.gz
-    COMMAND ${packaging}/man/page.sh $<TARGET_FILE:${program}> ${section} ${PROJECT_VERSION} ${page}
+    COMMAND ${HELP2MAN} --no-info --section=${section} --help-option=${${program}_help}
+            --include=${packaging}/man/${program}.h2m --output=${page} $<TARGET_FILE:${program}>
     COMMAND gzip -9nf ${page}
-    DEPENDS ${program} ${packaging}/man/page.sh ${packaging}/man/help.awk
-            ${packaging}/man/${program}.roff
+    DEPENDS ${program} ${packaging}/man/${program}.h2m
     COMMENT "Writing ${page}" VERBATIM)
   add_custom_target(${program}_man_page ALL DEPENDS ${page}.gz)
   install(FILES ${PROJECT_BINARY_DIR}/${page}.gz DESTINATION share/man/man${section})
