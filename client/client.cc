@@ -45,10 +45,10 @@ struct detail::ClientState {
 Client::Client(const std::string& socket, Duration restart_patience)
     : state_(std::make_shared<detail::ClientState>(socket, restart_patience)) {}
 
-Result<Grant, Failure> Client::acquire(const AcquireRequest& request,
-                                       const std::stop_token& stop) const {
-  auto message = detail::to_api(request);
-  if (message && request.devices.empty() && !request.pid && !request.lease_only) {
+Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestField>& fields,
+                                              const std::stop_token& stop) const {
+  auto message = detail::to_api(fields);
+  if (message && message->devices().empty() && !message->has_pid() && !message->lease_only()) {
     const auto devices = state_->reachable_devices(stop);
     if (!devices) {
       return Failure(devices.error());
@@ -56,10 +56,10 @@ Result<Grant, Failure> Client::acquire(const AcquireRequest& request,
     message->mutable_devices()->Add(devices->begin(), devices->end());
   }
   const auto& connection = state_->connection;
-  const auto response = message ? connection->acquire(*std::move(message), stop) : message.error();
+  const auto response = message ? connection->acquire(*message, stop) : message.error();
   GPUADMIT_TRY(detail::granted(response));
   const auto state = std::make_shared<detail::GrantState>(connection, response->grant());
-  if (request.ttl) {
+  if (message->has_ttl_ms()) {
     const std::scoped_lock lock(state->mutex);
     state->in_background([&held = *state, grant = response->grant()](const std::stop_token& done) {
       if (const auto why = held.connection->keep_renewing(grant, done)) {
@@ -80,6 +80,39 @@ Result<std::vector<DeviceStatus>, Failure> Client::status() const {
     devices.push_back(from_api(device));
   }
   return devices;
+}
+
+// AcquireRequest as programs of the first release lay it out. It must not change.
+struct FirstReleaseRequest {
+  Bytes bytes;
+  std::optional<Bytes> max_bytes;
+  std::vector<std::string> devices;
+  std::optional<Capability> min_capability;
+  std::uint32_t gpu_count;
+  std::int32_t priority;
+  std::string label;
+  Duration wait;
+  std::string request_id;
+  std::optional<std::uint32_t> pid;
+  bool adopt, lease_only;
+  std::optional<Duration> ttl;
+  std::uint32_t processes, streams;
+  bool pack, gate;
+  std::optional<Duration> gate_timeout;
+};
+
+// Those programs call this as Client::acquire, whose `this` is passed as the first argument.
+Result<Grant, Failure> acquire_of_first_release(
+    const Client& client, const FirstReleaseRequest& in,
+    const std::stop_token&
+        stop) asm("_ZNK8gpuadmit6Client7acquireERKNS_14AcquireRequestERKSt10stop_token");
+Result<Grant, Failure> acquire_of_first_release(const Client& client, const FirstReleaseRequest& in,
+                                                const std::stop_token& stop) {
+  return client.acquire(
+      {in.bytes, in.max_bytes, in.devices, in.min_capability, in.gpu_count, in.priority, in.label,
+       in.wait, in.request_id, in.pid, in.adopt, in.lease_only, in.ttl, in.processes, in.streams,
+       in.pack, in.gate, in.gate_timeout},
+      stop);
 }
 
 }  // namespace gpuadmit

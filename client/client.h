@@ -9,11 +9,13 @@
 // from taking the memory first: the daemon sees both, charges them, and grants less from then on.
 #pragma once
 
+#include <concepts>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core/device/capability.h"
@@ -22,12 +24,7 @@
 
 namespace gpuadmit {
 
-namespace detail {
-struct GrantState;
-struct ClientState;
-}  // namespace detail
-
-// gpuadmit/v1/admission.proto describes each field.
+// gpuadmit/v1/admission.proto describes each field. A new one goes last, and into fields_of().
 struct AcquireRequest {
   Bytes bytes = 0;
   std::optional<Bytes> max_bytes{};
@@ -47,7 +44,48 @@ struct AcquireRequest {
   bool pack = false;
   bool gate = false;  // acquire() returns once the gate is yours
   std::optional<Duration> gate_timeout{};
+  bool encloses_command = false;
+  bool refuse_deadlock = false;
 };
+
+namespace detail {
+
+struct ClientState;
+struct GrantState;
+
+// A request enters the library as a list of these, each with its number in admission.proto, so a
+// compiled program keeps working when AcquireRequest grows. This layout must not change.
+struct RequestField {
+  using Value = std::variant<std::monostate, std::uint64_t, Duration, Capability, std::string,
+                             std::vector<std::string>>;
+  int number;
+  const char* name;
+  Value value;
+
+  static Value of(const auto& plain) { return plain; }
+  static Value of(const std::integral auto& plain) { return static_cast<std::uint64_t>(plain); }
+  template <class T>
+  static Value of(const std::optional<T>& maybe) {
+    return maybe ? of(*maybe) : Value();
+  }
+};
+
+inline std::vector<RequestField> fields_of(const AcquireRequest& in) {
+  // clang-format off
+#define GPUADMIT_FIELD(number, name) RequestField{number, #name, RequestField::of(in.name)}
+  return {GPUADMIT_FIELD(1, bytes), GPUADMIT_FIELD(2, max_bytes), GPUADMIT_FIELD(3, devices),
+          GPUADMIT_FIELD(4, min_capability), GPUADMIT_FIELD(5, gpu_count),
+          GPUADMIT_FIELD(6, priority), GPUADMIT_FIELD(7, label), GPUADMIT_FIELD(8, wait),
+          GPUADMIT_FIELD(9, request_id), GPUADMIT_FIELD(10, pid), GPUADMIT_FIELD(11, adopt),
+          GPUADMIT_FIELD(12, lease_only), GPUADMIT_FIELD(13, ttl), GPUADMIT_FIELD(14, processes),
+          GPUADMIT_FIELD(15, streams), GPUADMIT_FIELD(16, pack), GPUADMIT_FIELD(17, gate),
+          GPUADMIT_FIELD(18, gate_timeout), GPUADMIT_FIELD(20, encloses_command),
+          GPUADMIT_FIELD(21, refuse_deadlock)};
+#undef GPUADMIT_FIELD
+  // clang-format on
+}
+
+}  // namespace detail
 
 // With the code kRefused it carries the refusal, and the message has its arithmetic.
 struct Failure : Error {
@@ -110,11 +148,17 @@ class Client {
   explicit Client(const std::string& socket = "",
                   Duration restart_patience = std::chrono::seconds(30));
 
-  [[nodiscard]] Result<Grant, Failure> acquire(const AcquireRequest& request,
-                                               const std::stop_token& stop = {}) const;
+  // The tag sets its symbol apart from the one that programs of the first release call.
+  [[nodiscard, gnu::abi_tag("fields")]] Result<Grant, Failure> acquire(
+      const AcquireRequest& request, const std::stop_token& stop = {}) const {
+    return acquire_fields(detail::fields_of(request), stop);
+  }
   [[nodiscard]] Result<std::vector<DeviceStatus>, Failure> status() const;
 
  private:
+  [[nodiscard]] Result<Grant, Failure> acquire_fields(
+      const std::vector<detail::RequestField>& fields, const std::stop_token& stop) const;
+
   std::shared_ptr<detail::ClientState> state_;
 };
 

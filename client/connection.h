@@ -47,17 +47,18 @@ class Connection {
   GPUADMIT_PLAIN_METHODS(GPUADMIT_DECLARE)
 #undef GPUADMIT_DECLARE
 
-  // Waits for the gate too, if the request asks for it. When it is stopped it leaves neither a
-  // waiter nor a grant behind.
-  Result<v1::AcquireResponse> acquire(v1::AcquireRequest request, const std::stop_token& stop);
-  // Gives `on_change` each state until it returns false or the grant ends. It outlasts any absence
-  // of the daemon.
-  Status watch(const std::string& grant_id, const std::stop_token& stop,
-               const std::function<bool(const v1::Grant&)>& on_change);
+  // Waits for the gate too, if the request asks for it. With `wait_covers_gate` that ends with the
+  // request's wait, and the grant is then returned still WAITING. When it is stopped it leaves
+  // neither a waiter nor a grant behind.
+  Result<v1::AcquireResponse> acquire(v1::AcquireRequest request, const std::stop_token& stop,
+                                      bool wait_covers_gate = false);
+  Result<v1::ReleaseResponse> release(const std::string& grant_id, const CallOptions& options = {});
+  // Returns the grant's first state that has ended or satisfies `until`. It outlasts any absence of
+  // the daemon.
+  Result<v1::Grant> watch(const std::string& grant_id, const std::stop_token& stop,
+                          const std::function<bool(const v1::Grant&)>& until = nullptr);
   // Renews the lease until it is stopped, or returns why the grant has ended.
   std::optional<Ending> keep_renewing(const v1::Grant& grant, const std::stop_token& stop);
-  // Releases, on a thread of its own, whenever the daemon is back.
-  void release_eventually(const v1::ReleaseRequest& request) const;
 
  private:
   struct Stubs;
@@ -65,7 +66,9 @@ class Connection {
 
   Result<std::shared_ptr<Stubs>> connect();
   Status retry(const CallOptions& options, const std::function<Status(CallTry&)>& try_once);
-  Status pass_gate(v1::AcquireResponse& response, const std::stop_token& stop);
+  // Releases, on a thread of its own, whenever the daemon is back.
+  void release_eventually(const v1::ReleaseRequest& request) const;
+  Status pass_gate(v1::AcquireResponse& response, Duration limit, const std::stop_token& stop);
 
   const std::string socket_;
   const Duration restart_wait_;

@@ -31,11 +31,8 @@ std::string random_request_id() {
 }
 
 Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
-                                                const std::stop_token& stop) {
-  if (!is_utf8(request.label()) || !is_utf8(request.request_id()) ||
-      !std::all_of(request.devices().begin(), request.devices().end(), is_utf8)) {
-    return invalid("label, request_id and devices must be UTF-8");
-  }
+                                                const std::stop_token& stop,
+                                                bool wait_covers_gate) {
   if (stop.stop_requested()) {
     return cancelled();
   }
@@ -84,7 +81,7 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
     status = cancelled();
   }
   if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
-    status = pass_gate(response, stop);
+    status = pass_gate(response, wait_covers_gate ? left() : kForever, stop);
   }
   const bool gives_up = stop.stop_requested() || response.has_grant();
   if (!status && was_sent && !request.dry_run() &&
@@ -101,30 +98,48 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   return response;
 }
 
-Status Connection::pass_gate(v1::AcquireResponse& response, const std::stop_token& stop) {
-  const std::string id = response.grant().id();
+Status Connection::pass_gate(v1::AcquireResponse& response, Duration limit,
+                             const std::stop_token& stop) {
+  const v1::Grant granted = response.grant();
   std::jthread renewer;
-  if (response.grant().has_ttl_ms()) {
-    renewer = std::jthread([this, grant = response.grant()](const std::stop_token& done) {
-      keep_renewing(grant, done);
-    });
+  if (granted.has_ttl_ms()) {
+    renewer = std::jthread([&](const std::stop_token& done) { keep_renewing(granted, done); });
   }
-  return watch(id, stop, [&](const v1::Grant& grant) {
-    if (grant.has_ending()) {
-      v1::Refusal& refusal = *response.mutable_refusal();
-      refusal.set_reason(v1::Refusal::GRANT_ENDED);
-      *refusal.mutable_ending() = grant.ending();
-      refusal.set_message(
-          cat("grant ", id, " ended at the start gate: ", grant.ending().message()));
-    } else {
-      response.mutable_grant()->set_gate(grant.gate());
-      response.mutable_grant()->set_bytes(grant.bytes());
-      if (grant.has_expires_in_ms()) {
-        response.mutable_grant()->set_expires_in_ms(grant.expires_in_ms());
-      }
-    }
-    return grant.gate() == v1::Grant::WAITING;
+  std::stop_source giving_up;
+  const std::stop_callback on_stop(stop, [&] { giving_up.request_stop(); });
+  const std::jthread timer([&](const std::stop_token& done) {
+    os::sleep_for(limit, done);
+    giving_up.request_stop();
   });
+  const auto latest = watch(granted.id(), giving_up.get_token(),
+                            [](const v1::Grant& now) { return now.gate() != v1::Grant::WAITING; });
+  if (!latest) {
+    const bool elapsed = giving_up.stop_requested() && !stop.stop_requested();
+    return elapsed ? Status(Done{}) : latest.error();
+  }
+  if (latest->has_ending()) {
+    v1::Refusal& refusal = *response.mutable_refusal();
+    refusal.set_reason(v1::Refusal::GRANT_ENDED);
+    *refusal.mutable_ending() = latest->ending();
+    refusal.set_message(
+        cat("grant ", granted.id(), " ended at the start gate: ", latest->ending().message()));
+  } else {
+    *response.mutable_grant() = *latest;
+    response.mutable_grant()->set_bound_to_caller(granted.bound_to_caller());
+  }
+  return Done{};
+}
+
+Result<v1::ReleaseResponse> Connection::release(const std::string& grant_id,
+                                                const CallOptions& options) {
+  v1::ReleaseRequest request;
+  request.set_grant_id(grant_id);
+  auto response = call(request, options);
+  if (!response && response.error().code == ErrorCode::kNoDaemon) {
+    // The grant would otherwise stay until its process exits.
+    release_eventually(request);
+  }
+  return response;
 }
 
 std::optional<Ending> Connection::keep_renewing(const v1::Grant& grant,
@@ -154,14 +169,15 @@ void Connection::release_eventually(const v1::ReleaseRequest& request) const {
   }).detach();
 }
 
-Status Connection::watch(const std::string& grant_id, const std::stop_token& stop,
-                         const std::function<bool(const v1::Grant&)>& on_change) {
+Result<v1::Grant> Connection::watch(const std::string& grant_id, const std::stop_token& stop,
+                                    const std::function<bool(const v1::Grant&)>& until) {
+  v1::WatchGrantResponse response;
   v1::WatchGrantRequest request;
   request.set_grant_id(grant_id);
   const auto read_stream = [&](CallTry& attempt) -> Status {
     const auto reader = attempt.stubs.admission.WatchGrant(&attempt.context, request);
-    for (v1::WatchGrantResponse response; reader->Read(&response);) {
-      if (!on_change(response.grant()) || response.grant().has_ending()) {
+    while (reader->Read(&response)) {
+      if ((until && until(response.grant())) || response.grant().has_ending()) {
         attempt.context.TryCancel();
         std::ignore = reader->Finish();
         return Done{};
@@ -170,9 +186,9 @@ Status Connection::watch(const std::string& grant_id, const std::stop_token& sto
     return attempt.outcome(reader->Finish());
   };
   while (true) {
-    Status status = retry({stop, kForever}, read_stream);
+    const Status status = retry({stop, kForever}, read_stream);
     if (status || status.error().code != ErrorCode::kLimitReached) {
-      return status;
+      return status ? Result<v1::Grant>(response.grant()) : status.error();
     }
     // The daemon has its limit of calls, and may have room for this one later.
     if (!os::sleep_for(std::chrono::seconds(1), stop)) {

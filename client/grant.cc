@@ -86,12 +86,8 @@ void Grant::on_revoked(std::function<void(const Ending&)> callback) {
     return;
   }
   state.in_background([&state](const std::stop_token& stop) {
-    Ending why;
-    const Status watched = state.connection->watch(state.id, stop, [&](const v1::Grant& grant) {
-      why = from_api(grant.ending());
-      return true;
-    });
-    state.revoke(watched ? why : Ending{.message = watched.error().message});
+    const auto last = state.connection->watch(state.id, stop);
+    state.revoke(last ? from_api(last->ending()) : Ending{.message = last.error().message});
   });
 }
 

@@ -75,18 +75,10 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
 
   Status release(const CallOptions& options) {
     stop_threads();
-    if (released) {
-      return Done{};
+    if (!released) {
+      GPUADMIT_TRY(connection->release(id, options));
+      released = true;
     }
-    v1::ReleaseRequest request;
-    request.set_grant_id(id);
-    const auto response = connection->call(request, options);
-    if (!response && response.error().code == ErrorCode::kNoDaemon) {
-      // The grant would otherwise stay until this process exits.
-      connection->release_eventually(request);
-    }
-    GPUADMIT_TRY(response);
-    released = true;
     return Done{};
   }
 

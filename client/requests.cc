@@ -1,45 +1,42 @@
 #include "client/requests.h"
 
+#include <google/protobuf/unknown_field_set.h>
+
 #include "core/base/check.h"
 #include "proto/convert.h"
-#include "proto/fields.h"
-
-// clang-format off
-#define GPUADMIT_REQUEST_FIELDS(X, OPTIONAL) \
-  X(bytes) X(gpu_count) X(priority) X(label) X(request_id) X(adopt) X(lease_only) X(processes) \
-  X(streams) X(pack) X(gate) OPTIONAL(max_bytes) OPTIONAL(pid)
-// clang-format on
 
 namespace gpuadmit::detail {
-namespace {
 
-Result<std::uint64_t> ms_of(std::string_view field, Duration duration) {
-  if (duration < Duration::zero()) {
-    return invalid(field, ": must not be negative");
+// The library has no reflection, so the fields are set by number through the wire format.
+Result<v1::AcquireRequest> to_api(const std::vector<RequestField>& fields) {
+  google::protobuf::UnknownFieldSet encoded;
+  for (const auto& [number, name, value] : fields) {
+    std::vector<std::string> texts;
+    if (const auto* integer = std::get_if<std::uint64_t>(&value)) {
+      encoded.AddVarint(number, *integer);
+    } else if (const auto* duration = std::get_if<Duration>(&value)) {
+      if (*duration < Duration::zero()) {
+        return invalid(name, ": must not be negative");
+      }
+      encoded.AddVarint(number, static_cast<std::uint64_t>(duration->count()));
+    } else if (const auto* capability = std::get_if<Capability>(&value)) {
+      texts = {format_capability(*capability)};
+    } else if (const auto* one = std::get_if<std::string>(&value)) {
+      texts = {*one};
+    } else if (const auto* several = std::get_if<std::vector<std::string>>(&value)) {
+      texts = *several;
+    }
+    for (const std::string& text : texts) {
+      if (!is_utf8(text)) {
+        return invalid(name, ": must be UTF-8");
+      }
+      encoded.AddLengthDelimited(number, text);
+    }
   }
-  return static_cast<std::uint64_t>(duration.count());
-}
-
-}  // namespace
-
-Result<v1::AcquireRequest> to_api(const AcquireRequest& in) {
-  v1::AcquireRequest out;
-  GPUADMIT_REQUEST_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
-  out.mutable_devices()->Add(in.devices.begin(), in.devices.end());
-  if (in.min_capability) {
-    out.set_min_capability(format_capability(*in.min_capability));
-  }
-  GPUADMIT_ASSIGN(const std::uint64_t wait, ms_of("wait", in.wait));
-  out.set_wait_ms(wait);
-  if (in.ttl) {
-    GPUADMIT_ASSIGN(const std::uint64_t ttl, ms_of("ttl", *in.ttl));
-    out.set_ttl_ms(ttl);
-  }
-  if (in.gate_timeout) {
-    GPUADMIT_ASSIGN(const std::uint64_t timeout, ms_of("gate_timeout", *in.gate_timeout));
-    out.set_gate_timeout_ms(timeout);
-  }
-  return out;
+  std::string wire;
+  v1::AcquireRequest request;
+  invariant(encoded.SerializeToString(&wire) && request.ParseFromString(wire), "a request parses");
+  return request;
 }
 
 Ending ending_of(const v1::Refusal& refusal) {

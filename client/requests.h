@@ -6,11 +6,11 @@
 
 namespace gpuadmit::detail {
 
-Result<v1::AcquireRequest> to_api(const AcquireRequest& in);
+Result<v1::AcquireRequest> to_api(const std::vector<RequestField>& fields);
 
 Failure refused(const v1::Refusal& refusal);
 
-// Of a GRANT_ENDED.
+// Why the grant ended, for a refusal whose reason is GRANT_ENDED.
 Ending ending_of(const v1::Refusal& refusal);
 
 // Fails where the call failed or was refused.

@@ -9,7 +9,6 @@
 #include "client/cli/phrases.h"
 #include "client/cli/signals.h"
 #include "client/cli/waiting.h"
-#include "client/requests.h"
 #include "core/base/check.h"
 #include "os/files.h"
 #include "os/procfs.h"
@@ -72,14 +71,11 @@ Result<int> change_grant(Request request, const Arguments& arguments, Console& c
 
 Result<int> acquire(const Arguments& arguments, Console& console) {
   AcquireRequest request = arguments.request;
-  request.wait = arguments.wait.value_or(Duration::zero());
   request.adopt = request.pid.has_value();
   request.lease_only = !request.pid && request.ttl;
   if (!request.pid && !request.ttl) {
     GPUADMIT_ASSIGN(request.pid, calling_shell());
   }
-  GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
-  message.set_dry_run(arguments.dry_run);
 
   // Dying at once could leave the shell with a grant whose id it never saw.
   static std::stop_source interruption;
@@ -90,7 +86,8 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
   });
   const auto status = console.fresh_status(interruption.get_token());
   const auto response =
-      status ? acquire_with_progress(console, message, interruption.get_token()) : status.error();
+      status ? acquire_with_progress(console, arguments, request, interruption.get_token())
+             : status.error();
   if (!response && interrupted_by != 0) {
     die_by_signal(interrupted_by);
   }
@@ -109,9 +106,7 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
   const Status shown = console.try_show(*response, arguments.dry_run ? "" : grant.id() + "\n");
   // Nobody could release a grant whose id they never saw, unless by a request id of their own.
   if (!shown && !arguments.dry_run && request.request_id.empty()) {
-    v1::ReleaseRequest release;
-    release.set_grant_id(grant.id());
-    GPUADMIT_TRY(console.daemon.call(release));
+    GPUADMIT_TRY(console.daemon.release(grant.id()));
     return failure(ErrorCode::kInternal, shown.error().message, "; the grant is released");
   }
   GPUADMIT_TRY(shown);
@@ -119,9 +114,7 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
 }
 
 Result<int> release(const Arguments& arguments, Console& console) {
-  v1::ReleaseRequest request;
-  request.set_grant_id(arguments.grant_id);
-  GPUADMIT_ASSIGN(const v1::ReleaseResponse response, console.daemon.call(request));
+  GPUADMIT_ASSIGN(const auto response, console.daemon.release(arguments.grant_id));
   console.show(response, cat("grant ", printable(arguments.grant_id),
                              response.released() ? " is released\n" : " had ended already\n"));
   return kDone;

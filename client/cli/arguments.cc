@@ -102,32 +102,33 @@ class Subcommand {
   CLI::App& app_;
 };
 
-void add_request(Subcommand& form, Arguments& arguments, const char* default_wait) {
+void add_request(Subcommand& command, Arguments& arguments, const char* default_wait) {
   AcquireRequest& request = arguments.request;
-  form.custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
+  command
+      .custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
               [&request](const std::string& text) { return parse_memory(text, request); })
       ->required();
-  form.devices("--device", request.devices, "Choose only from these GPUs; may be repeated");
-  form.value("--gpus", "N", request.gpu_count, kParsePositive, "How many GPUs, all or none");
-  form.value("--wait", "TIME", arguments.wait, parse_wait,
-             cat("How long to queue, such as 10m, 0 or forever. Default: ", default_wait));
-  form.value("--priority", "N", request.priority,
-             parse_count<std::int32_t, std::numeric_limits<std::int32_t>::min()>,
-             "Higher goes first in the queue. Default: 0");
-  form.value("--label", "TEXT", request.label, parse_text, "Shown beside the grant");
-  form.value("--request-id", "ID", request.request_id, parse_text,
-             "Makes the request safe to repeat: one id never grants twice");
-  form.value("--processes", "N", request.processes, parse_count<std::uint32_t, 0>,
-             "Processes that will each make a CUDA context on a GPU. Default: 1");
-  form.value("--streams", "N", request.streams, kParsePositive,
-             "CUDA streams to declare. Default: 1");
-  form.value("--min-capability", "X.Y", request.min_capability, parse_capability,
-             "The least compute capability");
-  form.flag("--pack", request.pack, "Take the fullest GPU that fits, not the emptiest");
-  form.flag("--gate", request.gate, "Wait until no other gated grant is starting on the GPUs");
-  form.value("--gate-timeout", "TIME", request.gate_timeout, parse_span,
-             "How long it may hold the gate. Default: 15m");
-  form.flag("--dry-run", arguments.dry_run, "Show what would happen now, and take nothing");
+  command.devices("--device", request.devices, "Choose only from these GPUs; may be repeated");
+  command.value("--gpus", "N", request.gpu_count, kParsePositive, "How many GPUs, all or none");
+  command.value("--wait", "TIME", arguments.wait, parse_wait,
+                cat("Such as 10m, 0 or forever; covers the gate too. Default: ", default_wait));
+  command.value("--priority", "N", request.priority,
+                parse_count<std::int32_t, std::numeric_limits<std::int32_t>::min()>,
+                "Higher goes first in the queue. Default: 0");
+  command.value("--label", "TEXT", request.label, parse_text, "Shown beside the grant");
+  command.value("--request-id", "ID", request.request_id, parse_text,
+                "Makes the request safe to repeat: one id never grants twice");
+  command.value("--processes", "N", request.processes, parse_count<std::uint32_t, 0>,
+                "Processes that will each make a CUDA context on a GPU. Default: 1");
+  command.value("--streams", "N", request.streams, kParsePositive,
+                "CUDA streams to declare. Default: 1");
+  command.value("--min-capability", "X.Y", request.min_capability, parse_capability,
+                "The least compute capability");
+  command.flag("--pack", request.pack, "Take the fullest GPU that fits, not the emptiest");
+  command.flag("--gate", request.gate, "Wait until no other gated grant is starting on the GPUs");
+  command.value("--gate-timeout", "TIME", request.gate_timeout, parse_span,
+                "How long it may hold the gate. Default: 15m");
+  command.flag("--dry-run", arguments.dry_run, "Show what would happen now, and take nothing");
 }
 
 void add_reading_commands(CLI::App& app, Arguments& arguments) {
@@ -171,10 +172,10 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   wrap.app().prefix_command()->footer(
       "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
 
-  const auto on_grant = [&](const char* name, Command command, const char* help) {
-    Subcommand form(app, arguments, name, command, help);
-    form.value("ID", "", arguments.grant_id, parse_text, "The grant, such as 3-17")->required();
-    return form;
+  const auto on_grant = [&](const char* name, Command perform, const char* help) {
+    Subcommand command(app, arguments, name, perform, help);
+    command.value("ID", "", arguments.grant_id, parse_text, "The grant, such as 3-17")->required();
+    return command;
   };
   on_grant("release", release, "End a grant");
   on_grant("renew", renew, "Start a grant's lease again")
@@ -186,41 +187,51 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
 }
 
 void add_admin_commands(CLI::App& app, Arguments& arguments) {
-  const auto on_device = [&](const char* name, Command command, const char* help) {
-    Subcommand form(app, arguments, name, command, help);
-    form.value("DEVICE", "", arguments.device, parse_text,
+  const auto on_device = [&](const char* name, Command perform, const char* help) {
+    Subcommand command(app, arguments, name, perform, help);
+    command
+        .value("DEVICE", "", arguments.device, parse_text,
                "An ordinal, a UUID or its start, or a PCI address")
         ->required();
-    return form;
+    return command;
   };
   on_device("drain", drain, "Stop new grants on a GPU");
   on_device("resume", resume, "End a drain")
       .flag("--clear-fault", arguments.clear_fault, "Also clear a fault known only from an Xid");
-  Subcommand form = on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
-  form.value("--wait", "TIME", arguments.wait, parse_wait,
-             "How long to wait for that. Default: forever");
-  form.value("--nvidia-smi", "PATH", arguments.nvidia_smi, parse_text, "Default: the one on PATH");
+  Subcommand command =
+      on_device("reset", reset, "Drain a GPU, wait until it is idle, and reset it");
+  command.value("--wait", "TIME", arguments.wait, parse_wait,
+                "How long to wait for that. Default: forever");
+  command.value("--nvidia-smi", "PATH", arguments.nvidia_smi, parse_text,
+                "Default: the one on PATH");
   std::ignore =
       Subcommand(app, arguments, "detach", detach, "Make the daemon close every driver handle");
   Subcommand(app, arguments, "attach", attach, "Make the daemon open the driver again")
       .devices("--was-reset", arguments.was_reset, "This GPU was reset meanwhile; may be repeated");
 }
 
-// CLI11 would only say that a subcommand is required.
-std::string explain(const CLI::App& app, const std::vector<std::string>& words,
-                    std::string message) {
-  if (!app.get_subcommands().empty()) {
-    return cat(message, "; see `gpuadmit ", app.get_subcommands().front()->get_name(), " --help`");
+// CLI11 reports what is missing, which is often only the result of a misspelt word before it.
+std::string explain(const CLI::App& top, std::string message) {
+  const bool in_command = top.remaining().empty() && !top.get_subcommands().empty();
+  const CLI::App& app = in_command ? *top.get_subcommands().front() : top;
+  const std::string word = app.remaining().empty() ? "" : app.remaining().front();
+  std::vector<std::string> names;
+  if (word.starts_with('-')) {
+    for (const CLI::Option* option :
+         app.get_options([](const auto* one) { return one->nonpositional(); })) {
+      names.push_back(option->get_name());
+    }
+  } else if (!word.empty()) {
+    for (const CLI::App* command : app.get_subcommands({})) {
+      names.push_back(command->get_name());
+    }
   }
-  std::vector<std::string_view> names;
-  for (const CLI::App* command : app.get_subcommands({})) {
-    names.push_back(command->get_name());
+  if (!names.empty()) {
+    const std::string name = word.substr(0, word.find('='));
+    message = cat("there is no ", word.starts_with('-') ? "option " : "command ", quote(name),
+                  "; the nearest is ", quote(nearest(name, {names.begin(), names.end()})));
   }
-  if (!words.empty() && !words.front().starts_with('-')) {
-    message = cat("there is no command ", quote(words.front()), "; the nearest is ",
-                  quote(nearest(words.front(), names)));
-  }
-  return message + "; see `gpuadmit --help`";
+  return cat(message, "; see `gpuadmit ", in_command ? app.get_name() + " " : "", "--help`");
 }
 
 }  // namespace
@@ -263,7 +274,7 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     const int status = wrap.parsed() ? kRunFailed : kUsage;
     const bool json = std::find(words.begin(), dashes, "--json") != dashes;
-    Console("", json).fail(status, printable(explain(app, words, error.what())));
+    Console("", json).fail(status, printable(explain(app, error.what())));
     return status;
   }
   arguments.request.gate = arguments.request.gate || arguments.request.gate_timeout;

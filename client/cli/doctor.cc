@@ -66,6 +66,14 @@ class Doctor {
     } else {
       ok("driver", "the driver answers");
     }
+    std::vector<std::string> stuck;
+    for (const v1::Use& use : status.waiting_for_each_other()) {
+      stuck.push_back(holder_of(use));
+    }
+    if (!stuck.empty()) {
+      warn("queue", "these holders wait for each other: " + join(stuck, ", "),
+           "None can go on until one stops waiting, or its grant ends: gpuadmit release ID");
+    }
     for (const std::string& warning : status.warnings()) {
       warn("config", warning, "Compare it with the UUIDs in `gpuadmit records`.");
     }
@@ -161,10 +169,11 @@ class Doctor {
   [[nodiscard]] std::string text() const {
     std::string text;
     for (const Finding& finding : output.findings()) {
-      std::string head = lowercase(Finding::Level_Name(finding.level()));
-      head.resize(9, ' ');
-      text += cat(head, finding.check(), ": ", finding.message(), "\n",
-                  wrap(finding.advice(), "         ", 80));
+      constexpr std::string_view kIndent = "         ";
+      const std::string level = lowercase(Finding::Level_Name(finding.level()));
+      text += wrap(cat(finding.check(), ": ", finding.message()), kIndent)
+                  .replace(0, level.size(), level);
+      text += wrap(finding.advice(), kIndent);
     }
     return text;
   }

@@ -1,59 +1,56 @@
 #include "client/cli/layout.h"
 
+#include <utf8cpp/utf8.h>
+
 #include <algorithm>
-#include <utility>
 
 #include "core/base/text.h"
 
 namespace gpuadmit::cli {
 namespace {
 
-// Of the character that starts with this byte. Those from U+3000 on count as wide, which is true
-// of nearly all; a static program has no locale to ask.
-std::size_t columns_of(char letter) {
-  const auto byte = static_cast<unsigned char>(letter);
-  if ((byte & 0xc0U) == 0x80) {
-    return 0;
-  }
-  return byte >= 0xe3 ? 2 : 1;
-}
-
+// Characters from U+3000 on count as wide, which is true of nearly all. A static program has no
+// locale to ask.
 std::size_t width_of(std::string_view text) {
   std::size_t width = 0;
-  for (const char letter : text) {
-    width += columns_of(letter);
+  for (auto next = text.begin(); next != text.end();) {
+    width += utf8::unchecked::next(next) >= 0x3000 ? 2 : 1;
   }
   return width;
+}
+
+// The longest start of valid UTF-8 text that fits.
+std::string_view start_of(std::string_view text, std::size_t columns) {
+  auto end = text.begin();
+  while (end != text.end() && width_of({text.begin(), end}) <= columns) {
+    utf8::unchecked::next(end);
+  }
+  if (width_of({text.begin(), end}) > columns) {
+    utf8::unchecked::prior(end);
+  }
+  return {text.begin(), end};
 }
 
 }  // namespace
 
 std::string fit(std::string_view text, std::size_t columns) {
-  std::string shown = printable(text);
-  if (width_of(shown) <= columns) {
-    return shown;
-  }
-  std::size_t end = 0;
-  for (std::size_t width = 3; (width += columns_of(shown[end])) <= columns;) {
-    ++end;
-  }
-  return shown.substr(0, end) + "...";
+  const std::string shown = printable(text);
+  return width_of(shown) <= columns ? shown : cat(start_of(shown, columns - 3), "...");
 }
 
-std::string wrap(std::string_view text, std::string_view indent, std::size_t columns) {
+std::string wrap(std::string_view text, std::string_view indent) {
+  const std::string shown = printable(text);
   std::string lines;
-  std::string line;
-  for (const std::string_view raw : split(text, " ")) {
-    const std::string word = fit(raw, columns - indent.size());
-    if (!line.empty() && width_of(line) + 1 + width_of(word) > columns) {
-      lines += std::exchange(line, {}) + "\n";
-    }
-    line += cat(line.empty() ? indent : " ", word);
+  for (std::string_view rest = trim(shown); !rest.empty();) {
+    std::size_t end = start_of(rest, kColumns - indent.size()).size();
+    end = end == rest.size() ? end : std::min(end, rest.rfind(' ', end));
+    lines += cat(indent, trim(rest.substr(0, end)), "\n");
+    rest = trim(rest.substr(end));
   }
-  return line.empty() ? lines : lines + line + "\n";
+  return lines;
 }
 
-std::string table(const std::vector<std::vector<std::string>>& rows) {
+std::string table(const std::vector<std::vector<std::string>>& rows, std::size_t columns) {
   const std::vector<std::string>& heading = rows.front();
   const auto cell = [&](const std::vector<std::string>& row, std::size_t column) {
     return printable(&row == &heading && row[column].starts_with('>') ? row[column].substr(1)
@@ -67,13 +64,19 @@ std::string table(const std::vector<std::vector<std::string>>& rows) {
   }
   std::string text;
   for (const auto& row : rows) {
+    std::string line;
+    std::string overflow;
     for (std::size_t column = 0; column < widths.size(); ++column) {
       const std::string shown = cell(row, column);
       const std::string padding(widths[column] - width_of(shown), ' ');
-      text += cat(heading[column].starts_with('>') ? padding + shown : shown + padding, "  ");
+      const bool to_right = heading[column].starts_with('>');
+      if (!overflow.empty() || width_of(line + shown) + (to_right ? padding.size() : 0) > columns) {
+        overflow += shown + "  ";
+      } else {
+        line += cat(to_right ? padding + shown : shown + padding, "  ");
+      }
     }
-    text.erase(text.find_last_not_of(' ') + 1);
-    text += '\n';
+    text += cat(line.substr(0, line.find_last_not_of(' ') + 1), "\n", wrap(overflow, "      "));
   }
   return text;
 }

@@ -6,12 +6,15 @@
 
 namespace gpuadmit::cli {
 
-// Makes the text printable, and ends it with "..." if it is wider than `columns`.
-std::string fit(std::string_view text, std::size_t columns);
-// Breaks the text at spaces into lines that each begin with `indent`.
-std::string wrap(std::string_view text, std::string_view indent, std::size_t columns);
+inline constexpr std::size_t kColumns = 80;
 
-// The first row is the heading. A heading that starts with > aligns its column to the right.
-std::string table(const std::vector<std::vector<std::string>>& rows);
+// Makes the text printable, and ends it with "..." if it is wider than `columns`.
+std::string fit(std::string_view text, std::size_t columns = kColumns);
+// Makes the text printable, and breaks it into lines that each begin with `indent`.
+std::string wrap(std::string_view text, std::string_view indent);
+
+// The first row is the heading. A heading that starts with > aligns its column to the right. Cells
+// that would end beyond `columns` go on a line of their own.
+std::string table(const std::vector<std::vector<std::string>>& rows, std::size_t columns);
 
 }  // namespace gpuadmit::cli

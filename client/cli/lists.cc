@@ -49,27 +49,30 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
   for (const v1::Grant& grant : list.grants()) {
     Bytes used = 0;
     Bytes peak = 0;
+    bool shown_elsewhere = !grant.devices().empty();
     for (const v1::GrantDevice& device : grant.devices()) {
       used = std::max(used, device.used_bytes());
       peak = std::max(peak, device.peak_bytes());
+      shown_elsewhere = shown_elsewhere && !device.use_shown_in().empty();
     }
     rows.push_back(with_holder(
-        {grant.id(), ordinals_of(grant), format_size(grant.bytes()), format_size(used),
-         format_size(peak), whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())),
-         notes_on(grant)},
+        {grant.id(), ordinals_of(grant), format_size(grant.bytes()),
+         shown_elsewhere ? "in " + grant.devices(0).use_shown_in() : format_size(used),
+         shown_elsewhere ? "-" : format_size(peak),
+         whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())), notes_on(grant)},
         grant));
   }
-  return rows.size() == 1 ? "no grants\n" : table(rows);
+  return rows.size() == 1 ? "no grants\n" : table(rows, kColumns);
 }
 
 std::string waiters_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {{">PLACE", ">WANTS", ">PRIORITY", ">WAITED", "USER", ">PID", "LABEL"}};
+  Rows rows = {{">PLACE", ">WANTS", ">PRIORITY", ">WAITED", "STATE", "USER", ">PID", "LABEL"}};
   for (const v1::Waiter& waiter : list.waiters()) {
     rows.push_back(with_holder({cat(waiter.position()), size_of(waiter), cat(waiter.priority()),
-                                whole_seconds(waiter.waited_ms())},
+                                whole_seconds(waiter.waited_ms()), state_of(waiter)},
                                waiter));
   }
-  return rows.size() == 1 ? "" : "\n" + table(rows);
+  return rows.size() == 1 ? "" : "\n" + table(rows, kColumns);
 }
 
 std::string lines_of(const v1::ListEventsResponse& list) {
@@ -115,7 +118,7 @@ Result<int> show_records(const Arguments& arguments, Console& console) {
       causes += cat("GPU ", record.device_ordinal(), ": ", printable(installation.cause()), "\n");
     }
   }
-  console.show(list, table(rows) + causes);
+  console.show(list, table(rows, SIZE_MAX) + causes);
   return kDone;
 }
 

@@ -1,7 +1,9 @@
 #include "client/cli/phrases.h"
 
+#include <algorithm>
+
 #include "core/base/text.h"
-#include "core/base/units.h"
+#include "proto/convert.h"
 
 namespace gpuadmit::cli {
 
@@ -21,9 +23,27 @@ std::string state_of(const v1::DeviceStatus& device) {
 }
 
 std::string size_of(const v1::Waiter& waiter) {
-  return cat(waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "",
+  return cat(waiter.grant_id().empty() ? "" : waiter.grant_id() + " to ",
+             waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "",
              format_size(waiter.bytes()),
              waiter.max_bytes() > waiter.bytes() ? ".." + format_size(waiter.max_bytes()) : "");
+}
+
+std::string state_of(const v1::Waiter& waiter) {
+  if (waiter.state() == v1::Waiter::HOLDING && waiter.has_steps_aside_in_ms()) {
+    return cat("holding ", whole_seconds(waiter.steps_aside_in_ms()), " more");
+  }
+  // A daemon of the first release sends no state, and all its waiters hold.
+  const auto state =
+      waiter.state() == v1::Waiter::STATE_UNSPECIFIED ? v1::Waiter::HOLDING : waiter.state();
+  std::string words = lowercase(v1::Waiter::State_Name(state));
+  std::ranges::replace(words, '_', ' ');
+  return words;
+}
+
+std::string holder_of(const v1::Use& use) {
+  return cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "),
+             describe(from_api(use)));
 }
 
 std::string whole_seconds(std::uint64_t ms) { return format_duration(Duration(ms / 1000 * 1000)); }

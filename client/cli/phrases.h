@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/device/device_status.h"
 #include "gpuadmit/v1/devices.pb.h"
 
 namespace gpuadmit::cli {
@@ -11,9 +12,12 @@ namespace gpuadmit::cli {
 std::string ordinals_of(const v1::Grant& grant);
 // "GPU 0 is DRAINING, generation 2: drained by an admin"
 std::string state_of(const v1::DeviceStatus& device);
-// "20.0 GiB", "10.0 GiB..20.0 GiB" or "2 x 20.0 GiB"
+// "20.0 GiB", "10.0 GiB..20.0 GiB", "2 x 20.0 GiB", or for growth "3-17 to 20.0 GiB"
 std::string size_of(const v1::Waiter& waiter);
-
+// "holding 29m50s more" or "stepped aside"
+std::string state_of(const v1::Waiter& waiter);
+// "grant 3-17 of llama-70b (alice, pid 4121)"
+std::string holder_of(const v1::Use& use);
 // "1m30s"
 std::string whole_seconds(std::uint64_t ms);
 
@@ -21,6 +25,12 @@ std::string whole_seconds(std::uint64_t ms);
 template <class Message>
 std::string name_of(const Message& message) {
   return message.label().empty() ? message.process_name() : message.label();
+}
+
+// Of a grant or a waiter: "llama-70b (alice, pid 4121)"
+template <class Message>
+std::string holder_of(const Message& message) {
+  return describe(Use{.pid = message.pid(), .user = message.user(), .name = name_of(message)});
 }
 
 }  // namespace gpuadmit::cli

@@ -12,7 +12,6 @@
 #include "os/procfs.h"
 #include "os/sleep.h"
 #include "os/spawn.h"
-#include "proto/convert.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -107,8 +106,7 @@ class Reset {
         const bool remains = use.kind() == v1::Use::GRANTED ||
                              (use.kind() != v1::Use::OVERRUN && os::read_stat(use.pid()));
         if (device.uuid() == uuid && remains) {
-          names.push_back(cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "),
-                              describe(from_api(use))));
+          names.push_back(holder_of(use));
         }
       }
     }

@@ -1,8 +1,10 @@
-// gpuadmit status: a bar for each GPU, its holders, and the queue.
+// gpuadmit status: a bar for each GPU, its holders, the start gate and the queue.
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
@@ -17,9 +19,9 @@
 namespace gpuadmit::cli {
 namespace {
 
-constexpr std::size_t kColumns = 80;
-constexpr std::size_t kBarCells = 48;
-constexpr int kMostWaitersShown = 20;
+using Lines = std::vector<std::string>;
+
+constexpr std::size_t kLongestList = 20;
 
 // Each part has a mark of its own, so that the bar reads without colour.
 struct Part {
@@ -46,105 +48,139 @@ std::array<Bytes, kParts.size()> sizes_of(const v1::DeviceStatus& device) {
   return {used, device.granted_bytes() - used, foreign, driver, withheld, device.available_bytes()};
 }
 
-class Painter {
- public:
-  [[nodiscard]] std::string paint(const char* colour, const std::string& text) const {
-    return coloured_ && !text.empty() ? cat("\033[", colour, "m", text, "\033[0m") : text;
-  }
+std::string paint(const char* colour, const std::string& text) {
+  static const bool coloured = isatty(STDOUT_FILENO) == 1 &&
+                               os::environment_variable("NO_COLOR").empty() &&
+                               os::environment_variable("TERM") != "dumb";
+  return coloured && !text.empty() ? cat("\033[", colour, "m", text, "\033[0m") : text;
+}
 
-  [[nodiscard]] std::string bar(const v1::DeviceStatus& device) const {
-    const auto sizes = sizes_of(device);
-    Bytes total = 1;
-    for (const Bytes size : sizes) {
-      total += size;
-    }
-    std::string text;
-    Bytes sum = 0;
-    std::size_t drawn = 0;
-    for (std::size_t i = 0; i < kParts.size(); ++i) {
-      sum += sizes.at(i);
-      const std::size_t end = (sum * kBarCells + total / 2) / total;
-      text += paint(kParts.at(i).colour, std::string(end - drawn, kParts.at(i).mark));
-      drawn = end;
-    }
-    return cat("[", text, std::string(kBarCells - drawn, ' '), "]");
+std::string bar(const v1::DeviceStatus& device, std::size_t cells) {
+  const auto sizes = sizes_of(device);
+  const Bytes total = std::accumulate(sizes.begin(), sizes.end(), Bytes{1});
+  std::string text;
+  Bytes sum = 0;
+  std::size_t drawn = 0;
+  for (std::size_t i = 0; i < kParts.size(); ++i) {
+    sum += sizes.at(i);
+    const std::size_t end = (sum * cells + total / 2) / total;
+    text += paint(kParts.at(i).colour, std::string(end - drawn, kParts.at(i).mark));
+    drawn = end;
   }
+  return cat("[", text, std::string(cells - drawn, ' '), "] ",
+             format_size(device.available_bytes()), " of ", format_size(device.grantable_bytes()),
+             " left");
+}
 
-  [[nodiscard]] std::string legend() const {
-    std::vector<std::string> entries;
-    entries.reserve(kParts.size());
-    for (const Part& part : kParts) {
-      entries.push_back(cat(paint(part.colour, std::string(1, part.mark)), " ", part.name));
-    }
-    return join(entries, "  ") + "\n";
+std::string legend() {
+  std::string text;
+  for (const Part& part : kParts) {
+    text += cat(text.empty() ? "" : "  ", paint(part.colour, {part.mark}), " ", part.name);
   }
-
- private:
-  const bool coloured_ = isatty(STDOUT_FILENO) == 1 &&
-                         os::environment_variable("NO_COLOR").empty() &&
-                         os::environment_variable("TERM") != "dumb";
-};
+  return text + "\n";
+}
 
 std::string padded(const std::string& text, std::size_t width) {
   return std::string(saturating_sub(width, text.size()), ' ') + text;
 }
 
-std::string draw_device(const v1::DeviceStatus& device, const Painter& painter) {
-  const bool healthy = device.health() == v1::DeviceStatus::HEALTHY;
-  std::string text = cat(
-      painter.paint("1", cat("GPU ", device.device_ordinal(), "  ", fit(device.model_name(), 40))),
-      "  ", painter.paint(healthy ? "32" : "1;31", v1::DeviceStatus::Health_Name(device.health())),
-      "  generation ", device.device_health_generation(), "\n",
-      wrap(device.cause(), "  ", kColumns), "  ", painter.bar(device), " ",
-      format_size(device.available_bytes()), " of ", format_size(device.grantable_bytes()),
-      " left\n");
+std::string line_of(const v1::Use& use) {
+  return cat(padded(format_size(use.bytes()), 10), "  ",
+             padded(lowercase(v1::Use::Kind_Name(use.kind())), 7), "  ", use.grant_id(),
+             use.grant_id().empty() ? "" : "  ", describe(from_api(use)));
+}
+
+std::string draw_device(const v1::DeviceStatus& device, bool one_line) {
+  const std::string gpu = cat("GPU ", device.device_ordinal(), "  ");
+  const std::string health = paint(device.health() == v1::DeviceStatus::HEALTHY ? "32" : "1;31",
+                                   v1::DeviceStatus::Health_Name(device.health()));
+  if (one_line) {
+    return cat(paint("1", gpu), bar(device, 30), "  ", health, "\n");
+  }
+  std::string text = cat("\n", paint("1", gpu + fit(device.model_name(), 40)), "  ", health,
+                         "  generation ", device.device_health_generation(), "\n",
+                         wrap(device.cause(), "  "), "  ", bar(device, 48), "\n");
   for (const v1::Use& use : device.uses()) {
-    text += fit(cat(padded(format_size(use.bytes()), 12), "  ",
-                    padded(lowercase(v1::Use::Kind_Name(use.kind())), 7), "  ", use.grant_id(),
-                    use.grant_id().empty() ? "" : "  ", describe(from_api(use))),
-                kColumns) +
-            "\n";
+    text += fit("  " + line_of(use)) + "\n";
   }
   return text;
 }
 
-std::string draw_queue(const v1::ListGrantsResponse& grants) {
-  std::string text = grants.waiters().empty() ? "" : "Waiting\n";
-  for (const v1::Waiter& waiter : grants.waiters()) {
-    if (waiter.position() > kMostWaitersShown) {
-      return cat(text, "  and ", grants.waiters_size() - kMostWaitersShown,
-                 " more; see `gpuadmit grants`\n");
-    }
-    const Use who{.pid = waiter.pid(), .user = waiter.user(), .name = name_of(waiter)};
-    text += fit(cat("  ", waiter.position(), ". ", size_of(waiter), " for ",
-                    whole_seconds(waiter.waited_ms()), "  ", describe(who)),
-                kColumns) +
-            "\n";
+std::string draw_list(const char* title, const Lines& lines, std::size_t most) {
+  std::string text = lines.empty() ? "" : cat(title, "\n");
+  const std::size_t shown = lines.size() > most ? most - 1 : lines.size();
+  for (std::size_t i = 0; i < shown; ++i) {
+    text += fit("  " + lines[i]) + "\n";
   }
-  return text;
+  return shown == lines.size()
+             ? text
+             : cat(text, "  and ", lines.size() - shown, " more; see `gpuadmit grants`\n");
 }
 
-Result<std::string> draw(const v1::GetStatusResponse& status, Console& console) {
-  const Painter painter;
-  std::string text = cat("gpuadmitd ", status.version(),
-                         status.simulated() ? painter.paint("1;33", "  SIMULATED") : "",
-                         status.detached() ? painter.paint("1;31", "  DETACHED") : "",
-                         "  GPUs: ", status.devices_size(), "  grants: ", status.grant_count(),
-                         "  waiting: ", status.waiter_count(), "\n");
+// With `compact`, a GPU takes one line and its holders join the lists. A list has `most` lines.
+std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsResponse& list,
+                 bool compact, std::size_t most) {
+  std::string text =
+      cat("gpuadmitd ", status.version(), status.simulated() ? paint("1;33", "  SIMULATED") : "",
+          status.detached() ? paint("1;31", "  DETACHED") : "", "  GPUs: ", status.devices_size(),
+          "  grants: ", status.grant_count(), "  waiting: ", status.waiter_count(), "\n");
   for (const std::string& problem : {status.driver_problem(), status.store_problem()}) {
-    text += problem.empty() ? "" : wrap("problem: " + problem, "", kColumns);
+    text += problem.empty() ? "" : wrap("problem: " + problem, "");
   }
   for (const std::string& warning : status.warnings()) {
-    text += wrap("warning: " + warning, "", kColumns);
+    text += wrap("warning: " + warning, "");
   }
+  Lines holders;
   for (const v1::DeviceStatus& device : status.devices()) {
-    text += "\n" + draw_device(device, painter);
+    text += draw_device(device, compact);
+    for (const v1::Use& use : device.uses()) {
+      holders.push_back(cat("GPU ", device.device_ordinal(), line_of(use)));
+    }
   }
-  if (status.waiter_count() > 0) {
-    GPUADMIT_ASSIGN(const v1::ListGrantsResponse grants, console.list(v1::ListGrantsRequest()));
-    text += "\n" + draw_queue(grants);
+  Lines gate;
+  for (const v1::Grant::Gate state : {v1::Grant::STARTING, v1::Grant::WAITING}) {
+    for (const v1::Grant& grant : list.grants()) {
+      if (grant.gate() == state) {
+        gate.push_back(cat(padded(lowercase(v1::Grant::Gate_Name(state)), 8), "  ", grant.id(),
+                           "  GPU ", ordinals_of(grant), "  ", holder_of(grant)));
+      }
+    }
   }
-  return text + "\n" + painter.legend();
+  Lines queue;
+  for (const v1::Waiter& waiter : list.waiters()) {
+    queue.push_back(cat(waiter.position(), ". ", size_of(waiter), " for ",
+                        whole_seconds(waiter.waited_ms()), ", ", state_of(waiter), "  ",
+                        holder_of(waiter)));
+  }
+  Lines stuck;
+  for (const v1::Use& use : status.waiting_for_each_other()) {
+    stuck.push_back(holder_of(use));
+  }
+  const char* gap = compact ? "" : "\n";
+  for (const std::string& section :
+       {compact ? draw_list("Holders", holders, most) : "", draw_list("Start gate", gate, most),
+        draw_list("Waiting", queue, most),
+        draw_list("Holders that wait for each other", stuck, most), legend()}) {
+    text += section.empty() ? "" : gap + section;
+  }
+  return text;
+}
+
+// Draws the most detail that fits the terminal, whose last row is the cursor's.
+std::string redraw(const v1::GetStatusResponse& status, const v1::ListGrantsResponse& list) {
+  winsize size{};
+  const int rows =
+      ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_row > 1 ? size.ws_row : 24;
+  std::string text = draw(status, list, false, kLongestList);
+  const auto is_too_tall = [&] { return std::ranges::count(text, '\n') >= rows; };
+  for (auto most = static_cast<std::size_t>(rows); most > 0 && is_too_tall(); --most) {
+    text = draw(status, list, true, most);
+  }
+  while (is_too_tall()) {
+    text.erase(text.rfind('\n', text.size() - 2) + 1);
+  }
+  // Line wrapping is off meanwhile, or a narrow terminal would scroll.
+  return cat("\033[H\033[J\033[?7l", text, "\033[?7h");
 }
 
 }  // namespace
@@ -156,9 +192,10 @@ Result<int> show_status(const Arguments& arguments, Console& console) {
       print(to_json(status, arguments.watch) + "\n");
       continue;
     }
-    GPUADMIT_ASSIGN(const std::string text, draw(status, console));
-    const bool redraws = arguments.watch && isatty(STDOUT_FILENO) == 1;
-    print(cat(redraws ? "\033[H\033[J" : "", text, arguments.watch && !redraws ? "\n" : ""));
+    GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest()));
+    print(arguments.watch && isatty(STDOUT_FILENO) == 1
+              ? redraw(status, list)
+              : cat(draw(status, list, false, kLongestList), arguments.watch ? "\n" : ""));
   } while (arguments.watch && os::sleep_for(std::chrono::seconds(1)));
   return kDone;
 }

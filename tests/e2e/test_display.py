@@ -1,6 +1,7 @@
 """What the CLI shows people."""
 
 import json
+import re
 
 import pytest
 
@@ -25,13 +26,53 @@ def test_status_draws_each_part_of_a_gpu_to_scale(h100):
     assert all(text in shown for text in ("SIMULATED", "server", f"pid {stranger.pid}", "next"))
 
 
-def test_status_fits_eighty_columns(host):
+@pytest.mark.parametrize("command", ["status", "grants", "doctor"])
+def test_what_is_shown_fits_eighty_columns(host, command):
     host.start("workstation", '[[device]]\nmatch = "GPU-ffff"')
     host.grant("70GiB", "--label", "w" * 250)
     host.waiter("70GiB", "--label", "é" * 120)
     host.sim("xid", 1, 119)
     host.await_device(1, health="FAULTED")
-    assert max(map(len, host.cli("status").stdout.splitlines())) <= 80
+    assert max(map(len, host.cli(command, status=None).stdout.splitlines())) <= 80
+
+
+def test_a_wide_character_takes_two_columns(h100):
+    h100.grant("1GiB", "--label", "模" * 80)
+    widths = [len(line) + line.count("模") for line in h100.cli("status").stdout.splitlines()]
+    assert max(widths) in (79, 80)
+    assert h100.cli("grants").stdout.count("模") == 80
+
+
+@pytest.mark.parametrize("rows", [24, 6])
+def test_status_watch_fits_the_terminal(host, rows):
+    host.start("8xh100")
+    for device in range(8):
+        host.grant("40GiB", "--device", device, "--gate")
+    host.waiter("70GiB", "--label", "next")
+    with Terminal(host, "sh", "-c", f"stty rows {rows} cols 80; gpuadmit status --watch") as shown:
+        shown.expect("\x1b[H")
+        screen = re.sub(r"\x1b\[[?\d;]*\w", "", shown.expect("\x1b[H")).split("\r\n")
+    assert len(screen) <= rows
+    assert max(map(len, screen)) <= 80
+    gpus = [line.split()[1] for line in screen if line.startswith("GPU ")]
+    assert gpus == list("01234567")[: rows - 2]
+    assert rows < 24 or all(text in "".join(screen) for text in ("starting", "next", "more; see"))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "wrong", "nearest"),
+    [
+        ("run --gpu 2 --mem 8G -- x", 125, "--gpu", "--gpus"),
+        ("run --mem 8G --lable=a x", 125, "--lable", "--label"),
+        ("acquire --memory 8G", 2, "--memory", "--mem"),
+        ("status --wach", 2, "--wach", "--watch"),
+        ("--jsno status", 2, "--jsno", "--json"),
+        ("--json stauts", 2, "stauts", "status"),
+    ],
+)
+def test_a_misspelt_word_is_named_with_the_nearest_one(host, line, status, wrong, nearest):
+    said = host.cli(*line.split(), status=status).stderr
+    assert re.findall(r'"(.*?)"', said) == [wrong, nearest]
 
 
 def test_colour_is_only_for_a_terminal_that_wants_it(h100):

@@ -50,6 +50,47 @@ def test_an_ordinary_command_does_not_wait_at_the_gate(h100):
     assert h100.cli("run", "--mem", "1GiB", "--", "echo", "ran").stdout == "ran\n"
 
 
+@pytest.mark.parametrize("wait", ["0", "1s"])
+@pytest.mark.parametrize(("words", "status"), [(["run", "--", "echo"], 125), (["acquire"], 3)])
+def test_a_wait_covers_the_gate_and_the_grant_is_given_back(h100, wait, words, status):
+    first = h100.grant("1GiB", "--gate", "--label", "slow")
+    options = ["--mem", "1GiB", "--gate", "--wait", wait]
+    refusal = h100.json(words[0], *options, *words[1:], status=status)["refusal"]
+    assert (refusal["reason"], refusal["waiting_can_help"]) == ("WAIT_ELAPSED", True)
+    assert f"grant {first['id']} slow ({first['user']}, pid {first['pid']})" in refusal["message"]
+    assert h100.grant_ids() == [first["id"]]
+
+
+@pytest.mark.parametrize("wait", [[], ["--wait", "1h"]])
+def test_acquire_passes_a_gate_that_opens_within_its_wait_or_has_no_limit(h100, wait):
+    first = h100.grant("1GiB", "--gate")
+    second = h100.spawn("gpuadmit", "acquire", "--mem", "1GiB", "--gate", *wait)
+    assert "at the start gate" in second.line(second.stderr)
+    h100.cli("ready", first["id"])
+    assert second.line() == "1-2"
+    assert gates(h100) == ["READY", "STARTING"]
+
+
+def test_a_repeat_that_gives_up_at_the_gate_leaves_the_first_runs_grant(h100):
+    h100.grant("1GiB", "--gate")
+    words = ("--gate", "--request-id", "job", "--", "true")
+    run(h100, *words)
+    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    assert "start gate" in refused(h100, "--wait", "0", *words, mem="1GiB")
+
+
+def test_status_shows_who_is_starting_and_who_waits_at_the_gate(h100):
+    assert "Start gate" not in h100.cli("status").stdout
+    h100.grant("1GiB", "--gate", "--label", "slow")
+    run(h100, "--gate", "--label", "next", "--", "true")
+    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    lines = h100.cli("status").stdout.partition("Start gate\n")[2].splitlines()
+    assert [line.split()[:5] for line in lines[:2]] == [
+        ["starting", "1-1", "GPU", "0", "slow"],
+        ["waiting", "1-2", "GPU", "0", "next"],
+    ]
+
+
 def test_each_engines_health_route_follows_its_own_settings(h100):
     def url(*command, **env):
         return dry_run(h100, "--", *command, env=env)["ready_url"]

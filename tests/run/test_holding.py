@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import Terminal, is_silent, listener, refused, run, state_of
+from harness.commands import Terminal, dry_run, is_silent, listener, refused, run, state_of
 
 ECHO = ["--", "sh", "-c", "echo $$; exec cat"]
 
@@ -161,3 +161,21 @@ def test_one_request_id_never_runs_two_commands(h100):
 def test_the_default_label_stops_short_of_what_may_be_a_secret(h100):
     run(h100, "--", "/bin/cat", "/dev/stdin", "--", "token").ask("started")
     assert h100.grants()[0]["label"] == "cat /dev/stdin"
+
+
+@pytest.mark.parametrize(
+    ("command", "label"),
+    [
+        ("python3 train.py", "train.py"),
+        ("/opt/env/bin/python -u -X dev jobs/train.py --token secret", "train.py"),
+        ("env A=1 uv run python -m pkg.train eval", "pkg.train eval"),
+        ("torchrun --nproc-per-node 2 train.py", "train.py"),
+        ("bash jobs/nightly.sh", "nightly.sh"),
+        ("python3 -c print(1) secret", "python3"),
+        ("python3 - secret", "python3"),
+        ("cat train.py", "cat train.py"),
+        ("é" * 60, "é" * 45 + "..."),
+    ],
+)
+def test_the_default_label_names_the_script_and_not_its_interpreter(h100, command, label):
+    assert dry_run(h100, "--", *command.split())["grant"]["label"] == label

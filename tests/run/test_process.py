@@ -165,3 +165,40 @@ def test_a_shell_can_stop_and_continue_the_job_which_keeps_its_grant(h100):
         terminal.type("hello\n")
         terminal.expect("got hello")
         terminal.expect("status 9")
+
+
+def test_a_shell_that_suspends_itself_gives_the_terminal_back_until_fg(h100):
+    with Terminal(h100, "bash", "--norc", "-i") as terminal:
+        terminal.type("PS1='inner> ' gpuadmit run --mem 1GiB -- bash --norc -i; PS1='outer> '\n")
+        terminal.expect("outer> '")
+        for _ in range(2):
+            terminal.type('echo "in $GPUADMIT_GRANT_ID."; suspend\n')
+            terminal.expect("in 1-1.")
+            terminal.expect("Stopped")
+            terminal.type('echo "out $GPUADMIT_GRANT_ID."\n')
+            terminal.expect("out .")
+            assert len(h100.grants()) == 1
+            terminal.type('fg; echo "status $?"\n')
+            eventually(lambda: os.tcgetpgrp(terminal.fd) in children_of(h100.grants()[0]["pid"]))
+        terminal.type("exit 9\n")
+        terminal.expect("status 9")
+
+
+def children_of(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@pytest.mark.parametrize("ending", ["continue the command", "continue the wrapper", "kill"])
+def test_the_wrapper_is_stopped_for_as_long_as_its_command_is(h100, ending):
+    process = run(h100, "--", "sh", "-c", "echo $$; exec cat")
+    command = int(process.line())
+    os.kill(command, signal.SIGSTOP)
+    eventually(lambda: state_of(process.pid) == "T")
+    if ending == "kill":
+        os.kill(command, signal.SIGKILL)
+        assert process.wait(30) == -signal.SIGKILL
+    else:
+        os.kill(command if ending == "continue the command" else process.pid, signal.SIGCONT)
+        assert process.ask("again") == "again"
+        eventually(lambda: state_of(process.pid) != "T")
+        assert process.finish().returncode == 0

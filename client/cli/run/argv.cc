@@ -1,6 +1,7 @@
 #include "client/cli/run/argv.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "core/base/text.h"
 #include "os/files.h"
@@ -39,6 +40,20 @@ std::string base_name(const std::string& path) { return path.substr(path.rfind('
 
 bool is_one_of(const std::string& path, const Argv& programs) {
   return std::ranges::find(programs, base_name(path)) != programs.end();
+}
+
+bool is_python(const std::string& word) {
+  return base_name(word).starts_with("python") && word.find('=') == std::string::npos;
+}
+
+Argv::const_iterator python_target(Argv::const_iterator word, Argv::const_iterator end) {
+  for (; word != end && word->starts_with('-'); ++word) {
+    if (*word == "-c" || *word == "-") {
+      return end;
+    }
+    word += (*word == "-X" || *word == "-W") && word + 1 != end ? 1 : 0;
+  }
+  return word;
 }
 
 std::optional<Argv> script_of(const Argv& command) {
@@ -83,11 +98,7 @@ std::string shell_quoted(const std::string& word) {
   if (!word.empty() && word.find_first_not_of(kPlain) == std::string::npos) {
     return word;
   }
-  std::string quoted = "'";
-  for (const char letter : word) {
-    quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
-  }
-  return quoted + "'";
+  return cat("'", boost::replace_all_copy(word, "'", R"('\'')"), "'");
 }
 
 std::string substitute(std::string text, const std::map<std::string, std::string>& figures) {

@@ -1,4 +1,4 @@
-// Reads a command as a shell, a launcher or an engine would, as far as its words can tell.
+// Finds programs, flags and variables in a command's arguments, without running it.
 #pragma once
 
 #include <map>
@@ -15,6 +15,9 @@ std::string base_name(const std::string& path);
 bool is_one_of(const std::string& path, const Argv& programs);
 // Whether it runs another program, which stands somewhere among its arguments.
 bool is_launcher(std::string_view program);
+bool is_python(const std::string& word);
+// Among Python's arguments, the script or the module after -m. With -c or neither, `end`.
+Argv::const_iterator python_target(Argv::const_iterator word, Argv::const_iterator end);
 
 // The words of the script in `sh -c SCRIPT`, roughly, or nothing for another kind of command.
 std::optional<Argv> script_of(const Argv& command);

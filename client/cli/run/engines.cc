@@ -65,11 +65,9 @@ const Engine* engine_started_by(Argv::const_iterator program, Argv::const_iterat
 }
 
 const Engine* recognise_after_python(Argv::const_iterator word, Argv::const_iterator end) {
-  for (; word != end && word->starts_with('-') && *word != "-c"; ++word) {
-    if (*word == "-m" && word + 1 != end) {
-      return engine_with(&Engine::modules, word[1].substr(0, word[1].find('.')));
-    }
-    word += (*word == "-X" || *word == "-W") && word + 1 != end ? 1 : 0;
+  word = python_target(word, end);
+  if (word != end && word[-1] == "-m") {
+    return engine_with(&Engine::modules, word->substr(0, word->find('.')));
   }
   return word == end ? nullptr : engine_started_by(word, end);
 }
@@ -88,7 +86,7 @@ const Engine* recognise(const Argv& command) {
     // In `conda run -n vllm python ...` the engine's name is only an option's value.
     const bool may_be_value = !is_first && word[-1].starts_with('-') && word[-1] != "--" &&
                               (word + 1 == command.end() || word[1] != "serve");
-    if (program.starts_with("python") && word->find('=') == std::string::npos) {
+    if (is_python(*word)) {
       return recognise_after_python(word + 1, command.end());
     }
     const Engine* engine = engine_started_by(word, command.end());

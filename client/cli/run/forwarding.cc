@@ -57,15 +57,18 @@ sigset_t block_forwarded_signals() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number :
-       {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT, SIGWINCH}) {
+       {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGABRT, SIGWINCH, SIGCONT}) {
     sigaddset(&signals, number);
   }
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   return signals;
 }
 
-void forward_to_keeper(const sigset_t& signals, int channel) {
-  handle_signals(signals, [channel](const siginfo_t& about) {
+void forward_to_keeper(const sigset_t& signals, int channel, pid_t keeper) {
+  handle_signals(signals, [channel, keeper](const siginfo_t& about) {
+    if (about.si_signo == SIGCONT && about.si_pid == keeper) {
+      return;  // the keeper sends this when the command has been continued already
+    }
     // A terminal sends its hang-up only to the session's leader, so the command has not got that.
     if (!is_from_terminal(about) || (about.si_signo == SIGHUP && getsid(0) == getpid())) {
       const auto number = static_cast<unsigned char>(about.si_signo);
@@ -77,6 +80,10 @@ void forward_to_keeper(const sigset_t& signals, int channel) {
 void forward_to_tree(const sigset_t& signals, int channel, ProcessTree& tree) {
   const auto pass_on = [&tree, pairing = std::make_shared<SignalPairing>()](
                            Receiver receiver, int number, bool from_terminal) {
+    if (number == SIGCONT) {
+      tree.resume();
+      return;
+    }
     if (is_deadly(number)) {
       tree.cancel_start(number);
     }

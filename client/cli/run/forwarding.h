@@ -14,7 +14,7 @@ namespace gpuadmit::cli {
 // Blocks the signals that are passed on. Call it before the keeper is forked.
 sigset_t block_forwarded_signals();
 // In the wrapper: tells the keeper of each signal.
-void forward_to_keeper(const sigset_t& signals, int channel);
+void forward_to_keeper(const sigset_t& signals, int channel, pid_t keeper);
 // In the keeper. `tree` must last as long as the process.
 void forward_to_tree(const sigset_t& signals, int channel, ProcessTree& tree);
 

@@ -11,7 +11,6 @@
 #include "client/cli/output.pb.h"
 #include "client/cli/run/readiness.h"
 #include "client/cli/waiting.h"
-#include "client/requests.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::cli {
@@ -25,21 +24,6 @@ void detach_from_stdio() {
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     dup2(null.get(), fd);
   }
-}
-
-// "vllm serve" says more than "gpuadmit" does.
-std::string default_label(const Argv& words) {
-  constexpr std::size_t kLongest = 48;
-  std::string label = printable(base_name(words.front())).substr(0, kLongest);
-  // Only up to the first option, whose value may be a secret.
-  for (auto word = words.begin() + 1; word != words.end() && word - words.begin() < 3; ++word) {
-    if (word->starts_with('-') || word->find_first_of("=: ") != std::string::npos ||
-        label.size() + word->size() > kLongest) {
-      break;
-    }
-    label += " " + printable(*word);
-  }
-  return is_utf8(label) ? label : "";
 }
 
 }  // namespace
@@ -69,7 +53,7 @@ Status Keeper::check_setting_early(const std::vector<std::string>& allowed) cons
   return Done{};
 }
 
-Result<v1::AcquireResponse> Keeper::acquire() {
+Result<std::optional<v1::Grant>> Keeper::acquire() {
   const std::stop_token stop = tree_.start_cancelled();
   GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status(stop));
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
@@ -78,13 +62,22 @@ Result<v1::AcquireResponse> Keeper::acquire() {
   AcquireRequest request = arguments_.request;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_setting_early(request.devices));
-  request.wait = arguments_.wait.value_or(kForever);
+  request.wait = kForever;
+  request.encloses_command = true;
+  request.refuse_deadlock = !arguments_.wait;
   request.gate =
       request.gate || !arguments_.ready_url.empty() || (engine_ != nullptr && engine_->gated);
   request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
-  GPUADMIT_ASSIGN(v1::AcquireRequest message, detail::to_api(request));
-  message.set_dry_run(arguments_.dry_run);
-  return acquire_with_progress(console_, message, stop);
+  GPUADMIT_ASSIGN(const auto response, acquire_with_progress(console_, arguments_, request, stop));
+  if (!response.has_refusal()) {
+    return std::optional(response.grant());
+  }
+  std::ignore = console_.refuse(response, response.refusal());
+  if (response.refusal().reason() == v1::Refusal::WOULD_DEADLOCK && !console_.json) {
+    say("Run the command without `gpuadmit run` to share the enclosing grant, lower\n"
+        "either --mem, or give --wait if that grant will shrink or be released.");
+  }
+  return std::optional<v1::Grant>();
 }
 
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
@@ -125,14 +118,13 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
 }
 
 Result<int> Keeper::dry_run() {
-  GPUADMIT_ASSIGN(const v1::AcquireResponse response, acquire());
-  if (response.has_refusal()) {
-    std::ignore = console_.refuse(response, response.refusal());
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
+  if (!granted) {
     return kRunFailed;
   }
-  GPUADMIT_ASSIGN(const Launch launch, prepare(response.grant()));
+  GPUADMIT_ASSIGN(const Launch launch, prepare(*granted));
   DryRunOutput output;
-  *output.mutable_grant() = response.grant();
+  *output.mutable_grant() = *granted;
   std::string text;
   for (const auto& [name, value] : launch.command.environment) {
     (*output.mutable_environment())[name] = value.value_or("");
@@ -155,21 +147,19 @@ Result<int> Keeper::dry_run() {
 // The threads end with the process, and all that they use lasts as long.
 void Keeper::watch_in_background(const v1::Grant& grant, const std::string& ready_url) {
   std::thread([this, id = grant.id()] {
-    v1::Ending ending;
-    const Status watched =
-        console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
-          ending = now.ending();
-          holds_gate_ = now.gate() == v1::Grant::STARTING;
-          return true;
-        });
+    const auto last = console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
+      holds_gate_ = now.gate() == v1::Grant::STARTING;
+      return false;
+    });
     if (finished_.stop_requested()) {
       return;
     }
+    const v1::Ending ending = last ? last->ending() : v1::Ending();
     const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED ||
                             ending.reason() == v1::Ending::DEVICE_RESET;
     const bool terminates = gpu_failed && !arguments_.ignore_faults;
     say(cat("gpuadmit: grant ", id,
-            " has ended: ", printable(watched ? ending.message() : watched.error().message),
+            " has ended: ", printable(last ? ending.message() : last.error().message),
             terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));
     if (terminates) {
       tree_.terminate_all();
@@ -193,16 +183,15 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
 
 // Returns kDone if the command runs, and otherwise the exit status.
 Result<int> Keeper::start(v1::Grant& grant) {
-  GPUADMIT_ASSIGN(const v1::AcquireResponse response, acquire());
-  if (response.has_refusal()) {
-    std::ignore = console_.refuse(response, response.refusal());
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
+  if (!granted) {
     return kRunFailed;
   }
-  if (!response.grant().bound_to_caller()) {
+  if (!granted->bound_to_caller()) {
     return failure(ErrorCode::kFailedPrecondition,
-                   "that request id already runs a command, under grant ", response.grant().id());
+                   "that request id already runs a command, under grant ", granted->id());
   }
-  grant = response.grant();
+  grant = *granted;
   GPUADMIT_ASSIGN(Launch launch, prepare(grant));
   if (const auto url = parse_url(launch.ready_url);
       url && arguments_.ready_url.empty() && answers_ok(*url)) {
@@ -226,10 +215,8 @@ Result<int> Keeper::start(v1::Grant& grant) {
 void Keeper::release(const v1::Grant& grant) {
   finished_.request_stop();
   if (!grant.id().empty()) {
-    v1::ReleaseRequest request;
-    request.set_grant_id(grant.id());
-    std::ignore = console_.daemon.call(
-        request, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+    std::ignore = console_.daemon.release(
+        grant.id(), {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
   }
 }
 

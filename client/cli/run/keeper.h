@@ -24,7 +24,8 @@ class Keeper {
   void keep(const std::function<void(int)>& report);
 
  private:
-  Result<v1::AcquireResponse> acquire();
+  // Nothing where it is refused, which the user is then told.
+  Result<std::optional<v1::Grant>> acquire();
   Status check_setting_early(const std::vector<std::string>& allowed) const;
   Result<Launch> prepare(const v1::Grant& grant);
   Result<int> start(v1::Grant& grant);

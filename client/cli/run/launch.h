@@ -13,6 +13,9 @@ struct Launch {
   std::string ready_url;
 };
 
+// Names the job, as "vllm serve" or "train.py", where the user gave no --label.
+std::string default_label(const Argv& command);
+
 Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
                     const std::vector<GrantedGpu>& gpus);
 

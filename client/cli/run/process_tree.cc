@@ -1,5 +1,6 @@
 #include "client/cli/run/process_tree.h"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -9,7 +10,10 @@
 
 namespace gpuadmit::cli {
 
-ProcessTree::ProcessTree() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+ProcessTree::ProcessTree(pid_t wrapper)
+    : wrapper_(wrapper), terminal_(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
 
 Status ProcessTree::start(const os::Command& command) {
   const std::scoped_lock lock(mutex_);
@@ -23,14 +27,21 @@ Status ProcessTree::start(const os::Command& command) {
 
 bool ProcessTree::reap_one(bool wait) {
   siginfo_t about{};
-  const int options = WEXITED | WNOWAIT | (wait ? 0 : WNOHANG);
+  const int options = WEXITED | WSTOPPED | WCONTINUED | WNOWAIT | (wait ? 0 : WNOHANG);
   if (TEMP_FAILURE_RETRY(waitid(P_ALL, 0, &about, options)) != 0 || about.si_pid == 0) {
     return false;
   }
   // A child is reaped only under the lock, so that no signal goes to a pid that has been reused.
   const std::scoped_lock lock(mutex_);
   int status = 0;
-  if (waitpid(about.si_pid, &status, 0) == command_) {
+  const pid_t pid = waitpid(about.si_pid, &status, WNOHANG | WUNTRACED | WCONTINUED);
+  if (pid == command_) {
+    mirror_in_wrapper(status);
+  }
+  if (pid <= 0 || WIFSTOPPED(status) || WIFCONTINUED(status)) {
+    return true;
+  }
+  if (pid == command_) {
     command_.reset();
     command_status_ = status;
   }
@@ -39,6 +50,27 @@ bool ProcessTree::reap_one(bool wait) {
     terminate_new_children();
   }
   return true;
+}
+
+// The calling shell waits for the wrapper, and takes its terminal back only when that stops.
+void ProcessTree::mirror_in_wrapper(int status) {
+  const bool was_stopped = std::exchange(stopped_, WIFSTOPPED(status));
+  had_terminal_ =
+      had_terminal_ || (stopped_ && tcgetpgrp(terminal_.get()) == getpgid(command_.value()));
+  if ((stopped_ || was_stopped) && getppid() == wrapper_) {
+    kill(wrapper_, stopped_ ? WSTOPSIG(status) : SIGCONT);
+  }
+}
+
+// The shell's `fg` reaches only our process group, which an interactive command has left.
+void ProcessTree::resume() {
+  const std::scoped_lock lock(mutex_);
+  if (const pid_t group = stopped_ ? getpgid(command_.value()) : -1; group > 0) {
+    if (had_terminal_ && tcgetpgrp(terminal_.get()) == getpgrp()) {
+      tcsetpgrp(terminal_.get(), group);
+    }
+    kill(group == getpgrp() ? command_.value() : -group, SIGCONT);
+  }
 }
 
 int ProcessTree::await_command() {

@@ -14,8 +14,8 @@ namespace gpuadmit::cli {
 // One thread starts and reaps. The other methods may be called from any.
 class ProcessTree {
  public:
-  // Makes this process a subreaper.
-  ProcessTree();
+  // Makes this process a subreaper. `wrapper`, its parent, is stopped while the command is.
+  explicit ProcessTree(pid_t wrapper);
 
   // Fails, with kCancelled, if a signal came first.
   Status start(const os::Command& command);
@@ -27,6 +27,8 @@ class ProcessTree {
   // To the command, and once that has gone, to what it left behind. With `reached_group`, only to
   // those that have left our process group.
   void signal(int number, bool reached_group);
+  // Continues a command that is stopped, since the wrapper has been continued.
+  void resume();
   // SIGTERM for the command, and for each process that it leaves behind.
   void terminate_all();
   // Prevents the start because of that signal, unless the command has started already.
@@ -35,17 +37,22 @@ class ProcessTree {
   [[nodiscard]] int cancelling_signal();
 
  private:
-  // Returns whether there was one that had exited.
+  // Returns whether there was one that had exited, stopped or continued.
   bool reap_one(bool wait);
+  void mirror_in_wrapper(int status);
   [[nodiscard]] std::vector<pid_t> children() const;
   void terminate_new_children();
 
+  const pid_t wrapper_;
+  const os::Fd terminal_;
   std::mutex mutex_;
   std::stop_source cancellation_;
   int cancelling_signal_ = 0;
   bool started_ = false;
   std::optional<pid_t> command_;  // until it is reaped
   int command_status_ = 0;
+  bool stopped_ = false;
+  bool had_terminal_ = false;  // at one of its stops
   bool terminating_ = false;
   std::set<pid_t> terminated_;
 };

@@ -6,9 +6,10 @@
 
 // clang-format off
 #include <boost/asio/ip/tcp.hpp>
-#include <boost/asio/write.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/empty_body.hpp>
-#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/write.hpp>
 // clang-format on
 
 #include "core/base/check.h"
@@ -22,45 +23,23 @@ using boost::system::error_code;
 
 constexpr std::chrono::seconds kAnswerLimit{5};
 
-// One GET, as far as its status line.
-class Exchange {
- public:
-  Exchange(const Url& url, const asio::ip::tcp::endpoint& endpoint)
-      : request_(cat("GET ", url.target, " HTTP/1.1\r\nHost: ",
-                     url.host.find(':') == std::string::npos ? url.host : cat("[", url.host, "]"),
-                     ":", url.port, "\r\nConnection: close\r\n\r\n")) {
-    socket_.async_connect(endpoint, [this](error_code error) {
-      if (!error && asio::write(socket_, asio::buffer(request_), error) > 0) {
-        read();
-      }
-    });
-    io_.run_for(kAnswerLimit);
-  }
-
-  [[nodiscard]] bool ok() const {
-    return parser_.is_header_done() && parser_.get().result_int() / 100 == 2;
-  }
-
- private:
-  void read() {
-    socket_.async_read_some(asio::buffer(block_), [this](error_code error, std::size_t count) {
-      if (!error) {
-        received_.append(block_.data(), count);
-        received_.erase(0, parser_.put(asio::buffer(received_), error));
-      }
-      if (error == http::error::need_more) {
-        read();
-      }
-    });
-  }
-
-  const std::string request_;
-  asio::io_context io_;
-  asio::ip::tcp::socket socket_{io_};
-  http::response_parser<http::empty_body> parser_;
-  std::array<char, 1024> block_{};
-  std::string received_;
-};
+bool answers_ok_at(const asio::ip::tcp::endpoint& endpoint, const Url& url) {
+  http::request<http::empty_body> request(http::verb::get, url.target, 11);
+  const bool is_ipv6 = url.host.find(':') != std::string::npos;
+  request.set(http::field::host, cat(is_ipv6 ? cat("[", url.host, "]") : url.host, ":", url.port));
+  request.keep_alive(false);
+  boost::beast::flat_buffer buffer;
+  http::response_parser<http::empty_body> response;
+  asio::io_context io;
+  asio::ip::tcp::socket socket(io);
+  socket.async_connect(endpoint, [&](error_code error) {
+    if (!error && http::write(socket, request, error) > 0) {
+      http::async_read_header(socket, buffer, response, [](error_code, std::size_t) {});
+    }
+  });
+  io.run_for(kAnswerLimit);
+  return response.is_header_done() && response.get().result_int() / 100 == 2;
+}
 
 }  // namespace
 
@@ -102,7 +81,7 @@ bool answers_ok(const Url& url) {
   error_code ignored;
   for (const auto& entry : asio::ip::tcp::resolver(io).resolve(
            url.host, url.port, asio::ip::resolver_base::numeric_service, ignored)) {
-    if (Exchange(url, entry.endpoint()).ok()) {
+    if (answers_ok_at(entry.endpoint(), url)) {
       return true;
     }
   }

@@ -43,18 +43,8 @@ void rename_to_keeper() {
   }
 }
 
-[[noreturn]] void be_keeper(const Arguments& arguments, const Engine* engine, Console& console,
-                            const sigset_t& signals, int wrapper) {
-  rename_to_keeper();
-  ProcessTree tree;
-  forward_to_tree(signals, wrapper, tree);
-  Keeper keeper(arguments, engine, console, tree);
-  keeper.keep([&](int status) { send(wrapper, &status, sizeof(status), MSG_NOSIGNAL); });
-  _exit(0);
-}
-
-Result<int> be_wrapper(const sigset_t& signals, int channel) {
-  forward_to_keeper(signals, channel);
+Result<int> be_wrapper(const sigset_t& signals, int channel, pid_t keeper) {
+  forward_to_keeper(signals, channel, keeper);
   int status = 0;
   if (TEMP_FAILURE_RETRY(recv(channel, &status, sizeof(status), MSG_WAITALL)) != sizeof(status)) {
     return failure(ErrorCode::kInternal,
@@ -72,7 +62,7 @@ Result<int> be_wrapper(const sigset_t& signals, int channel) {
 Result<int> run(const Arguments& arguments, Console& console) {
   GPUADMIT_ASSIGN(const Engine* const engine, preflight(arguments));
   if (arguments.dry_run) {
-    ProcessTree unused;
+    ProcessTree unused(getppid());
     return Keeper(arguments, engine, console, unused).dry_run();
   }
   const std::string& program = arguments.argv.front();
@@ -87,16 +77,22 @@ Result<int> run(const Arguments& arguments, Console& console) {
   const sigset_t signals = block_forwarded_signals();
   occupy_closed_streams();
   GPUADMIT_ASSIGN(auto ends, os::socket_pair());
-  // Before gRPC or anything else has started a thread.
+  const pid_t wrapper = getpid();
+  // This must come before gRPC or anything else has started a thread.
   const pid_t keeper = fork();
   if (keeper < 0) {
     return os::system_error("fork");
   }
   ends.at(keeper == 0 ? 0 : 1) = os::Fd();
   if (keeper == 0) {
-    be_keeper(arguments, engine, console, signals, ends[1].get());
+    rename_to_keeper();
+    ProcessTree tree(wrapper);
+    forward_to_tree(signals, ends[1].get(), tree);
+    Keeper holder(arguments, engine, console, tree);
+    holder.keep([&](int status) { send(ends[1].get(), &status, sizeof(status), MSG_NOSIGNAL); });
+    _exit(0);
   }
-  return be_wrapper(signals, ends[0].release());
+  return be_wrapper(signals, ends[0].release(), keeper);
 }
 
 }  // namespace gpuadmit::cli
