@@ -13,6 +13,11 @@ constexpr Duration kDestructorLimit = std::chrono::seconds(1);
 Grant::Grant(std::shared_ptr<detail::GrantState> state)
     : state_(std::move(state)), budget_(state_->budget) {}
 
+// The library keeps every symbol of its first release, in which that constructor had this name.
+asm(".globl _ZN8gpuadmit5GrantC1ESt10shared_ptrINS_6detail7HoldingEE\n"
+    ".set _ZN8gpuadmit5GrantC1ESt10shared_ptrINS_6detail7HoldingEE, "
+    "_ZN8gpuadmit5GrantC1ESt10shared_ptrINS_6detail10GrantStateEE");
+
 Grant::Grant(Grant&& other) noexcept
     : state_(std::move(other.state_)), budget_(std::exchange(other.budget_, nullptr)) {}
 

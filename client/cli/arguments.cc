@@ -210,6 +210,21 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
       .devices("--was-reset", arguments.was_reset, "This GPU was reset meanwhile; may be repeated");
 }
 
+// The man page is made from this, so each command has a heading as help2man knows them.
+void print_all_help(const CLI::App& top) {
+  const CLI::Formatter formatter;
+  print(formatter.make_help(&top, top.get_name(), CLI::AppFormatMode::Normal));
+  for (const CLI::App* command : top.get_subcommands({})) {
+    print(cat("\ngpuadmit ", command->get_name(), ":\n  ", command->get_description(), "\n\n"));
+    for (const CLI::Option* option : command->get_options()) {
+      if (top.get_option_no_throw(option->get_name()) == nullptr) {
+        print(formatter.make_option(option, option->get_positional()));
+      }
+    }
+    print(command->get_footer() == top.get_footer() ? "" : cat("\n", command->get_footer(), "\n"));
+  }
+}
+
 // CLI11 reports what is missing, which is often only the result of a misspelt word before it.
 std::string explain(const CLI::App& top, std::string message) {
   const bool in_command = top.remaining().empty() && !top.get_subcommands().empty();
@@ -269,6 +284,9 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
       throw CLI::ValidationError(arguments.is_run ? "the command to run is missing"
                                                   : "only `run` takes a command after --");
     }
+  } catch (const CLI::CallForAllHelp&) {
+    print_all_help(app);
+    return kDone;
   } catch (const CLI::Success& done) {
     return app.exit(done);
   } catch (const CLI::ParseError& error) {

@@ -102,13 +102,16 @@ def test_another_cmake_project_finds_the_library_and_takes_a_grant(host, prefix)
 )
 def test_the_man_page_describes_every_option(host, prefix, program, help_flag):
     [page] = prefix.glob(f"share/man/man?/{program}.?.gz")
-    shown = host.run("man", "--warnings", "--local-file", page, env={"MANWIDTH": "200"})
+    shown = host.run("man", "--warnings", "--local-file", page, env={"MANWIDTH": "400"})
     assert shown.stderr == ""
     text = " ".join(shown.stdout.split())
-    entries = re.findall(r"(?m)^ +(--\S+).*  ([A-Z].*)$", host.run(program, help_flag).stdout)
+    commands = re.findall(r"(?m)^gpuadmit (\w+):$", host.run(program, help_flag).stdout)
+    assert (len(commands) > 10) == (program == "gpuadmit")
+    helps = [host.run(program, *words, "--help").stdout for words in [[], *zip(commands)]]
+    entries = re.findall(r"(?m)^ +(--\S+).*?\s\s+([A-Z].*)$", "".join(helps))
     assert len(entries) >= 5
     for option, description in entries:
-        assert re.search(f"{option} [^a-z]*(.required. )?{re.escape(description)}", text)
+        assert re.search(rf"{option} [^a-z]*(Excludes:( --\S+)+ )?{re.escape(description)}", text)
 
 
 def test_bash_completes_commands_options_devices_and_grants(host, prefix):
