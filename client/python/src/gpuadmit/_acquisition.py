@@ -36,9 +36,8 @@ class Acquisition:
             request.request_id = secrets.token_hex(12)
 
     async def obtain(self) -> GrantState:
-        """Cancelling this stops nothing: abandon() does."""
         self._task = asyncio.create_task(self._obtain())
-        return await asyncio.shield(self._task)
+        return await self._task
 
     async def abandon(self) -> None:
         """For a caller that will not take the outcome: leaves neither a waiter nor a grant."""

@@ -5,7 +5,6 @@ where no other thread may be able to run.
 """
 
 import asyncio
-import logging
 import os
 import threading
 import time
@@ -29,8 +28,6 @@ def in_background(work: Work[T]) -> Future[T]:
     """Starts `work` on the package's event loop. Cancelling the future cancels it."""
     if os.getpid() not in _loops:
         loop = asyncio.SelectorEventLoop()
-        # Failures reach callers through futures. What is left is those of cancelled calls.
-        loop.set_exception_handler(lambda _, about: logging.getLogger("gpuadmit").debug(about))
         on_new_thread(loop.run_forever)
         if _loops.setdefault(os.getpid(), loop) is not loop:
             loop.call_soon_threadsafe(loop.stop)

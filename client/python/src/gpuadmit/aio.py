@@ -14,6 +14,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from gpuadmit._acquisition import Acquisition
@@ -31,13 +32,31 @@ __all__ = ["Acquiring", "Client", "Grant", "acquire", "status"]
 
 # An event loop holds its tasks only weakly.
 _callback_tasks: set[asyncio.Future[object]] = set()
+# The calls made in each loop's current turn. They are handed over together, because waking the
+# package's thread gives up the GIL, and a thousand of those would stall the caller's loop.
+_batches: dict[asyncio.AbstractEventLoop, list[Work[None]]] = {}
 
 
 def _to_its_end(work: Work[T]) -> asyncio.Future[T]:
-    async def shielded() -> T:
-        return await asyncio.shield(work)
+    """Runs `work` in the background, even if the future is cancelled."""
+    loop = asyncio.get_running_loop()
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
-    return asyncio.wrap_future(in_background(shielded()))
+    async def run() -> None:
+        try:
+            outcome.set_result(await work)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    if loop not in _batches:
+        loop.call_soon(lambda: in_background(_run_all(_batches.pop(loop))))
+    _batches.setdefault(loop, []).append(run())
+    return asyncio.wrap_future(outcome)
+
+
+async def _run_all(batch: list[Work[None]]) -> None:
+    await asyncio.gather(*batch, return_exceptions=True)
 
 
 class Grant(LocalGrant):
@@ -118,7 +137,7 @@ class Client:
     async def _acquire(self, size: Size, options: AcquireOptions) -> Grant:
         acquisition = Acquisition(self._connection, to_api(size, options))
         try:
-            return Grant(await asyncio.wrap_future(in_background(acquisition.obtain())))
+            return Grant(await _to_its_end(acquisition.obtain()))
         except asyncio.CancelledError:
             await _to_its_end(acquisition.abandon())
             raise
