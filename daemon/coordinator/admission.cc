@@ -69,13 +69,10 @@ Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out
   if (!in.has_pid()) {
     return admit(in, out, call, nullptr);
   }
-  call->on_cancel = [] {};
-  lookup_.find(call->caller(), in.pid(), [this, &in, &out, call](Result<NamedProcess>& named) {
-    // `in` and `out` are gone if the call was cancelled in the meantime.
-    if (!call->answered) {
-      outbox_.handle(call, [&](const CallPtr& same) { return admit(in, out, same, &named); });
-    }
-  });
+  call->on_cancel =
+      lookup_.find(call->caller(), in.pid(), [this, &in, &out, call](Result<NamedProcess>& named) {
+        outbox_.handle(call, [&](const CallPtr& same) { return admit(in, out, same, &named); });
+      });
   return Done{};
 }
 

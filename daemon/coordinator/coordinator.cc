@@ -9,6 +9,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr int kMostTasksPerCommit = 32;
+constexpr std::size_t kUsesPerRefusal = 16;
 constexpr Duration kProbeExitTimeout = std::chrono::seconds(1);
 
 Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"); }
@@ -221,20 +222,27 @@ void Coordinator::commit_and_answer() {
 
 // Returns whether there was anything to undo. An abandoned grant leaves its request id free.
 bool Coordinator::undo(const StateWriter::Unstored& unstored) {
-  for (const auto& [id, old_bytes] : unstored) {
-    calls_.refuse_unstored(id, {RefusalReason::kDeviceUnavailable, false,
-                                cat("nothing is granted while the state cannot be stored: ",
-                                    printable(store_.problem()))});
+  if (unstored.empty()) {
+    return false;
   }
+  const std::string message =
+      cat("nothing is granted while the state cannot be stored: ", printable(store_.problem()));
   for (const auto& [id, old_bytes] : unstored) {
+    const core::Grant* grant = ledger_.grant(id);
+    const auto parts = grant == nullptr ? std::vector<core::GrantDevice>() : grant->devices;
     if (!old_bytes) {
       ledger_.end(id, {EndReason::kAbandoned}, now());
-    } else if (const core::Grant* grant = ledger_.grant(id); grant && grant->bytes > *old_bytes) {
+    } else if (grant != nullptr && grant->bytes > *old_bytes) {
       std::ignore = ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
     }
     events_.retract(id);
+    Refusal refusal{RefusalReason::kDeviceUnavailable, false, message};
+    for (const core::GrantDevice& part : parts) {
+      refusal.devices.push_back(ledger_.status(*ledger_.device(part.device), kUsesPerRefusal));
+    }
+    calls_.refuse_unstored(id, refusal);
   }
-  return !unstored.empty();
+  return true;
 }
 
 void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {

@@ -18,8 +18,10 @@ class ProcessLookup {
   explicit ProcessLookup(Loop& loop) : loop_(loop) {}
   ~ProcessLookup() { worker_.stop(); }
 
-  // `on_found` runs on the loop that was given to the constructor.
-  void find(Caller caller, std::uint32_t pid, std::function<void(Result<NamedProcess>&)> on_found);
+  // `on_found` runs on the loop that was given to the constructor, unless the returned task, which
+  // cancels the lookup, has run there first.
+  Loop::Task find(Caller caller, std::uint32_t pid,
+                  std::function<void(Result<NamedProcess>&)> on_found);
 
  private:
   Loop& loop_;

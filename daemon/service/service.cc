@@ -24,7 +24,7 @@ class Service {
           ServiceSocket& socket, store::Store& store, store::State stored)
       : socket_(socket), coordinator_(loop_, settings, stand_ins, store, stored) {
     loop_.on_signals({SIGTERM, SIGINT, SIGHUP}, [this](int number) { on_signal(number); });
-    loop_.dispatch([&] {
+    loop_.post([this, stored = std::move(stored)]() mutable {
       coordinator_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
     });
     server_.emplace(coordinator_, settings, options.state_dir);

@@ -151,6 +151,7 @@ Status Database::prepare_writes() {
     return SQLITE_OK;
   };
   sqlite3_wal_hook(connection_.get(), note_pages, log_pages_.get());
+  GPUADMIT_ASSIGN(open_read_, prepare("SELECT 1 FROM sqlite_master"));
   GPUADMIT_ASSIGN(begin_, prepare("BEGIN IMMEDIATE"));
   GPUADMIT_ASSIGN(commit_, prepare("COMMIT"));
   for (std::size_t i = 0; i < kTableCount; ++i) {
@@ -224,6 +225,13 @@ Status Database::write(const std::vector<const Row*>& rows, bool durable) {
   if (durable) {
     std::ignore = execute("PRAGMA synchronous = NORMAL");
   }
+  // A read that stays open keeps SQLite's read lock, which saves four of a commit's six lock calls.
+  // It ends after a failure, and before a checkpoint, which it would block.
+  if (!written) {
+    sqlite3_reset(open_read_.get());
+  } else if (sqlite3_stmt_busy(open_read_.get()) == 0) {
+    sqlite3_step(open_read_.get());
+  }
   return written;
 }
 
@@ -236,6 +244,7 @@ bool Database::log_is_long() const { return *log_pages_ >= kPagesPerCheckpoint; 
 // The first write after a checkpoint waits for an fsync of the log's new header, so one that
 // changes nothing is made here.
 void Database::checkpoint() {
+  sqlite3_reset(open_read_.get());
   std::ignore = execute(cat("PRAGMA wal_checkpoint; PRAGMA user_version = ", kSchemaVersion));
   *log_pages_ = 0;
 }

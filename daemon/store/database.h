@@ -49,7 +49,7 @@ class Database {
   [[nodiscard]] bool log_is_long() const;
   // Moves the log into the database and begins it again. It waits for the disk three times.
   void checkpoint();
-  // Moves the log into the database and gives its space back.
+  // Moves the log into the database and gives its space back. Call it only after a failed write.
   void shrink_log();
 
  private:
@@ -71,6 +71,7 @@ class Database {
 
   std::unique_ptr<int> log_pages_ = std::make_unique<int>();  // SQLite keeps its address
   std::unique_ptr<sqlite3, Closer> connection_;
+  Statement open_read_;
   Statement begin_;
   Statement commit_;
   std::array<Statement, kTableCount> puts_;

@@ -82,6 +82,7 @@ TEST_F(CoordinatorTest, ABatchThatCannotBeStoredIsRefusedAndUndone) {
     const auto repeat = acquire(kGiB, "job");
     const auto resize = call(&Admission::resize, growth);
     EXPECT_EQ(answer(first).refusal().reason(), v1::Refusal::DEVICE_UNAVAILABLE);
+    EXPECT_EQ(answer(first).refusal().devices_size(), 1);
     EXPECT_EQ(answer(repeat).refusal().reason(), v1::Refusal::DEVICE_UNAVAILABLE);
     EXPECT_EQ(answer(resize).refusal().reason(), v1::Refusal::DEVICE_UNAVAILABLE);
     EXPECT_EQ(answer(acquire(kGiB)).refusal().reason(), v1::Refusal::DEVICE_UNAVAILABLE);

@@ -38,6 +38,16 @@ TEST(Processes, ANamedProcessComesWithItsOwnerAncestorsAndPidfd) {
   EXPECT_TRUE(named.pidfd);
 }
 
+TEST(Processes, ACancelledLookupIsNeverReported) {
+  TestLoop loop;
+  ProcessLookup lookup(loop);
+  std::vector<int> reported;
+  lookup.find(this_process(), 1, [&](auto&) { reported.push_back(1); })();
+  lookup.find(this_process(), 1, [&](auto&) { reported.push_back(2); });
+  loop.run_until([&] { return !reported.empty(); });
+  EXPECT_EQ(reported, std::vector{2});
+}
+
 TEST(Processes, APidThatNobodyHasIsBadInput) {
   EXPECT_EQ(look_up_pid(1U << 30U).error().code, ErrorCode::kInvalidArgument);
 }
