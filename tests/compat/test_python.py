@@ -13,13 +13,15 @@ PACKAGE = "client/python/src"
 NAMES = """
 import gpuadmit, inspect
 for module in (gpuadmit, gpuadmit.aio):
-    for name, thing in inspect.getmembers(module, callable):
-        if name[0] != "_" and thing.__module__.startswith("gpuadmit"):
-            members = [*dir(thing), *getattr(thing, "__annotations__", ())]
-            members = members if inspect.isclass(thing) else inspect.signature(thing).parameters
-            for member in ["", *members]:
-                if not member.startswith("_"):
-                    print(module.__name__, name, member)
+    for name in module.__all__:
+        thing, members = getattr(module, name), [""]
+        if inspect.isclass(thing):
+            members += [*dir(thing), *getattr(thing, "__annotations__", ())]
+        elif callable(thing):
+            members += inspect.signature(thing).parameters
+        for member in members:
+            if not member.startswith("_"):
+                print(module.__name__, name, member)
 """
 
 
