@@ -4,8 +4,9 @@ gpuadmit_protos(gpuadmit_private_messages ROOT ${PROJECT_SOURCE_DIR}
                 FILES daemon/probe/probe.proto daemon/store/state.proto)
 target_link_libraries(gpuadmit_private_messages PUBLIC gpuadmit_messages)
 
-# Nothing refers to it, so its objects are linked by name.
 gpuadmit_protos(health_messages ROOT ${PROJECT_SOURCE_DIR} FILES daemon/rpc/health.proto)
+gpuadmit_protos(health_service ROOT ${PROJECT_SOURCE_DIR} FILES daemon/rpc/health.proto GRPC)
+target_link_libraries(health_service PUBLIC health_messages)
 
 # The shipped classes are built in.
 file(GLOB class_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/config/classes/*/HARDWARE.toml)
@@ -27,9 +28,9 @@ list(FILTER sources EXCLUDE REGEX /daemon/sim/)
 add_library(gpuadmit_daemon STATIC ${sources} ${GPUADMIT_GENERATED}/shipped_classes.cc)
 target_link_libraries(gpuadmit_daemon PUBLIC
   gpuadmit_core gpuadmit_description gpuadmit_private_messages gpuadmit_proto gpuadmit_services
-  nvidia_headers Boost::headers CLI11::CLI11 spdlog::spdlog SQLite::SQLite3 ZLIB::ZLIB
+  health_service nvidia_headers Boost::headers CLI11::CLI11 spdlog::spdlog SQLite::SQLite3 ZLIB::ZLIB
   ${GRPC_REFLECTION} PkgConfig::GRPC PkgConfig::PROTOBUF PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD Threads::Threads ${CMAKE_DL_LIBS})
 
-add_executable(gpuadmitd main.cc $<TARGET_OBJECTS:health_messages>)
+add_executable(gpuadmitd main.cc)
 target_link_libraries(gpuadmitd PRIVATE gpuadmit_daemon)

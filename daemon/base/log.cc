@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdio>
 #include <semaphore>
 
 #include "core/base/text.h"
@@ -15,7 +16,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kQueuedLines = 1024;
-constexpr Duration kFlushPatience{300};
+constexpr Duration kFlushTimeout{300};
 
 struct Level {
   spdlog::level::level_enum in_spdlog;
@@ -26,7 +27,8 @@ constexpr std::array<Level, 4> kLevels = {{{spdlog::level::debug, "<7>"},
                                            {spdlog::level::warn, "<4>"},
                                            {spdlog::level::err, "<3>"}}};
 
-// Unlike spdlog's own stderr sink it holds no stdio lock while it is blocked, and tells of a flush.
+// It writes to the descriptor, so it holds no stdio lock while it is blocked. It signals each
+// flush.
 class StderrSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
   std::counting_semaphore<> flushed{0};
@@ -59,18 +61,49 @@ bool stderr_is_the_journal() {
          os::environment_variable("JOURNAL_STREAM") == cat(about.st_dev, ":", about.st_ino);
 }
 
+// gRPC and protobuf print a line for a client's bad message, and a write to the real stderr can
+// block. Sanitizers and the C library report crashes to the descriptor, which stays as it is.
+void log_what_libraries_print() {
+  const auto write = [](void* /*cookie*/, const char* data, std::size_t size) {
+    const std::string_view line(data, size);
+    log_debug(line.substr(0, line.find_last_not_of('\n') + 1));
+    return static_cast<ssize_t>(size);
+  };
+  stderr = fopencookie(nullptr, "w", {.write = write});
+  std::setvbuf(stderr, nullptr, _IOLBF, BUFSIZ);
+}
+
+// The state in memory can no longer be trusted, but the stored state can, and systemd restarts us.
+[[noreturn]] void log_and_abort() {
+  std::string reason = "std::terminate was called";
+  try {
+    if (const std::exception_ptr thrown = std::current_exception()) {
+      std::rethrow_exception(thrown);
+    }
+  } catch (const std::exception& error) {
+    reason = error.what();
+  } catch (...) {
+    reason = "an exception of an unknown type";
+  }
+  log_error(cat("aborting after an internal error: ", reason));
+  flush_log();
+  std::abort();
+}
+
 }  // namespace
 
 void start_log(LogLevel least) {
   the_log = new Log{least, stderr_is_the_journal()};
   the_log->logger->set_level(spdlog::level::debug);
   the_log->logger->set_pattern(the_log->to_journal ? "%v" : "%Y-%m-%d %T.%e %l: %v");
+  log_what_libraries_print();
+  std::set_terminate(log_and_abort);
 }
 
 void flush_log() {
   if (the_log != nullptr) {
     the_log->logger->flush();
-    std::ignore = the_log->sink->flushed.try_acquire_for(kFlushPatience);
+    std::ignore = the_log->sink->flushed.try_acquire_for(kFlushTimeout);
   }
 }
 

@@ -1,13 +1,19 @@
-// Runs tasks one at a time, on Asio. Whatever only a loop's tasks touch needs no lock.
+// Runs tasks one at a time, all on the thread that calls run(). Whatever only a loop's tasks touch
+// needs no lock.
 #pragma once
 
 #include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "os/files.h"
+
+namespace boost::asio {
+class io_context;
+}
 
 namespace gpuadmit::daemon {
 
@@ -38,24 +44,36 @@ class Loop {
   void after_each_task(Task epilogue);
   // In the epilogue: whether another task is sure to follow without a wait.
   [[nodiscard]] bool has_more_tasks() const;
-  // From any thread. If the loop is idle the task runs at once on the caller's thread, because
-  // waking another would take longer than most tasks do.
-  void dispatch(Task task);
-  // From any thread. The task runs later.
+  // From any thread. The task runs later, after those that were posted before it.
   void post(Task task);
 
   // The task runs whenever the descriptor is readable.
   std::unique_ptr<Watch> watch(os::Fd fd, Task task);
   std::unique_ptr<Timer> timer(Task task);
   void on_signals(const std::vector<int>& numbers, std::function<void(int)> handler);
+  // For Asio's other operations. Their handlers run on the loop's thread, without the epilogue.
+  boost::asio::io_context& io();
 
-  // Serves on this thread until stop().
-  void run();
+  // Serves on this thread until stop(). An exception that escapes a task ends the program.
+  void run() noexcept;
   void stop();
 
  private:
   struct Impl;
+  class Reader;
+  class Alarm;
   std::unique_ptr<Impl> impl_;
+};
+
+// Runs a loop on a thread of its own. Declare it after all that the loop's tasks use.
+class LoopThread {
+ public:
+  explicit LoopThread(Loop& loop) : loop_(loop), thread_([&loop] { loop.run(); }) {}
+  ~LoopThread() { loop_.stop(); }
+
+ private:
+  Loop& loop_;
+  std::jthread thread_;
 };
 
 }  // namespace gpuadmit::daemon

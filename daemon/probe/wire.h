@@ -23,7 +23,7 @@ bool send_messages(int fd, const std::vector<Message>& messages) {
   for (const Message& message : messages) {
     const auto length = static_cast<std::uint32_t>(message.ByteSizeLong());
     frames.append(reinterpret_cast<const char*>(&length), sizeof(length));
-    message.AppendToString(&frames);
+    frames += message.SerializeAsString();
   }
   return os::write_all(fd, frames).ok();
 }

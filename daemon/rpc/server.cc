@@ -1,181 +1,179 @@
 #include "daemon/rpc/server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 
 #include <future>
-#include <thread>
 
 #include "daemon/coordinator/coordinator.h"
-#include "daemon/rpc/archive.h"
 #include "daemon/rpc/connections.h"
-#include "daemon/rpc/libraries.h"
-#include "daemon/rpc/reactors.h"
+#include "daemon/rpc/health_service.h"
+#include "daemon/rpc/history_reader.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "gpuadmit/v1/devices.grpc.pb.h"
 
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr int kLargestRequest = 64 * kKiB;
-constexpr int kMostCallsPerConnection = 4096;
 // Reflection is gRPC's own synchronous service, and each of its streams takes a thread.
 constexpr int kMostReflectionThreads = 32;
-constexpr Duration kStopPatience{500};
+constexpr Duration kStopTimeout{500};
 
-// Finds out who calls, and hands the call on.
-struct Gateway {
-  Coordinator& coordinator;
-  Connections connections;
-  Tally watchers;
-  Archive archive;
+struct WatchGrantCall : StreamCall<v1::WatchGrantRequest, v1::WatchGrantResponse> {
+  using StreamCall::StreamCall;
 
-  // `begin` is given the call, unless it has been turned away.
-  template <class Kind, class Begin>
-  Kind* open(grpc::CallbackServerContext* context, Begin begin) {
-    const auto caller = connections.caller(context->peer());
-    const auto call = std::make_shared<Kind>(caller ? *caller : nullptr, *context);
-    call->self = call;
-    if (!caller) {
-      call->finish(caller.error());
-    } else if (context->IsCancelled()) {
-      call->finish(Error{ErrorCode::kCancelled});
-    } else {
-      begin(call);
-    }
-    return call.get();
+  void push(const v1::Grant& grant) override {
+    v1::WatchGrantResponse message;
+    *message.mutable_grant() = grant;
+    send(std::move(message));
   }
-
-  template <class Kind>
-  void to_coordinator(const std::shared_ptr<Kind>& call,
-                      std::function<Status(const CallPtr&)>&& handler) {
-    call->tell_cancelled = [this](CallPtr cancelled) { coordinator.cancel(std::move(cancelled)); };
-    coordinator.serve(call, std::move(handler));
-  }
-
-  template <class Part, class In, class Out>
-  UnaryCall* unary(grpc::CallbackServerContext* context, const In* in, Out* out, Part& part,
-                   Status (Part::*handler)(const In&, Out&, const CallPtr&)) {
-    return open<UnaryCall>(context, [&](const auto& call) {
-      to_coordinator(call,
-                     [=, &part](const CallPtr& same) { return (part.*handler)(*in, *out, same); });
-    });
-  }
-
-  template <class In, class Out>
-  UnaryCall* unary(grpc::CallbackServerContext* context, const In* in, Out* out, Archive& part,
-                   void (Archive::*handler)(const In&, Out&, const CallPtr&)) {
-    return open<UnaryCall>(context, [&](const auto& call) { (part.*handler)(*in, *out, call); });
-  }
-
-  WatchCall* watch(grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) {
-    return open<WatchCall>(context, [&](const auto& call) {
-      if (const Status counted = watchers.take(call->caller()); !counted) {
-        call->finish(counted);
-        return;
-      }
-      call->tell_done = [this, &caller = call->caller()] { watchers.give_back(caller); };
-      to_coordinator(call, [this, in](const CallPtr& same) {
-        return coordinator.admission().watch(*in, same);
-      });
-    });
-  }
-};
-
-#define GPUADMIT_UNARY(Method, part, handler)                                                \
-  grpc::ServerUnaryReactor* Method(grpc::CallbackServerContext* context,                     \
-                                   const v1::Method##Request* in, v1::Method##Response* out) \
-      override {                                                                             \
-    return gateway.unary(context, in, out, gateway.part, handler);                           \
-  }
-
-struct AdmissionService : v1::Admission::CallbackService {
-  explicit AdmissionService(Gateway& shared) : gateway(shared) {}
-  GPUADMIT_UNARY(Acquire, coordinator.admission(), &Admission::acquire)
-  GPUADMIT_UNARY(Release, coordinator.admission(), &Admission::release)
-  GPUADMIT_UNARY(Renew, coordinator.admission(), &Admission::renew)
-  GPUADMIT_UNARY(Resize, coordinator.admission(), &Admission::resize)
-  GPUADMIT_UNARY(MarkReady, coordinator.admission(), &Admission::mark_ready)
-  grpc::ServerWriteReactor<v1::WatchGrantResponse>* WatchGrant(
-      grpc::CallbackServerContext* context, const v1::WatchGrantRequest* in) override {
-    return gateway.watch(context, in);
-  }
-  Gateway& gateway;
-};
-
-struct DevicesService : v1::Devices::CallbackService {
-  explicit DevicesService(Gateway& shared) : gateway(shared) {}
-  GPUADMIT_UNARY(ListRecords, archive, &Archive::list_records)
-  GPUADMIT_UNARY(ListEvents, archive, &Archive::list_events)
-  GPUADMIT_UNARY(GetStatus, coordinator.reports(), &Reports::get_status)
-  GPUADMIT_UNARY(ListGrants, coordinator.reports(), &Reports::list_grants)
-  GPUADMIT_UNARY(Drain, coordinator.maintenance(), &Maintenance::drain)
-  GPUADMIT_UNARY(Resume, coordinator.maintenance(), &Maintenance::resume)
-  GPUADMIT_UNARY(Detach, coordinator.maintenance(), &Maintenance::detach)
-  GPUADMIT_UNARY(Attach, coordinator.maintenance(), &Maintenance::attach)
-  Gateway& gateway;
 };
 
 }  // namespace
 
 struct Server::Impl {
-  Impl(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
-      : gateway{coordinator, Connections(settings), Tally("watchers", settings.watchers),
-                Archive(state_dir, coordinator.records())} {}
+  Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir);
+  ~Impl() {
+    server->Shutdown();
+    queue->Shutdown();
+  }
 
-  Gateway gateway;
-  AdmissionService admission{gateway};
-  DevicesService devices{gateway};
+  // Waits for the method's next call, finds out who makes it, and gives it to `begin`.
+  template <class CallType, class Service, class Method, class Begin>
+  void await_call(Service& service, Method method, Begin begin) {
+    const auto rpc = std::make_shared<typename CallType::State>();
+    auto* const ended = new Completion([rpc](bool /*ok*/) {
+      rpc->cancelled = rpc->context.IsCancelled();
+      std::exchange(rpc->on_end, nullptr)();
+    });
+    auto* const arrived = new Completion([=, this, &service](bool ok) {
+      if (!ok) {
+        delete ended;  // The server has stopped, and a call that never began never ends.
+        return;
+      }
+      if (const auto caller = connections.caller(rpc->context.peer())) {
+        begin(std::make_shared<CallType>(*caller, rpc));
+      } else {
+        std::make_shared<CallType>(nullptr, rpc)->finish(caller.error());
+      }
+      await_call<CallType>(service, method, begin);
+    });
+    rpc->context.AsyncNotifyWhenDone(ended);
+    (service.*method)(&rpc->context, &rpc->request, &rpc->writer, queue.get(), queue.get(),
+                      arrived);
+  }
+
+  // A handler that returns a Status runs on the coordinator's loop.
+  template <class Service, class Method, class Part, class In, class Out>
+  void route(Service& service, Method method, Part& part,
+             Status (Part::*handler)(const In&, Out&, const CallPtr&)) {
+    await_call<UnaryCall<In, Out>>(service, method, [=, this, &part](const auto& call) {
+      call->rpc->on_end = [this, call] { pass_on_cancellation(call); };
+      coordinator.serve(call, [=, &part](const CallPtr& same) {
+        return (part.*handler)(call->rpc->request, call->response, same);
+      });
+    });
+  }
+
+  // One that returns nothing runs on the queue's thread, and finishes the call itself.
+  template <class Service, class Method, class Part, class In, class Out>
+  void route(Service& service, Method method, Part& part,
+             void (Part::*handler)(const In&, Out&, const CallPtr&)) {
+    await_call<UnaryCall<In, Out>>(service, method, [=, &part](const auto& call) {
+      (part.*handler)(call->rpc->request, call->response, call);
+    });
+  }
+
+  void watch_grant(const std::shared_ptr<WatchGrantCall>& call) {
+    if (const Status counted = watchers.take(call->caller()); !counted) {
+      call->finish(counted);
+      return;
+    }
+    call->rpc->on_end = [this, call] {
+      watchers.give_back(call->caller());
+      pass_on_cancellation(call);
+    };
+    coordinator.serve(call, [this, call](const CallPtr& same) {
+      return coordinator.admission().watch(call->rpc->request, same);
+    });
+  }
+
+  void pass_on_cancellation(const CallPtr& call) {
+    if (call->cancelled()) {
+      coordinator.cancel(call);
+    }
+  }
+
+  Coordinator& coordinator;
+  Connections connections;
+  UsageLimit watchers;
+  HistoryReader history;
+  v1::Admission::AsyncService admission;
+  v1::Devices::AsyncService devices;
+  HealthService health{{"", v1::Admission::service_full_name(), v1::Devices::service_full_name()}};
+  std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<grpc::Server> server;
-  std::jthread waker;
+  std::jthread queue_thread;
 };
 
-Server::Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
-    : impl_(std::make_unique<Impl>(coordinator, settings, state_dir)) {
-  tame_libraries();
-  grpc::EnableDefaultHealthCheckService(true);
+Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir)
+    : coordinator(owner),
+      connections(settings),
+      watchers("watchers", settings.watchers),
+      history(state_dir, owner.records()) {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  builder.RegisterService(&impl_->admission).RegisterService(&impl_->devices);
-  builder.SetMaxReceiveMessageSize(kLargestRequest);
+  configure_transport(builder);
+  builder.RegisterService(&admission).RegisterService(&devices).RegisterService(&health);
   builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostReflectionThreads));
-  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMostCallsPerConnection);
-  // A small compressed message can unpack to any size.
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  // Neither helps on a Unix socket.
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  impl_->server = builder.BuildAndStart();
-  for (const char* service :
-       {v1::Admission::service_full_name(), v1::Devices::service_full_name()}) {
-    impl_->server->GetHealthCheckService()->SetServingStatus(service, true);
-  }
+  queue = builder.AddCompletionQueue();
+  server = builder.BuildAndStart();
+
+  using AdmissionApi = v1::Admission::AsyncService;
+  route(admission, &AdmissionApi::RequestAcquire, owner.admission(), &Admission::acquire);
+  route(admission, &AdmissionApi::RequestRelease, owner.admission(), &Admission::release);
+  route(admission, &AdmissionApi::RequestRenew, owner.admission(), &Admission::renew);
+  route(admission, &AdmissionApi::RequestResize, owner.admission(), &Admission::resize);
+  route(admission, &AdmissionApi::RequestMarkReady, owner.admission(), &Admission::mark_ready);
+  await_call<WatchGrantCall>(admission, &AdmissionApi::RequestWatchGrant,
+                             [this](const auto& call) { watch_grant(call); });
+  using DevicesApi = v1::Devices::AsyncService;
+  route(devices, &DevicesApi::RequestListRecords, history, &HistoryReader::list_records);
+  route(devices, &DevicesApi::RequestListEvents, history, &HistoryReader::list_events);
+  route(devices, &DevicesApi::RequestGetStatus, owner.reports(), &Reports::get_status);
+  route(devices, &DevicesApi::RequestListGrants, owner.reports(), &Reports::list_grants);
+  route(devices, &DevicesApi::RequestDrain, owner.maintenance(), &Maintenance::drain);
+  route(devices, &DevicesApi::RequestResume, owner.maintenance(), &Maintenance::resume);
+  route(devices, &DevicesApi::RequestDetach, owner.maintenance(), &Maintenance::detach);
+  route(devices, &DevicesApi::RequestAttach, owner.maintenance(), &Maintenance::attach);
+  route(health, &HealthService::RequestCheck, health, &HealthService::check);
+  await_call<HealthService::WatchCall>(health, &HealthService::RequestWatch,
+                                       [this](const auto& call) { health.watch(call); });
+  queue_thread = std::jthread([this] { Completion::run_all(*queue); });
 }
+
+Server::Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
+    : impl_(std::make_unique<Impl>(coordinator, settings, state_dir)) {}
 
 Server::~Server() = default;
 
 void Server::start(os::Fd listener) {
-  impl_->gateway.connections.start(std::move(listener), [this](int fd) {
-    grpc::AddInsecureChannelFromFd(impl_->server.get(), fd);
+  impl_->connections.start(std::move(listener), [&server = *impl_->server](int fd) {
+    grpc::AddInsecureChannelFromFd(&server, fd);
   });
-  impl_->waker = std::jthread(keep_awake);
 }
 
 void Server::stop() {
-  impl_->waker = {};
-  impl_->gateway.connections.stop();
-  impl_->server->GetHealthCheckService()->Shutdown();
-  const auto stopped = std::async(std::launch::async, [this] {
-    impl_->server->Shutdown(std::chrono::system_clock::now() + kStopPatience);
+  impl_->connections.stop_accepting();
+  impl_->health.stop_serving();
+  auto stopped = std::async(std::launch::async, [this] {
+    impl_->server->Shutdown(std::chrono::system_clock::now() + kStopTimeout);
   });
   // Even past its deadline, gRPC waits for a write to a client that has stopped reading.
-  if (stopped.wait_for(kStopPatience) != std::future_status::ready) {
-    impl_->gateway.connections.hang_up();
+  if (stopped.wait_for(kStopTimeout) != std::future_status::ready) {
+    impl_->connections.hang_up();
   }
+  stopped.get();
 }
 
 }  // namespace gpuadmit::daemon

@@ -1,4 +1,5 @@
-// The gRPC server: both services, health and reflection, on connections that it is handed.
+// The gRPC server: both services, health and reflection, on connections that it is handed. One
+// thread takes the calls from gRPC, and posts those that need the state to the coordinator.
 #pragma once
 
 #include <memory>

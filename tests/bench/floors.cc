@@ -1,11 +1,10 @@
 // Servers that do less than any daemon could, to show what a call costs before it decides anything.
-#include <absl/synchronization/mutex.h>
 #include <grpcpp/grpcpp.h>
 #include <sqlite3.h>
 
-#include <mutex>
 #include <optional>
 
+#include "daemon/rpc/transport.h"
 #include "gpuadmit/v1/admission.grpc.pb.h"
 #include "tests/bench/measures.h"
 
@@ -28,59 +27,61 @@ class OneRow {
   }
 
   void commit() {
-    const std::scoped_lock lock(mutex_);
     require(sqlite3_step(update_) == SQLITE_DONE && sqlite3_reset(update_) == SQLITE_OK,
             "a commit failed");
   }
 
  private:
-  std::mutex mutex_;
   sqlite3* connection_ = nullptr;
   sqlite3_stmt* update_ = nullptr;
 };
 
-struct Floor : v1::Admission::CallbackService {
-  grpc::ServerUnaryReactor* Acquire(grpc::CallbackServerContext* context,
-                                    const v1::AcquireRequest* /*request*/,
-                                    v1::AcquireResponse* response) override {
-    *response = answer;
-    return finish(context);
+// One thread reads each call, commits and answers, with no switch to another in between.
+struct Floor {
+  template <class In, class Out, class Method>
+  void await_call(Method method, const Out& answer) {
+    struct Rpc {
+      grpc::ServerContext context;
+      In request;
+      grpc::ServerAsyncResponseWriter<Out> writer{&context};
+    };
+    const auto rpc = std::make_shared<Rpc>();
+    auto* const arrived = new daemon::Completion([=, this, &answer](bool /*ok*/) {
+      if (row) {
+        row->commit();
+      }
+      rpc->writer.Finish(answer, grpc::Status::OK, new daemon::Completion([rpc](bool /*ok*/) {}));
+      await_call<In>(method, answer);
+    });
+    (service.*method)(&rpc->context, &rpc->request, &rpc->writer, queue.get(), queue.get(),
+                      arrived);
   }
 
-  grpc::ServerUnaryReactor* Release(grpc::CallbackServerContext* context,
-                                    const v1::ReleaseRequest* request,
-                                    v1::ReleaseResponse* response) override {
-    response->set_released(request->has_grant_id());
-    return finish(context);
-  }
-
-  grpc::ServerUnaryReactor* finish(grpc::CallbackServerContext* context) {
-    if (row) {
-      row->commit();
-    }
-    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
-    reactor->Finish(grpc::Status::OK);
-    return reactor;
-  }
-
-  v1::AcquireResponse answer;
+  v1::Admission::AsyncService service;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::optional<OneRow> row;
 };
 
 }  // namespace
 
 void serve_floor(const std::string& kind, const std::string& socket, const std::string& answer) {
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   Floor floor;
-  floor.answer.ParseFromString(answer);
   if (kind == "committing") {
     floor.row.emplace(socket + ".db");
   }
   grpc::ServerBuilder builder;
+  daemon::configure_transport(builder);
   builder.AddListeningPort("unix:" + socket, grpc::InsecureServerCredentials());
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  builder.RegisterService(&floor).BuildAndStart()->Wait();
+  floor.queue = builder.RegisterService(&floor.service).AddCompletionQueue();
+  const auto server = builder.BuildAndStart();
+
+  v1::AcquireResponse granted;
+  require(granted.ParseFromString(answer), "the daemon's answer cannot be read");
+  v1::ReleaseResponse released;
+  released.set_released(kind != "empty");
+  floor.await_call<v1::AcquireRequest>(&v1::Admission::AsyncService::RequestAcquire, granted);
+  floor.await_call<v1::ReleaseRequest>(&v1::Admission::AsyncService::RequestRelease, released);
+  daemon::Completion::run_all(*floor.queue);
 }
 
 }  // namespace gpuadmit::bench

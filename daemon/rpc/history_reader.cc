@@ -1,4 +1,4 @@
-#include "daemon/rpc/archive.h"
+#include "daemon/rpc/history_reader.h"
 
 #include <algorithm>
 
@@ -42,15 +42,7 @@ Status current_records(const RecordBoard::Records& published, const v1::ListReco
 
 }  // namespace
 
-Archive::Archive(std::string state_dir, const RecordBoard& board)
-    : state_dir_(std::move(state_dir)), board_(board), thread_([this] { loop_.run(); }) {}
-
-Archive::~Archive() {
-  loop_.stop();
-  thread_.join();
-}
-
-void Archive::read_history(const std::string& device, const CallPtr& call, Reader reader) {
+void HistoryReader::read_history(const std::string& device, const CallPtr& call, Reader reader) {
   const auto id = resolve(device, *board_.read());
   const Status counted = id ? reads_.take(call->caller()) : id.error();
   if (!counted) {
@@ -65,8 +57,8 @@ void Archive::read_history(const std::string& device, const CallPtr& call, Reade
   });
 }
 
-void Archive::list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResponse& out,
-                           const CallPtr& call) {
+void HistoryReader::list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResponse& out,
+                                 const CallPtr& call) {
   if (!in.all()) {
     call->finish(current_records(*board_.read(), in, out));
     return;
@@ -76,8 +68,8 @@ void Archive::list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResp
   });
 }
 
-void Archive::list_events(const v1::ListEventsRequest& in, v1::ListEventsResponse& out,
-                          const CallPtr& call) {
+void HistoryReader::list_events(const v1::ListEventsRequest& in, v1::ListEventsResponse& out,
+                                const CallPtr& call) {
   read_history(in.device(), call, [&](store::History& history, const std::string& device) {
     return history.events(in, device, out);
   });

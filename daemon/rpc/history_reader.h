@@ -1,20 +1,18 @@
-// The calls that never touch the ledger: records and events.
+// Answers the calls for records and events, which never wait for the ledger.
 #pragma once
-
-#include <thread>
 
 #include "daemon/coordinator/call.h"
 #include "daemon/coordinator/record_board.h"
-#include "daemon/rpc/tally.h"
+#include "daemon/rpc/usage_limit.h"
 #include "daemon/store/history.h"
 
 namespace gpuadmit::daemon {
 
 // Its methods may be called from any thread, and finish the call themselves.
-class Archive {
+class HistoryReader {
  public:
-  Archive(std::string state_dir, const RecordBoard& board);
-  ~Archive();
+  HistoryReader(std::string state_dir, const RecordBoard& board)
+      : state_dir_(std::move(state_dir)), board_(board) {}
 
   void list_records(const v1::ListRecordsRequest& in, v1::ListRecordsResponse& out,
                     const CallPtr& call);
@@ -27,9 +25,9 @@ class Archive {
 
   const std::string state_dir_;
   const RecordBoard& board_;
-  Tally reads_{"reads of the history under way", {256, 64}};
+  UsageLimit reads_{"reads of the history under way", {256, 64}};
   Loop loop_;
-  std::thread thread_;
+  LoopThread thread_{loop_};
 };
 
 }  // namespace gpuadmit::daemon

@@ -1,4 +1,4 @@
-// Counts what users hold of something that has a limit.
+// Limits how many of something, such as connections, each user and all users may have at once.
 #pragma once
 
 #include <map>
@@ -10,11 +10,11 @@
 
 namespace gpuadmit::daemon {
 
-class Tally {
+class UsageLimit {
  public:
-  Tally(std::string things, SharedLimit limit) : things_(std::move(things)), limit_(limit) {}
+  UsageLimit(std::string things, SharedLimit limit) : things_(std::move(things)), limit_(limit) {}
 
-  // Admins are not held to the total, so that they can always put things right.
+  // Admins are not held to the total, so that they can reach a daemon that others have filled.
   Status take(const Caller& caller) {
     const std::scoped_lock lock(mutex_);
     const Key key = key_of(caller);
