@@ -4,6 +4,8 @@ project(gpuadmit VERSION 0.1.0 LANGUAGES C CXX
 
 option(GPUADMIT_WERROR "Treat warnings as errors" OFF)
 option(GPUADMIT_SANITIZE "Build everything with ASan and UBSan" OFF)
+option(GPUADMIT_SANITIZE_THREADS "Build everything with TSan" OFF)
+option(GPUADMIT_STATIC_CLI "Link gpuadmit statically, which needs gRPC's static libraries" ON)
 option(GPUADMIT_TESTS "Build the tests and the benchmark" OFF)
 
 include(cmake/Toolchain.cmake)

@@ -1,20 +1,27 @@
 add_library(gpuadmit_connection STATIC connection.cc connection_grants.cc reachable.cc requests.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
 
-# libgpuadmit.so. It exports nothing of gRPC's or protobuf's.
-add_library(gpuadmit_client SHARED client.cc grant.cc)
+# libgpuadmit.so. It exports nothing of gRPC's or protobuf's. Its messages are lite ones, because
+# full ones enter protobuf's registry, and would abort a program with its own build of these protos.
+set(api ${PROJECT_SOURCE_DIR}/proto)
+file(GLOB api_files RELATIVE ${api} CONFIGURE_DEPENDS ${api}/gpuadmit/v1/*.proto)
+gpuadmit_protos(gpuadmit_lite_messages ROOT ${api} FILES ${api_files} LITE)
+get_target_property(connection_sources gpuadmit_connection SOURCES)
+get_target_property(service_sources gpuadmit_services SOURCES)
+add_library(gpuadmit_client SHARED
+  client.cc grant.cc ${connection_sources} ${service_sources} ${api}/convert.cc)
+add_dependencies(gpuadmit_client gpuadmit_services)
 add_library(gpuadmit::client ALIAS gpuadmit_client)
+set_source_files_properties(${service_sources} PROPERTIES COMPILE_OPTIONS -w)
 set_target_properties(gpuadmit_client PROPERTIES OUTPUT_NAME gpuadmit EXPORT_NAME client SOVERSION 0)
 target_compile_features(gpuadmit_client PUBLIC cxx_std_20)
 target_include_directories(gpuadmit_client INTERFACE $<INSTALL_INTERFACE:include>)
-target_link_libraries(gpuadmit_client PRIVATE
-  gpuadmit_connection gpuadmit_values PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
+foreach(target gpuadmit_lite_messages gpuadmit_client)
+  target_include_directories(${target} SYSTEM BEFORE PRIVATE ${GPUADMIT_GENERATED}/lite)
+endforeach()
+target_link_libraries(gpuadmit_client PRIVATE gpuadmit_lite_messages gpuadmit_os gpuadmit_values
+  PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
 target_link_options(gpuadmit_client PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-# Its messages need no reflection, and stay out of protobuf's registry, where they would abort a
-# program that has its own build of the same protos.
-set(registrar _ZN6google8protobuf8internal20AddDescriptorsRunnerC1EPKNS1_15DescriptorTableE)
-target_link_options(gpuadmit_client PRIVATE
-  LINKER:--wrap=${registrar} LINKER:--defsym=__wrap_${registrar}=gpuadmit_register_nothing)
 
 gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cli/output.proto)
 target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
@@ -24,7 +31,7 @@ add_executable(gpuadmit ${cli_sources})
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.
-if(GPUADMIT_SANITIZE)
+if(GPUADMIT_SANITIZE OR GPUADMIT_SANITIZE_THREADS OR NOT GPUADMIT_STATIC_CLI)
   target_link_libraries(gpuadmit PRIVATE PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
 else()
   # It needs no TLS. The .pc file for that leaves out most libraries, so the list is the usual one.

@@ -7,9 +7,6 @@
 #include "core/base/check.h"
 #include "proto/convert.h"
 
-// Stands in for the registration of the generated messages: see CMakeLists.txt.
-extern "C" void gpuadmit_register_nothing(void* /*runner*/, const void* /*table*/) {}
-
 namespace gpuadmit {
 
 // What the copies of a Client share.

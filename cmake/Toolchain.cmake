@@ -40,6 +40,10 @@ set(GPUADMIT_SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
 if(GPUADMIT_SANITIZE)
   add_compile_options(${GPUADMIT_SANITIZERS} -O1 -g1)
   add_link_options(${GPUADMIT_SANITIZERS})
+elseif(GPUADMIT_SANITIZE_THREADS)
+  # GCC warns that TSan does not model the fences in Asio's headers.
+  add_compile_options(-fsanitize=thread -g1 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  add_link_options(-fsanitize=thread)
 endif()
 
 file(CONFIGURE OUTPUT ${GPUADMIT_GENERATED}/version.h CONTENT [[
