@@ -1,6 +1,5 @@
 """Who may do what, with real second users."""
 
-import contextlib
 import os
 import socket
 
@@ -156,9 +155,10 @@ def test_no_call_gets_the_identity_of_another_connection(shared):
 
     def churn():
         for _ in range(4):
-            with socket.socket(socket.AF_UNIX) as root, contextlib.suppress(BlockingIOError):
-                root.setblocking(False)
+            with socket.socket(socket.AF_UNIX) as root:
                 root.connect(str(host.socket))
+                # The daemon's greeting paces this, or the backlog could grow without end.
+                root.recv(1)
         return all(user.poll() is not None for user in users)
 
     eventually(churn, timeout=90)
