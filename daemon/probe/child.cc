@@ -101,6 +101,9 @@ class NvmlChild {
   [[noreturn]] void serve(CommandQueue& commands) {
     nvmlDevice_t device = nullptr;
     ProcessCache processes;
+    std::unique_lock first_use(mutex_);
+    NvmlDriver& driver = *driver_;
+    first_use.unlock();
     while (true) {
       const Command command = commands.next();
       Report report;
@@ -108,10 +111,10 @@ class NvmlChild {
       if (command.sample()) {
         Reading& reading = *report.mutable_reading();
         reading.set_serial(command.serial());
-        processes.fill(driver_->read(device, command.unified(), reading), reading);
+        processes.fill(driver.read(device, command.unified(), reading), reading);
         send(report);
       } else {
-        device = driver_->open(command.index(), *report.mutable_opened());
+        device = driver.open(command.index(), *report.mutable_opened());
         const std::scoped_lock lock(mutex_);
         indices_[device] = command.index();
         send(report);
