@@ -29,7 +29,7 @@
 namespace gpuadmit {
 namespace {
 
-static_assert(static_cast<int>(RefusalReason::kClosing) == v1::Refusal::CLOSING);
+static_assert(static_cast<int>(RefusalReason::kWouldDeadlock) == v1::Refusal::WOULD_DEADLOCK);
 static_assert(static_cast<int>(EndReason::kAbandoned) == v1::Ending::ABANDONED);
 static_assert(static_cast<int>(Health::kFaulted) == v1::DeviceStatus::FAULTED);
 static_assert(static_cast<int>(UseKind::kForeign) == v1::Use::FOREIGN);
@@ -82,6 +82,15 @@ core::MemoryLimit get(const v1::MemoryLimit& in) {
 }
 
 }  // namespace
+
+v1::AcquireRequest later_fields_of(const core::Request& in) {
+  v1::AcquireRequest out;
+  GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
+  return out;
+}
+
+void read_later_fields(const v1::AcquireRequest& in, core::Request& out){
+    GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)}
 
 v1::Use to_api(const Use& in) {
   v1::Use out;

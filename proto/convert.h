@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/device/record.h"
+#include "core/grants/request.h"
 #include "core/schedule/refusal.h"
+#include "gpuadmit/v1/admission.pb.h"
 #include "gpuadmit/v1/record.pb.h"
 #include "gpuadmit/v1/types.pb.h"
 
@@ -19,5 +21,9 @@ DeviceStatus from_api(const v1::DeviceStatus& in);
 Ending from_api(const v1::Ending& in);
 Refusal from_api(const v1::Refusal& in);
 core::Record from_api(const v1::GpuBackendDeviceStartupRecord& in);
+
+// The fields in GPUADMIT_LATER_REQUEST_FIELDS, and no others.
+v1::AcquireRequest later_fields_of(const core::Request& in);
+void read_later_fields(const v1::AcquireRequest& in, core::Request& out);
 
 }  // namespace gpuadmit

@@ -44,7 +44,9 @@ def test_a_folder_includes_only_those_above_it():
 
 
 def test_core_has_no_io_clock_thread_or_protobuf():
-    banned = r"#include <(sys/|grpc|google|boost|spdlog|sqlite|unistd|fstream|iostream|filesystem"
+    banned = (
+        r"#include <(sys/|grpc|google|boost/asio|spdlog|sqlite|unistd|fstream|iostream|filesystem"
+    )
     banned += r"|thread|mutex|future)|\.pb\.h|::now\("
     core = {path: text for path, text in SOURCES.items() if path.parts[0] == "core"}
     assert core

@@ -1,23 +1,18 @@
-// The two rules. account_processes.cc decides whose the measured bytes are.
 #include "core/account/account.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/check.h"
-#include "core/device/capacity.h"
 
 namespace gpuadmit::core {
 namespace {
 
-constexpr std::array<View, 2> kViews = {View::kNow, View::kSettled};
+constexpr std::array<View, 2> kViews = {View::kNow, View::kAfterSample};
 
 constexpr std::size_t index(View view) { return static_cast<std::size_t>(view); }
 
 }  // namespace
-
-HolderId holder_of(const Request& request, GrantId id) {
-  return request.process ? HolderId{*request.process} : HolderId{.lease = id};
-}
 
 Account::Sums& Account::Sums::operator+=(const Sums& other) {
   granted += other.granted;
@@ -48,21 +43,6 @@ void Account::set_record(std::shared_ptr<const Record> record) {
   recount();
 }
 
-// The first context is in the driver's share already.
-Bytes Account::context_bytes(std::uint64_t contexts) const {
-  const Bytes fixed = record_->resource_profile.terms.driver_fixed_bytes;
-  return std::min(saturating_mul(saturating_sub(contexts, 1), fixed), kMaxDeviceBytes);
-}
-
-Bytes Account::need(Bytes granted, std::uint64_t processes) const {
-  const Bytes driver = std::min(record_->resource_profile.terms.bytes(granted, 0), kMaxDeviceBytes);
-  return granted + driver + context_bytes(processes);
-}
-
-Bytes Account::kept_free() const {
-  return record_->backend_reserve_bytes + record_->resource_profile.host_floor_bytes;
-}
-
 Account::Sums Account::charge(const Holding& holding, View view) const {
   Part part = holding.live;
   if (view == View::kNow) {
@@ -72,11 +52,12 @@ Account::Sums Account::charge(const Holding& holding, View view) const {
   if (part.count == 0) {
     return {.freed = holding.measured};
   }
-  const Bytes needed = need(part.bytes, part.processes);
+  const Bytes needed = record_->need(part.bytes, part.processes);
   Bytes measured = holding.measured;
-  if (view == View::kSettled && holding.held.count > 0) {
+  if (view == View::kAfterSample && holding.held.count > 0) {
     const Bytes given_up =
-        need(part.bytes + holding.held.bytes, part.processes + holding.held.processes) - needed;
+        record_->need(part.bytes + holding.held.bytes, part.processes + holding.held.processes) -
+        needed;
     measured -= std::min(saturating_sub(measured, needed), given_up);
   }
   return {.granted = part.bytes,
@@ -89,22 +70,22 @@ Account::Sums Account::charge(const Holding& holding, View view) const {
 
 Account::Outlook Account::outlook(const Claim& claim, View view) const {
   Outlook outlook{.others = sums_[index(view)], .orphans = orphans_, .foreign = foreign_};
-  const std::vector<const Tracked*> taken = claimed(claim);
-  const bool anew = begins_anew(claim.holder, taken);
-  if (const auto own = holdings_.find(claim.holder); own != holdings_.end() && !anew) {
+  const Entries taken = processes_.claimed(claim);
+  const bool apart = leaves_remains(claim.holder, taken);
+  if (const auto own = holdings_.find(claim.holder); own != holdings_.end() && !apart) {
     outlook.own = own->second;
     outlook.others -= charge(own->second, view);
   }
-  std::map<HolderId, Holding> donors;
-  for (const Tracked* tracked : taken) {
-    const Bytes bytes = tracked->process.bytes;
+  std::map<Holder, Holding> donors;
+  for (const ProcessTable::Entry* entry : taken) {
+    const Bytes bytes = entry->process.bytes;
     outlook.own.measured += bytes;
-    if (!tracked->holder) {
-      (tracked->orphan ? outlook.orphans : outlook.foreign) -= bytes;
+    if (!entry->holder) {
+      (entry->orphan ? outlook.orphans : outlook.foreign) -= bytes;
       continue;
     }
-    const HolderId& from = *tracked->holder;
-    Holding& donor = from == claim.holder && !anew
+    const Holder& from = *entry->holder;
+    Holding& donor = from == claim.holder && !apart
                          ? outlook.own
                          : donors.try_emplace(from, holdings_.at(from)).first->second;
     donor.measured -= bytes;
@@ -123,7 +104,7 @@ Account::Outlook Account::outlook(const Claim& claim, View view) const {
 
 // The left side of the ledger rule.
 Bytes Account::ledger_charge(const Sums& sums, const Outlook& outlook) const {
-  return sums.granted + context_bytes(sums.contexts) + sums.overrun + outlook.orphans +
+  return sums.granted + record_->context_bytes(sums.contexts) + sums.overrun + outlook.orphans +
          outlook.foreign;
 }
 
@@ -136,8 +117,9 @@ Bytes Account::most(const Claim& claim, Bytes cap, View view) const {
   Sums sums = with.others;
   sums += {.granted = own.granted, .contexts = own.contexts};
   const Bytes by_ledger = saturating_sub(profile.grantable_bytes, ledger_charge(sums, with));
-  const Bytes room = saturating_sub(free_ + with.others.freed + with.own.measured,
-                                    with.others.unallocated + kept_free() + need(0, own.contexts));
+  const Bytes room = saturating_sub(
+      free_ + with.others.freed + with.own.measured,
+      with.others.unallocated + record_->kept_free() + record_->need(0, own.contexts));
   const Bytes by_device = saturating_sub(profile.terms.largest_budget(room), own.granted);
   const Bytes bytes = std::min({cap, by_ledger, by_device});
 
@@ -145,82 +127,26 @@ Bytes Account::most(const Claim& claim, Bytes cap, View view) const {
   sums = with.others;
   sums += charge(with.own, view);
   const bool holds = ledger_charge(sums, with) <= profile.grantable_bytes &&
-                     sums.unallocated + kept_free() <= free_ + sums.freed;
+                     sums.unallocated + record_->kept_free() <= free_ + sums.freed;
   return holds ? bytes : 0;
-}
-
-bool Account::fits_beside(std::vector<Share> staying, const Prospect* passer,
-                          const Prospect& waiter) const {
-  const std::map<const Tracked*, HolderId> moved = claimed_in_turn(passer, waiter);
-  Outlook left{.orphans = orphans_, .foreign = foreign_};
-  Bytes room = free_ + sums_[index(View::kNow)].measured;
-  for (const auto& [tracked, to] : moved) {
-    if (!tracked->holder) {
-      (tracked->orphan ? left.orphans : left.foreign) -= tracked->process.bytes;
-      room += tracked->process.bytes;
-    }
-  }
-  if (record_->memory_ownership.partition_bytes) {
-    left.foreign = 0;
-  }
-
-  const std::array<const Prospect*, 2> prospects = {passer, &waiter};
-  // What a holder uses beyond all its grants stays for as long as one of them does.
-  const auto overrun_then = [&](const HolderId& holder) {
-    const auto found = holdings_.find(holder);
-    const bool holds = found != holdings_.end() && found->second.live.count > 0;
-    Holding holding = holds ? found->second : Holding{};
-    for (const Prospect* one : prospects) {
-      if (one != nullptr && one->claim.holder == holder) {
-        holding.live = {holding.live.bytes + one->bytes,
-                        holding.live.processes + one->claim.processes, holding.live.count + 1};
-      }
-    }
-    for (const auto& [tracked, to] : moved) {
-      holding.measured += to == holder ? tracked->process.bytes : 0;
-      holding.measured -= holds && tracked->holder == holder ? tracked->process.bytes : 0;
-    }
-    return charge(holding, View::kNow).overrun;
-  };
-  for (const Prospect* one : prospects) {
-    if (one != nullptr) {
-      staying.push_back({one->claim.holder, one->bytes, one->claim.processes});
-    }
-  }
-  std::ranges::sort(staying, {}, &Share::holder);
-  Sums sums;
-  Bytes needed = 0;
-  for (auto share = staying.begin(); share != staying.end();) {
-    const HolderId holder = share->holder;
-    Part part;
-    for (; share != staying.end() && share->holder == holder; ++share) {
-      part.bytes += share->bytes;
-      part.processes += share->processes;
-    }
-    const Bytes over = overrun_then(holder);
-    sums += {part.bytes, std::max<std::uint64_t>(1, part.processes), over};
-    needed += need(part.bytes, part.processes) + over;
-  }
-  return ledger_charge(sums, left) <= record_->resource_profile.grantable_bytes &&
-         needed + kept_free() <= room;
 }
 
 void Account::explain(const Claim& claim, DeviceStatus& status) const {
   const Outlook with = outlook(claim, View::kNow);
   const Sums& now = sums_[index(View::kNow)];
-  const Sums& settled = sums_[index(View::kSettled)];
+  const Sums& later = sums_[index(View::kAfterSample)];
   const std::uint64_t contexts = with.others.contexts + charge(with.own, View::kNow).contexts;
-  status.granted_bytes = settled.granted;
-  status.used_bytes = settled.measured;
-  status.held_back_bytes = now.granted - settled.granted;
-  status.context_bytes = context_bytes(now.contexts);
-  status.own_context_bytes = context_bytes(contexts) - status.context_bytes;
+  status.granted_bytes = later.granted;
+  status.used_bytes = later.measured;
+  status.held_back_bytes = now.granted - later.granted;
+  status.context_bytes = record_->context_bytes(now.contexts);
+  status.own_context_bytes = record_->context_bytes(contexts) - status.context_bytes;
   status.overrun_bytes = now.overrun;
   status.orphan_bytes = with.orphans;
   status.foreign_bytes = with.foreign;
   status.free_bytes = free_;
   status.unallocated_bytes = now.unallocated;
-  status.kept_free_bytes = kept_free();
+  status.kept_free_bytes = record_->kept_free();
   status.available_bytes = most(claim, kMaxBytes, View::kNow);
 
   Sums sums = with.others;
@@ -229,16 +155,16 @@ void Account::explain(const Claim& claim, DeviceStatus& status) const {
       status.available_bytes <
       saturating_sub(record_->resource_profile.grantable_bytes, ledger_charge(sums, with));
 
-  const std::vector<const Tracked*> own = claimed(claim);
-  for (const auto& [pid, tracked] : processes_) {
-    if (!tracked.holder && std::ranges::find(own, &tracked) == own.end()) {
-      status.uses.push_back(use_of(tracked));
+  const Entries own = processes_.claimed(claim);
+  for (const auto& [pid, entry] : processes_.by_pid()) {
+    if (!entry.holder && std::ranges::find(own, &entry) == own.end()) {
+      status.uses.push_back(entry.use());
     }
   }
 }
 
 template <class Change>
-void Account::edit(const HolderId& holder, Change change) {
+void Account::edit(const Holder& holder, Change change) {
   Holding& holding = holdings_[holder];
   for (const View view : kViews) {
     sums_[index(view)] -= charge(holding, view);
@@ -250,22 +176,17 @@ void Account::edit(const HolderId& holder, Change change) {
 }
 
 void Account::add(const Claim& claim, Bytes bytes, std::uint32_t grants) {
-  const std::vector<const Tracked*> taken = claimed(claim);
-  if (begins_anew(claim.holder, taken)) {
-    set_past_aside(claim.holder);
+  const Entries taken = processes_.claimed(claim);
+  if (leaves_remains(claim.holder, taken)) {
+    set_remains_apart(claim.holder);
   }
   edit(claim.holder, [&](Holding& holding) {
     holding.live.bytes += bytes;
     holding.live.processes += claim.processes;
     holding.live.count += grants;
   });
-  for (const Tracked* found : taken) {
-    Tracked& tracked = processes_.at(found->process.id.pid);
-    tracked.holder = claim.holder;
-    tracked.orphan = false;
-  }
   if (!taken.empty()) {
-    ++revision_;
+    processes_.move(taken, claim.holder);
     recount();
   }
 }
@@ -287,23 +208,102 @@ void Account::hold_back(const Share& share, std::uint32_t grants) {
                     holding.held.count + (merges ? 0 : 1)};
     holding.changed_at = begun_;
     if (holding.live.count == 0 && holding.listed > 0) {
-      leave_behind(share.holder);
+      processes_.leave_behind(share.holder, begun_);
     }
   });
 }
 
 bool Account::mostly_held_back() const {
-  return most({}, kMaxBytes, View::kNow) < most({}, kMaxBytes, View::kSettled) / 2;
+  return most({}, kMaxBytes, View::kNow) < most({}, kMaxBytes, View::kAfterSample) / 2;
 }
 
-Bytes Account::measured(const HolderId& holder) const {
+const Account::Holding& Account::live_holding(const Holder& holder) const {
+  static constexpr Holding kNone;
   const auto found = holdings_.find(holder);
-  return found == holdings_.end() || found->second.live.count == 0 ? 0 : found->second.measured;
+  return found == holdings_.end() || found->second.live.count == 0 ? kNone : found->second;
 }
 
-Bytes Account::overrun(const HolderId& holder) const {
+Share Account::charged(const Holder& holder) const {
+  const Holding& own = live_holding(holder);
+  return {holder, own.live.bytes + own.held.bytes, own.live.processes + own.held.processes};
+}
+
+Bytes Account::measured(const Holder& holder) const { return live_holding(holder).measured; }
+
+Bytes Account::overrun(const Holder& holder) const {
+  return charge(live_holding(holder), View::kNow).overrun;
+}
+
+// Whether processes that the holder's ended grants left behind would stay behind after a new one.
+// Their use must not pass for that of the new grant, which has yet to allocate.
+bool Account::leaves_remains(const Holder& holder, const Entries& taken) const {
   const auto found = holdings_.find(holder);
-  return found == holdings_.end() ? 0 : charge(found->second, View::kNow).overrun;
+  const auto is_own = [&](const ProcessTable::Entry* one) { return one->holder == holder; };
+  return found != holdings_.end() && found->second.live.count == 0 &&
+         std::cmp_greater(found->second.listed, std::ranges::count_if(taken, is_own));
+}
+
+void Account::set_remains_apart(const Holder& holder) {
+  const Holder remains = Remains{++last_remains_};
+  auto holding = holdings_.extract(holder);
+  holding.key() = remains;
+  holdings_.insert(std::move(holding));
+  for (HeldBack& held : held_back_) {
+    held.share.holder = held.share.holder == holder ? remains : held.share.holder;
+  }
+  processes_.rename(holder, remains);
+}
+
+ProcessTable::Assign Account::assign() const {
+  return [this](ProcessTable::Entry& entry, const Holder& holder) {
+    const auto found = holdings_.find(holder);
+    if (found != holdings_.end()) {
+      entry.holder = holder;
+      entry.orphan = found->second.live.count == 0;
+      entry.left_at = found->second.changed_at;
+    }
+    return found != holdings_.end();
+  };
+}
+
+// A sample shows the truth about the bytes that were held back before it began.
+void Account::let_go_held_back(std::uint64_t serial) {
+  for (; holds_back() && held_back_.front().begun < serial; held_back_.pop_front()) {
+    const Share& share = held_back_.front().share;
+    Holding& holding = holdings_.at(share.holder);
+    holding.held = {holding.held.bytes - share.bytes, holding.held.processes - share.processes,
+                    holding.held.count - 1};
+    if (holding.held.count == 0 && holding.live.count == 0) {
+      holdings_.erase(share.holder);
+    }
+  }
+}
+
+bool Account::apply(Sample sample, std::vector<Use>& news) {
+  // Bytes that the later sample let go could be missing from this one, and so be charged nowhere.
+  const std::uint64_t serial = sample.serial;
+  if (serial < applied_) {
+    return false;
+  }
+  applied_ = std::min(serial, begun_);
+  Bytes unlisted = record_->facts.visible_bytes;
+  for (GpuProcess& process : sample.processes) {
+    process.bytes = std::min(process.bytes, kMaxDeviceBytes);
+    unlisted = saturating_sub(unlisted, process.bytes);
+  }
+  const Bytes was_free =
+      std::exchange(free_, std::min(sample.free_bytes.value_or(unlisted), kMaxDeviceBytes));
+  if (!processes_.update(std::move(sample), assign(), news) && !holds_back()) {
+    return free_ != was_free;
+  }
+  let_go_held_back(serial);
+  recount();
+  return true;
+}
+
+void Account::restore(const std::vector<Attribution>& attributions) {
+  processes_.restore(attributions, assign());
+  recount();
 }
 
 void Account::recount() {
@@ -311,14 +311,14 @@ void Account::recount() {
     holding.measured = holding.listed = 0;
   }
   orphans_ = foreign_ = 0;
-  for (const auto& [pid, tracked] : processes_) {
-    const Bytes bytes = tracked.process.bytes;
-    if (tracked.holder) {
-      Holding& holding = holdings_.at(*tracked.holder);
+  for (const auto& [pid, entry] : processes_.by_pid()) {
+    const Bytes bytes = entry.process.bytes;
+    if (entry.holder) {
+      Holding& holding = holdings_.at(*entry.holder);
       holding.measured += bytes;
       ++holding.listed;
     } else {
-      (tracked.orphan ? orphans_ : foreign_) += bytes;
+      (entry.orphan ? orphans_ : foreign_) += bytes;
     }
   }
   sums_ = {};

@@ -1,64 +1,19 @@
-// The bytes of one device: whose each GPU process is, and what the two rules leave for a claim.
+// The bytes of one device, and what the two rules leave for a claim.
 #pragma once
 
 #include <array>
 #include <deque>
-#include <map>
 #include <memory>
-#include <optional>
 #include <unordered_map>
-#include <vector>
 
-#include "core/device/device_status.h"
-#include "core/device/sample.h"
-#include "core/grants/grant.h"
+#include "core/account/process_table.h"
+#include "core/device/record.h"
 
 namespace gpuadmit::core {
 
-// A process with its descendants. A grant that has only a lease is a holder by itself. With both
-// members set it is what a process's ended grants left behind, once it has a grant again.
-struct HolderId {
-  ProcessId process;
-  GrantId lease{};
-  friend auto operator<=>(const HolderId&, const HolderId&) = default;
-};
-
-HolderId holder_of(const Request& request, GrantId id);
-
-// Who asks for more bytes, and the contexts that come with them.
-struct Claim {
-  HolderId holder;
-  std::uint32_t processes = 0;
-  bool adopt = false;
-};
-
-// A claim with its size, not yet granted.
-struct Prospect {
-  Claim claim;
-  Bytes bytes = 0;
-};
-
-struct Share {
-  HolderId holder;
-  Bytes bytes = 0;
-  std::uint32_t processes = 0;
-};
-
-inline Share share_of(const Grant& grant) {
-  return {holder_of(grant.request, grant.id), grant.bytes, grant.request.processes};
-}
-
-// kNow charges the bytes of ended and shrunk grants. kSettled is the best that the next sample
+// kNow charges the bytes of ended and shrunk grants. kAfterSample is the best that the next sample
 // can show: those bytes gone.
-enum class View : std::size_t { kNow, kSettled };
-
-// What a restart must remember of a GPU process, because ancestry no longer tells it.
-struct Attribution {
-  ProcessId process;
-  std::optional<ProcessId> holder;
-  bool orphan = false;
-  friend bool operator==(const Attribution&, const Attribution&) = default;
-};
+enum class View : std::size_t { kNow, kAfterSample };
 
 class Account {
  public:
@@ -66,9 +21,6 @@ class Account {
 
   // The most, up to `cap`, that both rules allow the claim to add. 0 if nothing.
   [[nodiscard]] Bytes most(const Claim& claim, Bytes cap, View view) const;
-  // Whether `waiter` would fit once every grant but `staying` and `passer`, if any, had ended.
-  [[nodiscard]] bool fits_beside(std::vector<Share> staying, const Prospect* passer,
-                                 const Prospect& waiter) const;
   // Fills in the byte figures as this claim sees them, and the strangers among `uses`.
   void explain(const Claim& claim, DeviceStatus& status) const;
 
@@ -77,27 +29,34 @@ class Account {
   void hold_back(const Share& share, std::uint32_t grants);
 
   std::uint64_t begin_sample() { return ++begun_; }
-  // Returns the strangers that came, went or changed much. One that went has 0 bytes. A sample
-  // that a later one has overtaken is ignored.
-  std::vector<Use> apply(Sample sample);
+  // Returns whether anything changed, and gives `news` as ProcessTable::update does. A sample that
+  // a later one has overtaken is ignored.
+  bool apply(Sample sample, std::vector<Use>& news);
+  // After the grants, and before the first sample.
+  void restore(const std::vector<Attribution>& attributions);
 
   [[nodiscard]] bool holds_back() const { return !held_back_.empty(); }
-  // Whether bytes are held back that no sample under way will settle.
+  // Whether bytes are held back that no sample under way will let go.
   [[nodiscard]] bool needs_new_sample() const {
     return holds_back() && held_back_.back().begun == begun_;
   }
   // Whether held-back bytes take more than half of what the next sample could make available.
   [[nodiscard]] bool mostly_held_back() const;
-  [[nodiscard]] Bytes measured(const HolderId& holder) const;
-  [[nodiscard]] Bytes overrun(const HolderId& holder) const;
 
-  [[nodiscard]] std::vector<Attribution> attributions() const;
-  // Goes up whenever attributions() may have changed.
-  [[nodiscard]] std::uint64_t revision() const { return revision_; }
-  // After the grants, and before the first sample.
-  void restore(const std::vector<Attribution>& attributions);
+  // These three are 0 for a holder without a live grant. charged() includes what is held back.
+  [[nodiscard]] Share charged(const Holder& holder) const;
+  [[nodiscard]] Bytes measured(const Holder& holder) const;
+  [[nodiscard]] Bytes overrun(const Holder& holder) const;
+
+  [[nodiscard]] const Record& record() const { return *record_; }
+  [[nodiscard]] const ProcessTable& processes() const { return processes_; }
+  [[nodiscard]] Bytes orphan_bytes() const { return orphans_; }
+  [[nodiscard]] Bytes foreign_bytes() const { return foreign_; }
+  // What would be free if no holder used anything.
+  [[nodiscard]] Bytes free_without_holders() const { return free_ + sums_[0].measured; }
 
  private:
+  using Entries = std::vector<const ProcessTable::Entry*>;
   struct Part {
     Bytes bytes = 0;
     std::uint64_t processes = 0;
@@ -120,14 +79,6 @@ class Account {
     Sums& operator+=(const Sums& other);
     Sums& operator-=(const Sums& other);
   };
-  struct Tracked {
-    GpuProcess process;
-    std::optional<HolderId> holder;
-    // With a holder, it becomes an orphan at the first sample later than `left_at`.
-    bool orphan = false;
-    std::uint64_t left_at = 0;
-    Bytes reported = 0;
-  };
   struct HeldBack {
     std::uint64_t begun = 0;
     Share share;
@@ -140,34 +91,27 @@ class Account {
     Bytes foreign = 0;
   };
   struct HolderHash {
-    std::size_t operator()(const HolderId& id) const {
-      return id.process.pid ^ static_cast<std::size_t>(id.lease);
+    std::size_t operator()(const Holder& holder) const {
+      const auto* lease = std::get_if<Lease>(&holder);
+      return lease == nullptr ? root_of(holder).pid : lease->grant;
     }
   };
 
-  [[nodiscard]] Bytes context_bytes(std::uint64_t contexts) const;
-  [[nodiscard]] Bytes need(Bytes granted, std::uint64_t processes) const;
-  [[nodiscard]] Bytes kept_free() const;
+  [[nodiscard]] const Holding& live_holding(const Holder& holder) const;
   [[nodiscard]] Sums charge(const Holding& holding, View view) const;
   [[nodiscard]] Outlook outlook(const Claim& claim, View view) const;
   [[nodiscard]] Bytes ledger_charge(const Sums& sums, const Outlook& outlook) const;
-  [[nodiscard]] std::vector<const Tracked*> claimed(const Claim& claim) const;
-  [[nodiscard]] std::map<const Tracked*, HolderId> claimed_in_turn(const Prospect* first,
-                                                                   const Prospect& second) const;
-  [[nodiscard]] Tracked attribute(GpuProcess process) const;
-  static Use use_of(const Tracked& tracked);
-  [[nodiscard]] bool begins_anew(const HolderId& holder,
-                                 const std::vector<const Tracked*>& taken) const;
-  void set_past_aside(const HolderId& holder);
-  void leave_behind(const HolderId& holder);
+  [[nodiscard]] bool leaves_remains(const Holder& holder, const Entries& taken) const;
+  [[nodiscard]] ProcessTable::Assign assign() const;
+  void set_remains_apart(const Holder& holder);
   template <class Change>
-  void edit(const HolderId& holder, Change change);
-  void settle(std::uint64_t serial);
+  void edit(const Holder& holder, Change change);
+  void let_go_held_back(std::uint64_t serial);
   void recount();
 
   std::shared_ptr<const Record> record_;
-  std::unordered_map<HolderId, Holding, HolderHash> holdings_;
-  std::map<std::uint32_t, Tracked> processes_;  // by pid
+  std::unordered_map<Holder, Holding, HolderHash> holdings_;
+  ProcessTable processes_;
   std::deque<HeldBack> held_back_;
   std::array<Sums, 2> sums_;  // by View; kept current so that a decision never walks the holders
   Bytes orphans_ = 0;
@@ -175,8 +119,7 @@ class Account {
   Bytes free_ = 0;
   std::uint64_t begun_ = 0;
   std::uint64_t applied_ = 0;
-  std::uint64_t pasts_ = 0;
-  std::uint64_t revision_ = 0;
+  std::uint64_t last_remains_ = 0;
 };
 
 }  // namespace gpuadmit::core

@@ -12,10 +12,6 @@
 
 namespace gpuadmit::core {
 
-// Far above any device. With kMaxAttempts it keeps the ledger's running sums inside 64 bits.
-inline constexpr Bytes kMaxDeviceBytes = Bytes{1} << 45U;
-inline constexpr std::uint32_t kMaxAttempts = 4096;
-
 struct DeviceSettings {
   bool enabled = true;
   std::optional<std::string> class_name;

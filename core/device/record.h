@@ -1,6 +1,7 @@
 // The startup record: everything about one GPU that is frozen for one generation.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,6 +10,10 @@
 #include "core/device/driver_terms.h"
 
 namespace gpuadmit::core {
+
+// Far above any device. With kMaxAttempts it keeps the ledger's running sums inside 64 bits.
+inline constexpr Bytes kMaxDeviceBytes = Bytes{1} << 45U;
+inline constexpr std::uint32_t kMaxAttempts = 4096;
 
 // The UUID. A GPU that cannot tell its UUID goes by its PCI address, or else by NVML's index.
 using DeviceId = std::string;
@@ -93,6 +98,19 @@ struct GpuBackendDeviceStartupRecord {
   }
   [[nodiscard]] bool shares_host_memory() const {
     return resource_profile.terms.unified || facts.integrated;
+  }
+  // The first context is in the driver's share already.
+  [[nodiscard]] Bytes context_bytes(std::uint64_t contexts) const {
+    const Bytes fixed = resource_profile.terms.driver_fixed_bytes;
+    return std::min(saturating_mul(saturating_sub(contexts, 1), fixed), kMaxDeviceBytes);
+  }
+  // What a holder of these bytes may use, with the driver's share.
+  [[nodiscard]] Bytes need(Bytes granted, std::uint64_t processes) const {
+    const Bytes driver = std::min(resource_profile.terms.bytes(granted, 0), kMaxDeviceBytes);
+    return granted + driver + context_bytes(processes);
+  }
+  [[nodiscard]] Bytes kept_free() const {
+    return backend_reserve_bytes + resource_profile.host_floor_bytes;
   }
   friend bool operator==(const GpuBackendDeviceStartupRecord&,
                          const GpuBackendDeviceStartupRecord&) = default;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/check.h"
+
 namespace gpuadmit::core {
 
 void Lanes::take(std::uint32_t lane) {
@@ -12,6 +14,34 @@ void Lanes::take(std::uint32_t lane) {
   gaps_.erase(lane);
 }
 
+GrantDevice& Device::part_of(Grant& grant) const {
+  return *std::ranges::find(grant.devices, id, &GrantDevice::device);
+}
+
+void Device::add(Grant& grant) {
+  const Request& request = grant.request;
+  GrantDevice& part = part_of(grant);
+  holders[grant.holder()].push_back(&grant);
+  lanes.take(part.lane);
+  ++attempts;
+  streams += request.streams;
+  account.add({grant.holder(), request.processes, request.adopt}, grant.bytes, 1);
+  part.used_bytes = account.measured(grant.holder());
+  part.peak_bytes = std::max(part.peak_bytes, part.used_bytes);
+}
+
+void Device::remove(Grant& grant) {
+  const auto own = holders.find(grant.holder());
+  std::erase(own->second, &grant);
+  if (own->second.empty()) {
+    holders.erase(own);
+  }
+  lanes.give_back(part_of(grant).lane);
+  --attempts;
+  streams -= grant.request.streams;
+  account.hold_back({grant.holder(), grant.bytes, grant.request.processes}, 1);
+}
+
 bool Device::suits(const Request& request) const {
   const bool named =
       request.devices.empty() || std::ranges::find(request.devices, id) != request.devices.end();
@@ -19,14 +49,44 @@ bool Device::suits(const Request& request) const {
          (!request.min_capability || record->facts.compute_capability >= request.min_capability);
 }
 
-Use use_of(const Grant& grant) {
-  const Request& request = grant.request;
-  return {UseKind::kGranted,
-          grant.bytes,
-          request.process ? request.process->pid : 0,
-          request.owner.user,
-          request.label.empty() ? request.process_name : request.label,
-          format_grant_id(grant.id)};
+bool Device::could_ever_serve(const Request& request) const {
+  if (!record->installed()) {
+    return record->memory_manager_installation.retry_can_help && suits(request);
+  }
+  return saturating_add(request.min_bytes, record->context_bytes(request.processes)) <=
+             record->resource_profile.grantable_bytes &&
+         request.streams <= record->stream_pool_size && suits(request);
+}
+
+Device::Left Device::left(const Stays& stays) const {
+  Left left;
+  for (const auto& [holder, grants] : holders) {
+    Share share{holder};
+    for (const Grant* grant : grants) {
+      if (stays(*grant)) {
+        share.bytes += grant->bytes;
+        share.processes += grant->request.processes;
+        ++left.attempts;
+        left.streams += grant->request.streams;
+      }
+    }
+    if (share.bytes > 0) {
+      left.shares.push_back(share);
+    }
+  }
+  return left;
+}
+
+Grant* Device::first_grant_of(const Holder& holder) const {
+  const auto found = holders.find(holder);
+  return found == holders.end() ? nullptr : found->second.front();
+}
+
+Use Device::overrun_of(const Holder& holder) const {
+  Use use = first_grant_of(holder)->use();
+  use.kind = UseKind::kOverrun;
+  use.bytes = account.overrun(holder);
+  return use;
 }
 
 DeviceStatus Device::status(const Claim& claim, std::size_t most_uses) const {
@@ -41,7 +101,7 @@ DeviceStatus Device::status(const Claim& claim, std::size_t most_uses) const {
       .driver_bytes = record->resource_profile.driver_bytes,
       .grantable_bytes = record->resource_profile.grantable_bytes,
       .free_attempts =
-          static_cast<std::uint32_t>(saturating_sub(record->max_active_attempts, grants.size())),
+          static_cast<std::uint32_t>(saturating_sub(record->max_active_attempts, attempts)),
       .free_streams = static_cast<std::uint32_t>(saturating_sub(record->stream_pool_size, streams)),
   };
   if (status.cause.empty() && !record->installed()) {
@@ -52,24 +112,32 @@ DeviceStatus Device::status(const Claim& claim, std::size_t most_uses) const {
     status.available_bytes = 0;
     status.limited_by_free = false;
   }
-  std::set<HolderId> seen;
-  for (const auto& [grant_id, grant] : grants) {
-    status.uses.push_back(use_of(*grant));
-    const HolderId holder = holder_of(grant->request, grant_id);
-    if (const Bytes over = account.overrun(holder); over > 0 && seen.insert(holder).second) {
-      status.uses.push_back(overrun_of(*grant, over));
+  for (const auto& [holder, grants] : holders) {
+    for (const Grant* grant : grants) {
+      status.uses.push_back(grant->use());
+    }
+    if (account.overrun(holder) > 0) {
+      status.uses.push_back(overrun_of(holder));
     }
   }
-  std::ranges::stable_sort(status.uses, std::greater<>(), &Use::bytes);
-  status.uses.resize(std::min(status.uses.size(), most_uses));
+  keep_largest(status.uses, most_uses);
   return status;
 }
 
-Use overrun_of(const Grant& grant, Bytes bytes) {
-  Use use = use_of(grant);
-  use.kind = UseKind::kOverrun;
-  use.bytes = bytes;
-  return use;
+Device* find_device(const Devices& devices, const DeviceId& id) {
+  const auto found = std::ranges::find(devices, id, &Device::id);
+  return found == devices.end() ? nullptr : found->get();
+}
+
+Device& device_at(const Devices& devices, const DeviceId& id) {
+  Device* device = find_device(devices, id);
+  invariant(device != nullptr, "a device has a record before it is used");
+  return *device;
+}
+
+void keep_largest(std::vector<Use>& uses, std::size_t count) {
+  std::ranges::stable_sort(uses, std::greater<>(), &Use::bytes);
+  uses.resize(std::min(uses.size(), count));
 }
 
 }  // namespace gpuadmit::core

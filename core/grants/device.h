@@ -1,13 +1,13 @@
-// One device as the ledger sees it: its record, condition, account, lanes and streams.
+// One device as the ledger sees it: its record, condition, account and grants.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <set>
-#include <vector>
 
 #include "core/account/account.h"
 #include "core/device/health.h"
+#include "core/grants/grant.h"
 
 namespace gpuadmit::core {
 
@@ -24,27 +24,49 @@ class Lanes {
 };
 
 struct Device {
+  // What some of its grants take together.
+  struct Left {
+    std::vector<Share> shares;  // one for each holder
+    std::uint64_t attempts = 0;
+    std::uint64_t streams = 0;
+  };
+
   DeviceId id;
   std::shared_ptr<const Record> record;
   Condition condition{Health::kUnknown, "waiting for its first sample"};
   Account account;
-  std::map<GrantId, Grant*> grants;
+  std::map<Holder, std::vector<Grant*>> holders;  // each with its grants, oldest first
   Lanes lanes;
+  std::uint64_t attempts = 0;
   std::uint64_t streams = 0;
-  std::set<HolderId> overrunning;  // already reported
+  std::set<Holder> overrunning;  // already reported
+
+  void add(Grant& grant);
+  void remove(Grant& grant);
+  [[nodiscard]] GrantDevice& part_of(Grant& grant) const;
 
   [[nodiscard]] bool open() const {
     return condition.health == Health::kHealthy && record->installed();
   }
   // Whether the request may use this device at all, by name and capability.
   [[nodiscard]] bool suits(const Request& request) const;
+  // Whether it suits the request, which would fit on it if it were idle.
+  [[nodiscard]] bool could_ever_serve(const Request& request) const;
+  [[nodiscard]] Left left(const Stays& stays) const;
+  // The holder's oldest grant here, which shows its use and its peak. Null if it has none.
+  [[nodiscard]] Grant* first_grant_of(const Holder& holder) const;
+  [[nodiscard]] Use overrun_of(const Holder& holder) const;
   [[nodiscard]] DeviceStatus status(const Claim& claim, std::size_t most_uses) const;
 };
 
-Use use_of(const Grant& grant);
-Use overrun_of(const Grant& grant, Bytes bytes);
-
 // In the order of their ordinals.
 using Devices = std::vector<std::unique_ptr<Device>>;
+
+Device* find_device(const Devices& devices, const DeviceId& id);
+// For an id that is known to be there.
+Device& device_at(const Devices& devices, const DeviceId& id);
+
+// Sorts them, largest first, and drops all but `count`.
+void keep_largest(std::vector<Use>& uses, std::size_t count);
 
 }  // namespace gpuadmit::core

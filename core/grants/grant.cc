@@ -1,11 +1,32 @@
 #include "core/grants/grant.h"
 
+#include <array>
+
 #include "core/base/check.h"
 
 namespace gpuadmit::core {
 namespace {
 
 constexpr std::uint64_t kCounterMask = (std::uint64_t{1} << kCounterBits) - 1;
+
+struct Transition {
+  GrantState from;
+  GrantEvent event;
+  GrantState to;
+};
+
+constexpr auto kTransitions = std::to_array<Transition>({
+    {GrantState::kAtGate, GrantEvent::kGateOpened, GrantState::kStarting},
+    {GrantState::kAtGate, GrantEvent::kMarkedReady, GrantState::kReady},
+    {GrantState::kStarting, GrantEvent::kMarkedReady, GrantState::kReady},
+    {GrantState::kStarting, GrantEvent::kGateTimedOut, GrantState::kTimedOut},
+    {GrantState::kTimedOut, GrantEvent::kMarkedReady, GrantState::kReady},
+    {GrantState::kUngated, GrantEvent::kEnded, GrantState::kEnded},
+    {GrantState::kAtGate, GrantEvent::kEnded, GrantState::kEnded},
+    {GrantState::kStarting, GrantEvent::kEnded, GrantState::kEnded},
+    {GrantState::kReady, GrantEvent::kEnded, GrantState::kEnded},
+    {GrantState::kTimedOut, GrantEvent::kEnded, GrantState::kEnded},
+});
 
 std::string_view phrase(EndReason reason) {
   switch (reason) {
@@ -47,6 +68,26 @@ Result<GrantId> parse_grant_id(std::string_view text) {
     }
   }
   return invalid(quote(text), " is not a grant id, which looks like 3-17");
+}
+
+std::optional<GrantState> next_state(GrantState state, GrantEvent event) {
+  for (const Transition& one : kTransitions) {
+    if (one.from == state && one.event == event) {
+      return one.to;
+    }
+  }
+  return std::nullopt;
+}
+
+Use use_of(const Request& request, Bytes bytes) {
+  return {UseKind::kGranted, bytes, request.process ? request.process->pid : 0, request.owner.user,
+          request.label.empty() ? request.process_name : request.label};
+}
+
+Use Grant::use() const {
+  Use use = use_of(request, bytes);
+  use.grant_id = format_grant_id(id);
+  return use;
 }
 
 Ending ending_of(const EndCause& cause) {

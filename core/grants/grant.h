@@ -1,20 +1,15 @@
-// A request, and the waiter or grant that it becomes.
+// A grant, and the states that it goes through.
 #pragma once
 
-#include <chrono>
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
+#include <functional>
 
-#include "core/base/process.h"
-#include "core/device/record.h"
+#include "core/account/holder.h"
+#include "core/base/time.h"
+#include "core/device/device_status.h"
 #include "core/grants/ending.h"
+#include "core/grants/request.h"
 
 namespace gpuadmit::core {
-
-// On a clock that runs from boot, so it keeps its meaning through a restart of the daemon.
-using Instant = std::chrono::steady_clock::time_point;
 
 // Ids and arrivals carry the backend generation above a counter, so none is ever used twice and
 // later ones are larger.
@@ -26,38 +21,6 @@ inline constexpr unsigned kCounterBits = 40;
 std::string format_grant_id(GrantId id);
 Result<GrantId> parse_grant_id(std::string_view text);
 
-// Names one call that is owed an answer.
-enum class CallId : std::uint64_t {};
-
-struct Owner {
-  std::uint32_t uid = 0;
-  std::string user;
-  bool contained = false;  // called from another PID namespace
-};
-
-struct Request {
-  Owner owner;
-  std::optional<ProcessId> process;  // nothing: bound only to its lease
-  std::string process_name;
-  bool adopt = false;
-
-  Bytes min_bytes = 0;
-  Bytes max_bytes = 0;
-  std::vector<DeviceId> devices;  // empty: any
-  std::optional<Capability> min_capability;
-  std::uint32_t gpu_count = 1;
-  std::uint32_t processes = 0;
-  std::uint32_t streams = 1;
-  std::int32_t priority = 0;
-  bool pack = false;
-  bool dry_run = false;
-  std::optional<Duration> gate_timeout;  // nothing: no gate
-  std::optional<Duration> ttl;
-  std::string label;
-  std::string request_id;
-  std::uint64_t fingerprint = 0;  // of what a repeat of the request id must leave unchanged
-};
-
 // A place in the queue's order: by priority, then arrival.
 struct Rank {
   std::int32_t priority = 0;
@@ -67,7 +30,7 @@ struct Rank {
   }
 };
 
-// A grant's part of one device.
+// A grant's part of one device. The use and the peak are those of its holder.
 struct GrantDevice {
   DeviceId device;
   std::uint32_t ordinal = 0;
@@ -77,52 +40,51 @@ struct GrantDevice {
   Bytes peak_bytes = 0;
 };
 
-// The numbers are those of the API and the store.
-enum class Gate { kNone = 1, kWaiting, kStarting, kReady, kTimedOut };
+// Up to kTimedOut, the numbers are those of Grant.Gate in the API and the store.
+enum class GrantState { kUngated = 1, kAtGate, kStarting, kReady, kTimedOut, kEnded };
+enum class GrantEvent { kGateOpened, kMarkedReady, kGateTimedOut, kEnded };
+
+// Nothing where the event has no effect in that state.
+std::optional<GrantState> next_state(GrantState state, GrantEvent event);
+
 struct EndCause {
   EndReason reason = EndReason::kReleased;
   std::string detail;
 };
 
+// Its message is such as "its process exited", with the detail if there is one.
+Ending ending_of(const EndCause& cause);
+
+// `id` is that of the request's grant.
+inline Holder holder_of(const Request& request, GrantId id) {
+  return request.process ? Holder(ProcessTree{*request.process})
+                         : Lease{static_cast<std::uint64_t>(id)};
+}
+
 struct Grant {
   GrantId id{};
   Request request;
   Arrival arrival{};
-  Bytes bytes = 0;  // on each part
+  Bytes bytes = 0;  // on each device
   std::vector<GrantDevice> devices;
   Instant created;
-  std::optional<Instant> lease_deadline;
-  bool overdue = false;
-  Gate gate = Gate::kNone;
-  std::optional<Instant> gate_deadline;
-  std::optional<EndCause> ending;
+  GrantState state = GrantState::kUngated;
+  Instant state_deadline = kNever;
+  Instant lease_deadline = kNever;
+  EndCause end_cause;  // in the state kEnded
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
+  [[nodiscard]] Holder holder() const { return holder_of(request, id); }
+  [[nodiscard]] bool ended() const { return state == GrantState::kEnded; }
+  // Its lease has run out, but its process lives.
+  [[nodiscard]] bool overdue() const { return request.ttl && lease_deadline == kNever && !ended(); }
+  [[nodiscard]] Use use() const;
 };
 
-struct Waiter {
-  struct Call {
-    CallId call_id{};
-    Instant deadline;
-    bool waits = false;  // otherwise it is here only until a sample arrives
-  };
+// A request as a Use of `bytes`, without a grant id.
+Use use_of(const Request& request, Bytes bytes);
 
-  Request request;
-  Arrival arrival{};
-  GrantId first_later_grant{};
-  Instant since;
-  // More than one where a request id was repeated. None after a restart, until its client retries.
-  std::vector<Call> calls;
-  std::optional<Instant> patience;  // until when it prefers a sample to a lesser answer
-  bool stored = false;
-
-  [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
-  [[nodiscard]] bool passed_by(const Grant& grant) const {
-    return grant.id >= first_later_grant && rank() < grant.rank();
-  }
-};
-
-// Its message is such as "its process exited", with the detail if there is one.
-Ending ending_of(const EndCause& cause);
+// Picks the grants that are left in a what-if.
+using Stays = std::function<bool(const Grant&)>;
 
 }  // namespace gpuadmit::core

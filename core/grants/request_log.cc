@@ -15,12 +15,12 @@ const RequestLog::Entry* RequestLog::find(std::uint32_t uid, const std::string& 
 
 void RequestLog::remember(const Request& request, std::variant<Rank, GrantId> outcome) {
   if (!request.request_id.empty()) {
-    users_[request.owner.uid].requests[request.request_id] = {request.fingerprint, outcome};
+    users_[request.asker_uid()].requests[request.request_id] = {request.fingerprint, outcome};
   }
 }
 
 void RequestLog::forget(const Request& request) {
-  users_[request.owner.uid].requests.erase(request.request_id);
+  users_[request.asker_uid()].requests.erase(request.request_id);
 }
 
 const EndedGrant* RequestLog::ended(GrantId id) const {
@@ -38,11 +38,11 @@ std::vector<GrantId> RequestLog::add_ended(EndedGrant grant) {
   ended_.emplace(id, std::move(grant));
 
   std::vector<GrantId> forgotten;
-  if (user.ended.size() > limits_.request_ids_per_user) {
+  while (user.ended.size() > limits_.request_ids_per_user) {
     forgotten.push_back(forget_oldest(user));
   }
   // From whoever has most, so that a busy user cannot erase a quiet one's ids.
-  if (ended_.size() > limits_.request_ids) {
+  while (ended_.size() > limits_.request_ids) {
     const auto busiest = std::ranges::max_element(
         users_, {}, [](const auto& entry) { return entry.second.ended.size(); });
     forgotten.push_back(forget_oldest(busiest->second));

@@ -8,13 +8,14 @@
 #include <variant>
 #include <vector>
 
-#include "core/grants/quotas.h"
+#include "core/grants/grant.h"
+#include "core/grants/limits.h"
 
 namespace gpuadmit::core {
 
 struct EndedGrant {
   GrantId id{};
-  std::uint32_t uid = 0;
+  std::uint32_t uid = 0;  // whose request id it was
   std::string request_id;
   std::uint64_t fingerprint = 0;
   EndCause ending;

@@ -1,6 +1,5 @@
 #include "daemon/base/loop.h"
 
-#include <atomic>
 #include <utility>  // Boost 1.74 uses std::exchange without it
 
 // clang-format off
@@ -18,10 +17,16 @@ namespace asio = boost::asio;
 using boost::system::error_code;
 
 struct Loop::Impl {
-  void perform(const Task& task) const {
+  // The epilogue queues up behind all that is ready now, and that makes a batch.
+  void perform(const Task& task) {
     task();
-    if (epilogue) {
-      epilogue();
+    if (epilogue && !std::exchange(epilogue_is_queued, true)) {
+      asio::post(io, [this] {
+        epilogue_is_queued = false;
+        if (epilogue) {
+          epilogue();
+        }
+      });
     }
   }
 
@@ -35,8 +40,8 @@ struct Loop::Impl {
   }
 
   asio::io_context io;
-  std::atomic<int> posted_tasks{0};
   Task epilogue;
+  bool epilogue_is_queued = false;
   std::optional<asio::signal_set> signals;
   std::function<void(int)> on_signal;
 };
@@ -99,16 +104,10 @@ class Loop::Alarm : public Timer {
 Loop::Loop() : impl_(std::make_unique<Impl>()) {}
 Loop::~Loop() = default;
 
-void Loop::after_each_task(Task epilogue) { impl_->epilogue = std::move(epilogue); }
-
-bool Loop::has_more_tasks() const { return impl_->posted_tasks > 0; }
+void Loop::after_each_batch(Task epilogue) { impl_->epilogue = std::move(epilogue); }
 
 void Loop::post(Task task) {
-  ++impl_->posted_tasks;
-  asio::post(impl_->io, [&loop = *impl_, task = std::move(task)] {
-    --loop.posted_tasks;
-    loop.perform(task);
-  });
+  asio::post(impl_->io, [&loop = *impl_, task = std::move(task)] { loop.perform(task); });
 }
 
 std::unique_ptr<Loop::Watch> Loop::watch(os::Fd fd, Task task) {

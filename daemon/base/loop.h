@@ -40,10 +40,8 @@ class Loop {
   Loop();
   ~Loop();
 
-  // Runs after each task, before the next.
-  void after_each_task(Task epilogue);
-  // In the epilogue: whether another task is sure to follow without a wait.
-  [[nodiscard]] bool has_more_tasks() const;
+  // Runs after each batch: a task, and the others that are ready by the time it ends.
+  void after_each_batch(Task epilogue);
   // From any thread. The task runs later, after those that were posted before it.
   void post(Task task);
 

@@ -15,7 +15,7 @@ Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
       {call, [&out] { return out.mutable_grant(); }, [&out] { return out.mutable_refusal(); }});
   call->on_cancel = [this, call_id] {
     calls_.forget(call_id);
-    ledger_.cancel(call_id, now());
+    ledger_.cancel(call_id);
   };
   Status asked = ask(call_id);
   if (!asked) {
@@ -29,7 +29,7 @@ Status Admission::answer_with(core::GrantId id, Response& out) const {
   if (const core::Grant* grant = ledger_.grant(id)) {
     fill(ledger_, *grant, *out.mutable_grant());
   } else {
-    *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
+    *out.mutable_refusal() = to_api(ended_refusal(ledger_.requests(), id));
   }
   return Done{};
 }
@@ -60,6 +60,7 @@ Status Admission::bind(const Process& process, os::Fd pidfd, core::Request& requ
     return is_gone ? invalid("pid: the process to bind has exited") : watched;
   }
   request.process = process.id;
+  request.ancestors = process.ancestors;
   request.process_name = process.name;
   return Done{};
 }
@@ -84,11 +85,16 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
   GPUADMIT_ASSIGN(core::Request request,
                   read_request(in, caller, *settings_.read(), registry_.board().read()->names));
   // A repeat is told what became of the first request, even if that one's process has gone.
-  const bool is_repeat = !in.dry_run() && ledger_.knows_request(caller.owner.uid, in.request_id());
+  const bool is_repeat =
+      !in.dry_run() && ledger_.requests().find(caller.owner.uid, in.request_id()) != nullptr;
   if (!in.lease_only() && !is_repeat) {
     if (named != nullptr) {
       GPUADMIT_ASSIGN(NamedProcess found, std::move(*named));
       GPUADMIT_TRY(bind(found.process, std::move(found.pidfd), request));
+      if (caller.admin && found.process.owner.uid != caller.owner.uid) {
+        request.owner = found.process.owner;
+        request.admin_uid = caller.owner.uid;
+      }
     } else if (caller.process) {
       GPUADMIT_TRY(bind(*caller.process, {}, request));
     } else {
@@ -107,16 +113,14 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
 
 Result<std::optional<core::GrantId>> Admission::withdraw(const std::string& request_id,
                                                          const Caller& caller) {
-  if (caller.owner.contained) {
-    for (const auto& [rank, waiter] : ledger_.queue()) {
-      const core::Owner& owner = waiter.request.owner;
-      if (owner.uid == caller.owner.uid && !owner.contained &&
-          waiter.request.request_id == request_id) {
-        return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
-      }
-    }
+  const core::RequestLog::Entry* entry = ledger_.requests().find(caller.owner.uid, request_id);
+  const auto* rank = entry == nullptr ? nullptr : std::get_if<core::Rank>(&entry->outcome);
+  if (const core::Request* request = rank == nullptr ? nullptr : &ledger_.queue().at(*rank).request;
+      request != nullptr && caller.owner.contained &&
+      (!request->owner.contained || request->admin_uid)) {
+    return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
   }
-  return ledger_.withdraw(caller.owner.uid, request_id, now());
+  return ledger_.withdraw(caller.owner.uid, request_id);
 }
 
 Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out,
@@ -131,8 +135,7 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
   if (const core::Grant* grant = id ? ledger_.grant(*id) : nullptr) {
     GPUADMIT_TRY(caller.may_change(*grant));
     const bool by_owner = grant->request.owner.uid == caller.owner.uid;
-    ledger_.end(grant->id, {EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user},
-                now());
+    ledger_.end(grant->id, {EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user});
     out.set_released(true);
   }
   return Done{};
@@ -155,14 +158,15 @@ Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
     return invalid("bytes: must be above 0; release the grant to give all of it back");
   }
   return ask_ledger(out, call, [&](core::CallId call_id) {
-    return ledger_.resize(call_id, id, in.bytes(), now());
+    ledger_.resize(call_id, id, in.bytes(), now());
+    return Status(Done{});
   });
 }
 
 Status Admission::mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyResponse& out,
                              const CallPtr& call) {
   GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
-  ledger_.mark_ready(id, now());
+  ledger_.mark_ready(id);
   return answer_with(id, out);
 }
 

@@ -8,8 +8,10 @@
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr int kMostTasksPerCommit = 32;
 constexpr std::size_t kUsesPerRefusal = 16;
+// While the ledger has deadlines the loop wakes this often, so a longer silence is a stall.
+constexpr Duration kHeartbeat{100};
+constexpr Duration kShortestStall{250};
 constexpr Duration kProbeExitTimeout = std::chrono::seconds(1);
 
 Error stopping() { return failure(ErrorCode::kNoDaemon, "the daemon is stopping"); }
@@ -26,12 +28,7 @@ Coordinator::Coordinator(Loop& loop, Settings settings, const probe::Environment
       sampler_(loop, settings_, stand_ins, ledger_, registry_, health_),
       reports_(settings_, !stand_ins.empty(), ledger_, store, registry_, health_, sampler_,
                outbox_) {
-  loop.after_each_task([this] {
-    if (!loop_.has_more_tasks() || ++tasks_in_batch_ == kMostTasksPerCommit) {
-      tasks_in_batch_ = 0;
-      end_batch();
-    }
-  });
+  loop.after_each_batch([this] { end_batch(); });
 }
 
 Status Coordinator::store(const core::Grant& grant, bool is_new) {
@@ -58,7 +55,7 @@ void Coordinator::granted(core::CallId call_id, const core::Grant& grant, bool o
 }
 
 void Coordinator::refused(core::CallId call_id, const core::Request& request,
-                          const Refusal& refusal) {
+                          const core::DetailedRefusal& refusal) {
   events_.refused(request, refusal);
   calls_.refused(call_id, refusal);
 }
@@ -73,6 +70,7 @@ void Coordinator::start(store::State stored, std::function<void(const Status&)> 
 }
 
 void Coordinator::swap_settings(Settings settings) {
+  ledger_.set_limits(settings.limits);
   settings_.swap(std::move(settings));
   tick_timer_->wake_by(now() + settings_.read()->sample_interval);
 }
@@ -111,7 +109,7 @@ Status Coordinator::recover(store::State stored) {
   };
   for (const core::Grant& grant : stored.grants) {
     if (rebooted || std::ranges::any_of(grant.devices, was_reset)) {
-      ledger_.end(grant.id, {rebooted ? EndReason::kRebooted : EndReason::kDeviceReset}, now());
+      ledger_.end(grant.id, {rebooted ? EndReason::kRebooted : EndReason::kDeviceReset});
     }
   }
   // The probe starts up while the processes are looked at.
@@ -136,7 +134,7 @@ std::set<core::ProcessId> Coordinator::watched_processes() const {
 }
 
 void Coordinator::process_exited(core::ProcessId process) {
-  ledger_.process_exited(process, now());
+  ledger_.process_exited(process);
   maintenance_.process_exited(process);
   // The driver frees its memory only now, even if it released its grant earlier.
   sampler_.want_all_samples();
@@ -176,9 +174,30 @@ void Coordinator::wake_by(std::optional<Instant> deadline) {
   }
 }
 
+// Time in which the daemon could not answer counts against no deadline, whether it was stopped, a
+// write was slow or a checkpoint held up the commits. Returns the time that deadlines may go by.
+Instant Coordinator::make_up_for_stall() {
+  const Instant present = now();
+  if (store_.checkpointing() && last_heartbeat_ != core::kNever) {
+    return last_heartbeat_;
+  }
+  if (present - kShortestStall > last_heartbeat_) {
+    ledger_.postpone_deadlines(std::chrono::ceil<Duration>(present - last_heartbeat_));
+  }
+  last_heartbeat_ = ledger_.next_deadline() == core::kNever ? core::kNever : present;
+  return present;
+}
+
+void Coordinator::advance() {
+  ledger_.advance(make_up_for_stall());
+  // Again, so that a first deadline has its heartbeat before the commit can stall.
+  make_up_for_stall();
+}
+
 // During a checkpoint the changes and their answers wait, and the loop goes on with other work.
 void Coordinator::end_batch() {
   if (registry_.serving || become_ready()) {
+    advance();
     registry_.publish();
     const bool may_commit = closed_ || !store_.checkpointing();
     // A fault or a drain is rare, and worth storing before the status shows it.
@@ -188,7 +207,9 @@ void Coordinator::end_batch() {
     if (may_commit) {
       commit_and_answer();
     }
-    wake_by(ledger_.next_deadline());
+    if (const Instant due = ledger_.next_deadline(); due != core::kNever) {
+      wake_by(std::min(may_commit ? due : core::kNever, now() + kHeartbeat));
+    }
   }
   sampler_.send_samples();
   if (on_stopped_ && (sampler_.probes().empty() || now() >= stop_deadline_)) {
@@ -203,15 +224,19 @@ void Coordinator::commit_and_answer() {
   for (bool again = true; again;) {
     registry_.save_attributions();
     if (undo(writer_.commit_batch())) {
+      advance();
       continue;
     }
     watchers_.send_updates();
     const std::set<core::GrantId> abandoned = calls_.send_granted();
     wake_by(outbox_.flush(Outbox::When::kAfterCommit));
     for (const core::GrantId id : abandoned) {
-      ledger_.end(id, {EndReason::kAbandoned}, now());
+      ledger_.end(id, {EndReason::kAbandoned});
     }
     again = !abandoned.empty();
+    if (again) {
+      advance();
+    }
   }
   events_.end_batch();
   if (!closed_) {
@@ -225,20 +250,20 @@ bool Coordinator::undo(const StateWriter::Unstored& unstored) {
   if (unstored.empty()) {
     return false;
   }
-  const std::string message =
-      cat("nothing is granted while the state cannot be stored: ", printable(store_.problem()));
+  const std::string message = core::unstorable({.message = printable(store_.problem())}).detail;
   for (const auto& [id, old_bytes] : unstored) {
     const core::Grant* grant = ledger_.grant(id);
     const auto parts = grant == nullptr ? std::vector<core::GrantDevice>() : grant->devices;
     if (!old_bytes) {
-      ledger_.end(id, {EndReason::kAbandoned}, now());
+      ledger_.end(id, {EndReason::kAbandoned});
     } else if (grant != nullptr && grant->bytes > *old_bytes) {
-      std::ignore = ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
+      ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
     }
     events_.retract(id);
-    Refusal refusal{RefusalReason::kDeviceUnavailable, false, message};
+    core::DetailedRefusal refusal{{RefusalReason::kDeviceUnavailable, false, message}};
     for (const core::GrantDevice& part : parts) {
-      refusal.devices.push_back(ledger_.status(*ledger_.device(part.device), kUsesPerRefusal));
+      refusal.devices.push_back(
+          core::Ledger::status(*ledger_.device(part.device), kUsesPerRefusal));
     }
     calls_.refuse_unstored(id, refusal);
   }
@@ -247,6 +272,7 @@ bool Coordinator::undo(const StateWriter::Unstored& unstored) {
 
 void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {
   loop_.post([this, call = std::move(call), handler = std::move(handler)] {
+    make_up_for_stall();
     outbox_.handle(call, handler);
     if (closed_) {
       close();
@@ -267,7 +293,7 @@ void Coordinator::cancel(CallPtr call) {
 void Coordinator::close() {
   closed_ = true;
   on_ready_ = nullptr;
-  ledger_.close(now());
+  ledger_.close();
   watchers_.fail_all(stopping());
   outbox_.fail_postponed(stopping());
 }

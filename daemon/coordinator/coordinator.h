@@ -45,13 +45,16 @@ class Coordinator : private core::LedgerListener {
   void noticed(const core::Device& device, const Use& use) override;
   void wants_sample(const core::Device& device) override { sampler_.want_sample(device.id); }
   void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
-  void refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) override;
+  void refused(core::CallId call_id, const core::Request& request,
+               const core::DetailedRefusal& refusal) override;
 
   Status recover(store::State stored);
   [[nodiscard]] std::set<core::ProcessId> watched_processes() const;
   void process_exited(core::ProcessId process);
   void tick();
   bool become_ready();
+  Instant make_up_for_stall();
+  void advance();
   void end_batch();
   void commit_and_answer();
   bool undo(const StateWriter::Unstored& unstored);
@@ -77,11 +80,11 @@ class Coordinator : private core::LedgerListener {
   Reports reports_;
 
   std::unique_ptr<Loop::Timer> tick_timer_ = loop_.timer([this] { tick(); });
-  std::unique_ptr<Loop::Timer> deadline_timer_ = loop_.timer([this] { ledger_.advance(now()); });
+  std::unique_ptr<Loop::Timer> deadline_timer_ = loop_.timer([] {});  // its task ends a batch
+  Instant last_heartbeat_ = core::kNever;  // kNever while nothing needs one
   std::function<void(const Status&)> on_ready_;
   Loop::Task on_stopped_;
   Instant stop_deadline_;
-  int tasks_in_batch_ = 0;
   bool closed_ = false;
 };
 

@@ -37,7 +37,7 @@ void DeviceRegistry::restore(const store::State& stored, store::DaemonState daem
   for (const store::DeviceState& device : stored.devices) {
     gpus_.emplace_back(Gpu{device}).saved = device;
     if (!device.retired) {
-      ledger_.set_record(device.id, device.record, now());
+      ledger_.set_record(device.id, device.record);
     }
   }
   set_daemon_state(std::move(daemon));
@@ -110,7 +110,7 @@ void DeviceRegistry::update(const probe::Inventory& inventory) {
     listed.push_back(&gpu);
     draft_record(gpu, one);
     if (std::exchange(gpu.retired, false) && gpu.record) {
-      ledger_.set_record(gpu.id, gpu.record, now());
+      ledger_.set_record(gpu.id, gpu.record);
       records_changed_ = true;
     }
     gpu.has_left = false;
@@ -173,7 +173,7 @@ void DeviceRegistry::note_unlisted(Gpu& gpu, bool may_retire) {
 
 void DeviceRegistry::retire_if_idle(Gpu& gpu) {
   const core::Device* device = gpu.has_left ? ledger_.device(gpu.id) : nullptr;
-  if (device != nullptr && device->grants.empty()) {
+  if (device != nullptr && device->holders.empty()) {
     gpu.retired = records_changed_ = true;
     ledger_.remove_device(gpu.id);
   }
@@ -240,9 +240,8 @@ void DeviceRegistry::freeze_if_due(Gpu& gpu) {
   gpu.record_unstored = !store_record(gpu, record);
   if (gpu.record_unstored) {
     // The reset has destroyed the holders' memory, whether or not its generation can be shown.
-    while (was_reset && !ledger_.device(gpu.id)->grants.empty()) {
-      ledger_.end(ledger_.device(gpu.id)->grants.begin()->first,
-                  {EndReason::kDeviceReset, gpu.reset_sign}, now());
+    if (was_reset) {
+      ledger_.revoke(gpu.id, {EndReason::kDeviceReset, gpu.reset_sign});
     }
     return;
   }
@@ -256,7 +255,7 @@ void DeviceRegistry::freeze_if_due(Gpu& gpu) {
       cat(gpu.title(), ", ", record.model_name.value_or("unnamed"), ", ", gpu.id, ": ",
           format_size(record.resource_profile.grantable_bytes), " grantable",
           cause.empty() ? "" : "; ", cause));
-  ledger_.set_record(gpu.id, gpu.record, now(), gpu.reset_sign);
+  ledger_.set_record(gpu.id, gpu.record, gpu.reset_sign);
 }
 
 void DeviceRegistry::save(Gpu& gpu) {
@@ -289,9 +288,9 @@ void DeviceRegistry::save_generations() {
 void DeviceRegistry::save_attributions() {
   for (const auto& device : ledger_.devices()) {
     Gpu& gpu = *std::ranges::find(gpus_, device->id, &Gpu::id);
-    const std::uint64_t revision = device->account.revision();
+    const std::uint64_t revision = device->account.processes().revision();
     if (std::exchange(gpu.saved_revision, revision) != revision) {
-      store_.put(store::row_of(gpu.key, device->account.attributions()));
+      store_.put(store::row_of(gpu.key, device->account.processes().attributions()));
     }
   }
 }

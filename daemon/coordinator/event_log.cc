@@ -13,9 +13,8 @@ constexpr std::size_t kUsesPerEvent = 8;
 // While the disk is full, events are dropped once this many rows wait. State never is.
 constexpr std::size_t kMostWaitingRows = 4096;
 
-void keep_largest(std::vector<Use> uses, v1::Event& event) {
-  std::ranges::stable_sort(uses, std::greater<>(), &Use::bytes);
-  uses.resize(std::min(uses.size(), kUsesPerEvent));
+void add_largest(std::vector<Use> uses, v1::Event& event) {
+  core::keep_largest(uses, kUsesPerEvent);
   for (const Use& use : uses) {
     *event.add_uses() = to_api(use);
   }
@@ -32,7 +31,7 @@ v1::Event EventLog::about(const core::Grant& grant, v1::Event::Kind kind,
     event.add_device_uuids(part.device);
     ordinals.push_back(cat(ledger_.device(part.device)->record->device_ordinal));
   }
-  const Use use = core::use_of(grant);
+  const Use use = grant.use();
   *event.mutable_subject() = to_api(use);
   event.set_message(cat("grant ", use.grant_id, " of ", format_size(grant.bytes), " on GPU ",
                         join(ordinals, ","), " to ", describe(use), what));
@@ -43,11 +42,11 @@ void EventLog::add_uses(v1::Event& event) const {
   std::vector<Use> uses;
   for (const std::string& id : event.device_uuids()) {
     if (const core::Device* device = ledger_.device(id)) {
-      const std::vector<Use> some = ledger_.status(*device, kUsesPerEvent).uses;
+      const std::vector<Use> some = core::Ledger::status(*device, kUsesPerEvent).uses;
       uses.insert(uses.end(), some.begin(), some.end());
     }
   }
-  keep_largest(std::move(uses), event);
+  add_largest(std::move(uses), event);
 }
 
 void EventLog::append(v1::Event event, LogLevel level, std::optional<core::GrantId> retractable) {
@@ -68,14 +67,14 @@ void EventLog::granted(const core::Grant& grant) {
 }
 
 void EventLog::changed(const core::Grant& grant, core::Change change) {
-  if (grant.ending) {
-    ended(grant, *grant.ending);
+  if (grant.ended()) {
+    ended(grant, grant.end_cause);
   } else if (change == core::Change::kResized) {
     append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
   } else if (change == core::Change::kOverdue) {
     append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its process lives"),
            LogLevel::kWarning);
-  } else if (change == core::Change::kGate && grant.gate == core::Gate::kTimedOut) {
+  } else if (change == core::Change::kGate && grant.state == core::GrantState::kTimedOut) {
     append(
         about(grant, v1::Event::GATE_TIMED_OUT, " did not report ready in time; the gate moves on"),
         LogLevel::kWarning);
@@ -83,11 +82,19 @@ void EventLog::changed(const core::Grant& grant, core::Change change) {
 }
 
 void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
-  const Bytes peak = std::ranges::max(grant.devices, {}, &core::GrantDevice::peak_bytes).peak_bytes;
-  v1::Event event =
-      about(grant, v1::Event::ENDED,
-            cat(" ended: ", ending_of(ending).message, "; peak use ", format_size(peak)));
-  event.set_peak_bytes(peak);
+  // The peak is the holder's, so it goes with the last of its grants.
+  std::optional<Bytes> peak;
+  for (const core::GrantDevice& part : grant.devices) {
+    if (use_shown_in(ledger_, grant, part) == nullptr) {
+      peak = std::max(peak.value_or(0), part.peak_bytes);
+    }
+  }
+  v1::Event event = about(
+      grant, v1::Event::ENDED,
+      cat(" ended: ", ending_of(ending).message, peak ? "; peak use " + format_size(*peak) : ""));
+  if (peak) {
+    event.set_peak_bytes(*peak);
+  }
   if (ending.reason == EndReason::kProcessExited) {
     add_uses(event);
   }
@@ -107,19 +114,18 @@ void EventLog::refused(const core::Request& request, const Refusal& refusal) {
   if (!last_refusal_.try_emplace(request.owner.uid, now()).second) {
     return;
   }
-  const Use asker = core::use_of(core::Grant{.request = request, .bytes = request.min_bytes});
+  const Use asker = core::use_of(request, request.min_bytes);
   v1::Event event;
   event.set_kind(v1::Event::REFUSED);
   event.set_message(cat("refused ", describe(asker), ": ", refusal.message));
   *event.mutable_subject() = to_api(asker);
   event.mutable_subject()->clear_kind();
-  event.mutable_subject()->clear_grant_id();
   std::vector<Use> uses;
   for (const DeviceStatus& device : refusal.devices) {
     event.add_device_uuids(device.uuid);
     uses.insert(uses.end(), device.uses.begin(), device.uses.end());
   }
-  keep_largest(std::move(uses), event);
+  add_largest(std::move(uses), event);
   append(std::move(event), LogLevel::kDebug);
 }
 

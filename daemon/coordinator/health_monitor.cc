@@ -74,7 +74,7 @@ void HealthMonitor::apply_condition(const Gpu& gpu) {
             v1::DeviceStatus::Health_Name(static_cast<v1::DeviceStatus::Health>(next.health)),
             next.cause.empty() ? "" : ": ", next.cause));
   }
-  ledger_.set_condition(gpu.id, std::move(next), now());
+  ledger_.set_condition(gpu.id, std::move(next));
 }
 
 void HealthMonitor::refresh(Gpu& gpu) {

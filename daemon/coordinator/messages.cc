@@ -6,7 +6,8 @@
 namespace gpuadmit::daemon {
 namespace {
 
-static_assert(static_cast<int>(core::Gate::kTimedOut) == v1::Grant::TIMED_OUT);
+static_assert(static_cast<int>(core::GrantState::kTimedOut) == v1::Grant::TIMED_OUT);
+static_assert(static_cast<int>(core::WaiterState::kNotHolding) == v1::Waiter::NOT_HOLDING);
 
 template <class Span>
 std::uint64_t whole_ms(Span span) {
@@ -40,6 +41,12 @@ std::uint64_t unix_ms(core::Instant instant) {
   return whole_ms(boot) + whole_ms(instant.time_since_epoch());
 }
 
+const core::Grant* use_shown_in(const core::Ledger& ledger, const core::Grant& grant,
+                                const core::GrantDevice& part) {
+  const core::Grant* first = ledger.device(part.device)->first_grant_of(grant.holder());
+  return first != nullptr && first->id != grant.id ? first : nullptr;
+}
+
 void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) {
   const core::Request& request = grant.request;
   fill_request(request, out);
@@ -50,8 +57,12 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
     device.set_uuid(part.device);
     device.set_lane(part.lane);
     device.set_device_health_generation(part.generation);
-    device.set_used_bytes(part.used_bytes);
-    device.set_peak_bytes(part.peak_bytes);
+    if (const core::Grant* other = use_shown_in(ledger, grant, part)) {
+      device.set_use_shown_in(core::format_grant_id(other->id));
+    } else {
+      device.set_used_bytes(part.used_bytes);
+      device.set_peak_bytes(part.peak_bytes);
+    }
     const core::Record& record = *ledger.device(part.device)->record;
     device.set_device_ordinal(record.device_ordinal);
     device.set_visible_bytes(record.facts.visible_bytes);
@@ -61,32 +72,54 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   out.set_created_unix_ms(unix_ms(grant.created));
   if (request.ttl) {
     out.set_ttl_ms(whole_ms(*request.ttl));
-    out.set_expires_in_ms(grant.lease_deadline ? whole_ms(*grant.lease_deadline - now()) : 0);
+    out.set_expires_in_ms(
+        grant.lease_deadline == core::kNever ? 0 : whole_ms(grant.lease_deadline - now()));
   }
-  out.set_overdue(grant.overdue);
-  out.set_gate(static_cast<v1::Grant::Gate>(grant.gate));
-  if (grant.ending) {
-    *out.mutable_ending() = to_api(ending_of(*grant.ending));
+  out.set_overdue(grant.overdue());
+  if (grant.ended()) {
+    *out.mutable_ending() = to_api(ending_of(grant.end_cause));
+  } else {
+    out.set_gate(static_cast<v1::Grant::Gate>(grant.state));
   }
 }
 
 void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out) {
   out.set_id(core::format_grant_id(id));
   out.mutable_ending()->set_message("it ended too long ago for the daemon to know why");
-  if (const core::EndedGrant* ended = ledger.ended(id)) {
+  if (const core::EndedGrant* ended = ledger.requests().ended(id)) {
     *out.mutable_ending() = to_api(ending_of(ended->ending));
   }
 }
 
-void fill(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out) {
+void fill(const core::Ledger& ledger, const core::Waiter& waiter, v1::Waiter& out) {
   const core::Request& request = waiter.request;
   fill_request(request, out);
-  out.set_position(position);
   out.set_bytes(request.min_bytes);
   out.set_max_bytes(request.max_bytes);
   out.set_gpu_count(request.gpu_count);
   out.mutable_device_uuids()->Add(request.devices.begin(), request.devices.end());
   out.set_waited_ms(whole_ms(now() - waiter.since));
+  out.set_grant_id(waiter.grows ? core::format_grant_id(*waiter.grows) : "");
+  out.set_state(static_cast<v1::Waiter::State>(ledger.state_of(waiter)));
+  if (const auto left = steps_aside_in(waiter, ledger.limits(), now());
+      left && out.state() == v1::Waiter::HOLDING) {
+    out.set_steps_aside_in_ms(whole_ms(*left));
+  }
+}
+
+void fill(const core::DetailedRefusal& refusal, v1::Refusal& out) {
+  out = to_api(refusal);
+  if (const auto& ahead = refusal.waiter_ahead) {
+    v1::WaiterAhead& named = *out.mutable_waiter_ahead();
+    *named.mutable_waiter() = to_api(ahead->waiter);
+    named.mutable_waiter()->clear_kind();
+    for (const Use& use : ahead->blocking_grants) {
+      *named.add_blocking_grants() = to_api(use);
+    }
+    if (ahead->steps_aside_in) {
+      named.set_steps_aside_in_ms(whole_ms(*ahead->steps_aside_in));
+    }
+  }
 }
 
 }  // namespace gpuadmit::daemon

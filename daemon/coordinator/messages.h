@@ -1,4 +1,4 @@
-// Fills API messages from the ledger's grants and waiters.
+// Fills API messages from the ledger's grants, waiters and refusals.
 #pragma once
 
 #include "core/ledger.h"
@@ -11,6 +11,11 @@ std::uint64_t unix_ms(core::Instant instant);
 void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out);
 // Of a grant that has ended, only the id and the ending are left.
 void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out);
-void fill(const core::Waiter& waiter, std::uint32_t position, v1::Waiter& out);
+void fill(const core::Ledger& ledger, const core::Waiter& waiter, v1::Waiter& out);
+void fill(const core::DetailedRefusal& refusal, v1::Refusal& out);
+
+// The holder's other grant that shows its use and peak on this device, or null if this one does.
+const core::Grant* use_shown_in(const core::Ledger& ledger, const core::Grant& grant,
+                                const core::GrantDevice& part);
 
 }  // namespace gpuadmit::daemon

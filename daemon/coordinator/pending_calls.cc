@@ -2,7 +2,6 @@
 
 #include "core/base/check.h"
 #include "daemon/coordinator/messages.h"
-#include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 
@@ -18,13 +17,14 @@ std::optional<PendingCalls::Reply> PendingCalls::take(core::CallId call_id) {
   return reply.empty() ? std::nullopt : std::optional(std::move(reply.mapped()));
 }
 
-void PendingCalls::send(const Reply& reply, const Refusal* refusal, Outbox::When when) {
+void PendingCalls::send(const Reply& reply, const core::DetailedRefusal* refusal,
+                        Outbox::When when) {
   // A call that was cancelled while it waited for the commit no longer has a response to fill.
   if (reply.call->answered) {
     return;
   }
   if (refusal != nullptr) {
-    *reply.refusal() = to_api(*refusal);
+    fill(*refusal, *reply.refusal());
   }
   if (observer != nullptr) {
     observer->answered(refusal == nullptr ? std::nullopt : std::optional(refusal->reason),
@@ -49,13 +49,13 @@ void PendingCalls::granted(core::CallId call_id, const core::Grant& grant, bool 
   }
 }
 
-void PendingCalls::refused(core::CallId call_id, const Refusal& refusal) {
+void PendingCalls::refused(core::CallId call_id, const core::DetailedRefusal& refusal) {
   if (const std::optional<Reply> reply = take(call_id)) {
     send(*reply, &refusal, Outbox::When::kBeforeCommit);
   }
 }
 
-void PendingCalls::refuse_unstored(core::GrantId id, const Refusal& refusal) {
+void PendingCalls::refuse_unstored(core::GrantId id, const core::DetailedRefusal& refusal) {
   std::erase_if(granted_, [&](const Granted& one) {
     if (one.id == id) {
       send(one.reply, &refusal, Outbox::When::kBeforeCommit);

@@ -29,10 +29,10 @@ class PendingCalls {
   void forget(core::CallId call_id) { undecided_.erase(call_id); }
   // With `only_witness`, nobody will know of the grant unless this answer arrives.
   void granted(core::CallId call_id, const core::Grant& grant, bool only_witness);
-  void refused(core::CallId call_id, const Refusal& refusal);
+  void refused(core::CallId call_id, const core::DetailedRefusal& refusal);
 
   // Turns the answers that carry this grant into refusals, because it could not be stored.
-  void refuse_unstored(core::GrantId id, const Refusal& refusal);
+  void refuse_unstored(core::GrantId id, const core::DetailedRefusal& refusal);
   // Runs after the commit. Returns the grants of which nobody will hear, as their callers have
   // gone.
   std::set<core::GrantId> send_granted();
@@ -45,7 +45,7 @@ class PendingCalls {
   };
 
   std::optional<Reply> take(core::CallId call_id);
-  void send(const Reply& reply, const Refusal* refusal, Outbox::When when);
+  void send(const Reply& reply, const core::DetailedRefusal* refusal, Outbox::When when);
 
   const core::Ledger& ledger_;
   Outbox& outbox_;

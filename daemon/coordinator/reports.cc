@@ -39,7 +39,7 @@ Result<PageStart> parse_token(const std::string& token) {
 }  // namespace
 
 v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
-  DeviceStatus status = ledger.status(device, kUsesPerStatus);
+  DeviceStatus status = core::Ledger::status(device, kUsesPerStatus);
   status.blocked_bytes = status.available_bytes - ledger.within_reach(status);
   status.available_bytes -= status.blocked_bytes;
   return to_api(status);
@@ -48,6 +48,14 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
 void Reports::fill_status(v1::GetStatusResponse& out) const {
   for (const auto& device : ledger_.devices()) {
     *out.add_devices() = status_of(ledger_, *device);
+  }
+  std::vector<Use> stuck;
+  for (const core::Grant* grant : ledger_.waiting_for_each_other()) {
+    stuck.push_back(grant->use());
+  }
+  core::keep_largest(stuck, kUsesPerStatus);
+  for (const Use& use : stuck) {
+    *out.add_waiting_for_each_other() = to_api(use);
   }
   out.set_simulated(simulated_);
   out.set_detached(registry_.daemon_state().is_detached());
@@ -114,7 +122,9 @@ Status Reports::fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsRespons
       out.set_next_page_token(cat(static_cast<std::uint64_t>(rank.arrival), ":", rank.priority));
       break;
     }
-    fill(waiter, position, *out.add_waiters());
+    v1::Waiter& listed = *out.add_waiters();
+    fill(ledger_, waiter, listed);
+    listed.set_position(position);
   }
   return Done{};
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/check.h"
+#include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -47,6 +48,14 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
   print.add(request.label);
   for (const core::DeviceId& device : request.devices) {
     print.add(device);
+  }
+  // Later fields count only where they are set, so that stored fingerprints stay true. These two
+  // change nothing of the grant, and a `run` that sends them may repeat one that did not.
+  v1::AcquireRequest later = later_fields_of(request);
+  later.clear_encloses_command();
+  later.clear_refuse_deadlock();
+  if (later.ByteSizeLong() > 0) {
+    print.add(later.SerializeAsString());
   }
   return print.value();
 }
@@ -115,6 +124,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                         .dry_run = in.dry_run(),
                         .label = in.label(),
                         .request_id = in.request_id()};
+  read_later_fields(in, request);
   GPUADMIT_TRY(read_devices(in, names, request));
   if (!in.min_capability().empty()) {
     const auto capability = parse_capability(in.min_capability());
@@ -135,6 +145,9 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
     GPUADMIT_TRY(caller.require_admin(cat("ask for a priority above ", settings.priority_ceiling)));
   }
   request.fingerprint = fingerprint_of(request, in);
+  if (request.gate_timeout > settings.max_gate_timeout && !caller.admin) {
+    request.gate_timeout = settings.max_gate_timeout;
+  }
   return request;
 }
 

@@ -202,7 +202,7 @@ void Sampler::read(std::uint32_t index, const probe::Reading& reading) {
     registry_.freeze_if_due(*gpu);
   }
   if (succeeded && gpu->record) {
-    ledger_.apply_sample(gpu->id, probe::sample_of(reading), now());
+    ledger_.apply_sample(gpu->id, probe::sample_of(reading));
   }
   health_.refresh(*gpu);
 }

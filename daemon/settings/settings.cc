@@ -66,6 +66,13 @@ void read_rule(const TomlTable& table, Settings& settings) {
 }
 
 // Accounts get deleted, and that must not keep the daemon from starting.
+void read_span(const TomlTable& table, std::string_view key, Duration& span) {
+  span = table.is_word(key, "forever") ? kForever : table.duration(key).value_or(span);
+  if (span == Duration::zero()) {
+    table.fail(key, R"(must be above 0, or "forever")");
+  }
+}
+
 void read_access(const TomlTable& table, Settings& settings) {
   const auto warn = [&](const std::string& key, std::uint32_t line, const std::string& problem) {
     settings.unknown_names.push_back(core::TomlError{key, line, problem}.message(settings.file));
@@ -80,6 +87,7 @@ void read_access(const TomlTable& table, Settings& settings) {
            cat("there is no group ", quote(*group), ", so it makes nobody an admin"));
     }
   }
+  read_span(table, "max_gate_timeout", settings.max_gate_timeout);
   settings.limits.default_quota_bytes = read_size(table, "default_quota");
   const TomlTable quotas = table.table("quotas");
   for (const std::string& user : quotas.keys()) {
@@ -165,12 +173,15 @@ void check_keys(const TomlTable& table, const Keys& own, const Sections& section
 }
 
 void check_keys(const TomlTable& root, Settings& settings) {
-  Sections sections = {{"daemon", {"class_dir", "sample_interval", "log_level"}},
-                       {"defaults", device_keys()},
-                       {"device", device_keys()},
-                       {"access", {"priority_ceiling", "admin_group", "default_quota", "quotas"}},
-                       {"metrics", {"listen"}},
-                       {"health", {"fatal_xids", "application_xids"}}};
+  Sections sections = {
+      {"daemon", {"class_dir", "sample_interval", "log_level"}},
+      {"defaults", device_keys()},
+      {"device", device_keys()},
+      {"access",
+       {"priority_ceiling", "admin_group", "default_quota", "quotas", "max_gate_timeout"}},
+      {"queue", {"hold"}},
+      {"metrics", {"listen"}},
+      {"health", {"fatal_xids", "application_xids"}}};
   sections["device"].emplace_back("match");
   for (const auto& [key, target] : limits_by_key(settings)) {
     sections["limits"].push_back(key);
@@ -203,6 +214,7 @@ Result<Settings> parse_settings(const std::string& file, std::string_view text) 
     read_rule(table, settings);
   }
   read_access(root.table("access"), settings);
+  read_span(root.table("queue"), "hold", settings.limits.hold);
   read_metrics(root.table("metrics"), settings);
   read_health(root.table("health"), settings.xids);
   read_limits(root.table("limits"), settings);

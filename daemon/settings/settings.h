@@ -8,7 +8,7 @@
 #include "core/device/capacity.h"
 #include "core/device/health.h"
 #include "core/device/selector.h"
-#include "core/grants/quotas.h"
+#include "core/grants/limits.h"
 #include "daemon/base/log.h"
 #include "daemon/base/swappable.h"
 
@@ -35,6 +35,7 @@ struct Settings {
   core::DeviceSettings defaults;
   std::vector<DeviceRule> rules;
   std::int32_t priority_ceiling = 0;
+  Duration max_gate_timeout = std::chrono::hours(1);  // of a user who is no admin
   std::optional<std::uint32_t> admin_gid;
   std::string metrics_address;  // empty: no metrics
   core::XidClasses xids;

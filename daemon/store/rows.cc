@@ -38,6 +38,11 @@ void put(const core::Request& in, state::Request& out) {
   if (in.process) {
     put(*in.process, *out.mutable_process());
   }
+  for (const core::ProcessId& ancestor : in.ancestors) {
+    put(ancestor, *out.add_ancestors());
+  }
+  GPUADMIT_PUT(out, in, admin_uid);
+  *out.mutable_later_fields() = later_fields_of(in);
   out.mutable_devices()->Add(in.devices.begin(), in.devices.end());
   if (in.min_capability) {
     out.set_min_capability(format_capability(*in.min_capability));
@@ -57,6 +62,11 @@ core::Request get(const state::Request& in) {
   if (in.has_process()) {
     out.process = get(in.process());
   }
+  for (const state::Process& ancestor : in.ancestors()) {
+    out.ancestors.push_back(get(ancestor));
+  }
+  GPUADMIT_READ_IF(admin_uid)
+  read_later_fields(in.later_fields(), out);
   if (in.has_min_capability()) {
     const auto capability = parse_capability(in.min_capability());
     out.min_capability = capability ? *capability : Capability{};
@@ -140,19 +150,22 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                                             .arrival = core::Arrival{in.arrival()},
                                             .bytes = in.bytes(),
                                             .created = instant_of(in.created_ms()),
-                                            .overdue = in.overdue(),
-                                            .gate = static_cast<core::Gate>(in.gate())});
+                                            .state = static_cast<core::GrantState>(in.gate())});
   for (const state::Grant::GrantDevice& part : in.devices()) {
     get(part, out.devices.emplace_back());
   }
   if (in.has_gate_deadline_ms()) {
-    out.gate_deadline = instant_of(in.gate_deadline_ms());
+    out.state_deadline = instant_of(in.gate_deadline_ms());
   }
+  // Ledger::restart_clocks moves this on before any deadline is looked at.
+  out.lease_deadline = out.request.ttl && !in.overdue() ? out.created : core::kNever;
 }
 
 void take(std::int64_t key, const state::Waiter& in, State& state) {
-  state.waiters.push_back({get(in.request()), static_cast<core::Arrival>(key),
-                           core::GrantId{in.first_later_grant()}, instant_of(in.since_ms())});
+  const core::Hold hold{instant_of(in.has_hold_began_ms() ? in.hold_began_ms() : in.since_ms()),
+                        core::GrantId{in.first_later_grant()}, in.doublings(), in.stepped_aside()};
+  state.waiters.push_back(
+      {get(in.request()), static_cast<core::Arrival>(key), instant_of(in.since_ms()), hold});
 }
 
 template <class Message>
@@ -227,12 +240,12 @@ Row row_of(std::int64_t device_key, const std::vector<core::Attribution>& attrib
 Row row_of(const core::Grant& grant) {
   state::Grant out;
   state::Request& request = *out.mutable_request();
-  if (grant.ending) {
-    request.set_uid(grant.request.owner.uid);
+  if (grant.ended()) {
+    request.set_uid(grant.request.asker_uid());
     request.set_request_id(grant.request.request_id);
     request.set_fingerprint(grant.request.fingerprint);
-    out.set_end_reason(static_cast<std::uint32_t>(grant.ending->reason));
-    out.set_end_detail(grant.ending->detail);
+    out.set_end_reason(static_cast<std::uint32_t>(grant.end_cause.reason));
+    out.set_end_detail(grant.end_cause.detail);
   } else {
     put(grant.request, request);
     out.set_arrival(static_cast<std::uint64_t>(grant.arrival));
@@ -241,10 +254,10 @@ Row row_of(const core::Grant& grant) {
       put(part, *out.add_devices());
     }
     out.set_created_ms(ms_of(grant.created));
-    out.set_overdue(grant.overdue);
-    out.set_gate(static_cast<std::uint32_t>(grant.gate));
-    if (grant.gate_deadline) {
-      out.set_gate_deadline_ms(ms_of(*grant.gate_deadline));
+    out.set_overdue(grant.overdue());
+    out.set_gate(static_cast<std::uint32_t>(grant.state));
+    if (grant.state_deadline != core::kNever) {
+      out.set_gate_deadline_ms(ms_of(grant.state_deadline));
     }
   }
   return {Table::kGrants, static_cast<std::int64_t>(grant.id), out.SerializeAsString()};
@@ -253,8 +266,11 @@ Row row_of(const core::Grant& grant) {
 Row row_of(const core::Waiter& waiter) {
   state::Waiter out;
   put(waiter.request, *out.mutable_request());
-  out.set_first_later_grant(static_cast<std::uint64_t>(waiter.first_later_grant));
+  out.set_first_later_grant(static_cast<std::uint64_t>(waiter.hold.first_later_grant));
   out.set_since_ms(ms_of(waiter.since));
+  out.set_hold_began_ms(ms_of(waiter.hold.began));
+  out.set_doublings(waiter.hold.doublings);
+  out.set_stepped_aside(waiter.hold.stepped_aside);
   return {Table::kWaiters, static_cast<std::int64_t>(waiter.arrival), out.SerializeAsString()};
 }
 

@@ -9,6 +9,7 @@
 #include "core/account/account.h"
 #include "core/device/health.h"
 #include "core/grants/request_log.h"
+#include "core/schedule/waiter.h"
 #include "daemon/store/database.h"
 #include "daemon/store/generations.h"
 

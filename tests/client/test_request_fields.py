@@ -8,7 +8,7 @@ import pytest
 import gpuadmit
 from harness import BUILD, ROOT, GiB
 from harness.api import methods
-from harness.paths import SANITIZED
+from harness.paths import SANITIZER_FLAGS
 from harness.stand_in_daemon import StandInDaemon
 
 FIELDS = {field.name: field for field in methods()["Acquire"].input_type.fields}
@@ -75,7 +75,7 @@ def test_the_cpp_library_sends_every_field(host, daemon):
     source = host.write("fields.cc", f'#include "client/client.h"\nint main() {{\n{calls}}}\n')
     program, library = host.folder / "fields", BUILD / "lib"
     options = [f"-I{ROOT}", f"-L{library}", "-lgpuadmit", f"-Wl,-rpath,{library}"]
-    options += ["-fsanitize=address,undefined"] if SANITIZED else []
+    options += SANITIZER_FLAGS
     subprocess.run(["c++", "-std=c++20", source, "-o", program, *options], check=True)
     host.run(program)
     assert_each_changed_only_its_field(with_whole_waits(daemon.requests["Acquire"]))

@@ -33,7 +33,7 @@ TEST_F(Usage, OfANeighbourOfAPartitionCountsOnlyAgainstWhatIsFree) {
 TEST_F(Usage, OfTheHostCountsOnAUnifiedDevice) {
   add(gb10());
   ask(1, 60 * kGiB);
-  ledger->apply_sample("0", {ledger->begin_sample("0"), 24 * kGiB, {on_gpu(1, 61 * kGiB)}}, now);
+  act()->apply_sample("0", {ledger->begin_sample("0"), 24 * kGiB, {on_gpu(1, 61 * kGiB)}});
   EXPECT_EQ(status().kept_free_bytes, 130663886848U / 16);
   EXPECT_EQ(ask(2, 20 * kGiB).reason(), RefusalReason::kInsufficientMemory);
   EXPECT_TRUE(ask(2, 13 * kGiB).grant);
@@ -42,8 +42,7 @@ TEST_F(Usage, OfTheHostCountsOnAUnifiedDevice) {
 TEST_F(Usage, ThatIsUnknownCountsAsNotYetAllocated) {
   add();
   ask(1, 30 * kGiB);
-  ledger->apply_sample("0", {ledger->begin_sample("0"), kH100Visible - 30 * kGiB, {on_gpu(1, 0)}},
-                       now);
+  act()->apply_sample("0", {ledger->begin_sample("0"), kH100Visible - 30 * kGiB, {on_gpu(1, 0)}});
   EXPECT_TRUE(ask(2, 20 * kGiB).refusal);
   EXPECT_TRUE(ask(2, 16 * kGiB).grant);
 }
@@ -110,6 +109,29 @@ TEST_F(Usage, OfAnEarlierDescendantIsTheHoldersOnlyIfAdopted) {
   EXPECT_EQ(status().used_bytes, 50 * kGiB);
 }
 
+TEST_F(Usage, ThatIsAdoptedDrawsTheGrantToTheDeviceWhereMostOfItIs) {
+  add();
+  add();
+  add();
+  ask(9, 40 * kGiB, {.devices = {"1"}});
+  sample({on_gpu(1, 500 * kMiB)}, "0");
+  sample({on_gpu(2, 20 * kGiB, {1})}, "1");
+  EXPECT_EQ(ask(1, 50 * kGiB, {.adopt = true}).reason(), RefusalReason::kInsufficientMemory);
+  EXPECT_EQ(ask(1, kGiB, {.adopt = true, .devices = {"2"}, .dry_run = true}).devices(), "2");
+  EXPECT_EQ(ask(1, 20 * kGiB, {.adopt = true}).devices(), "1");
+}
+
+TEST_F(Usage, AtItsPeakOutlastsTheHoldersFirstGrant) {
+  add();
+  const Answer& first = ask(1, 10 * kGiB);
+  const Answer& second = ask(1, 10 * kGiB);
+  sample({on_gpu(1, 15 * kGiB)});
+  sample({on_gpu(1, kGiB)});
+  EXPECT_EQ(ledger->device("0")->first_grant_of(current(second).holder())->id, first.id());
+  release(first);
+  EXPECT_EQ(current(second).devices[0].peak_bytes, 15 * kGiB);
+}
+
 TEST_F(Usage, OfANearerHolderIsNotAdopted) {
   add();
   const Answer& inner = ask(2, 10 * kGiB);
@@ -123,7 +145,7 @@ TEST_F(Usage, LeftBehindIsAnOrphansEvenUnderAPartition) {
   const Bytes idle = status().available_bytes;
   ask(1, 20 * kGiB);
   sample({on_gpu(2, 12 * kGiB, {1})});
-  ledger->process_exited(pid(1), now);
+  act()->process_exited(pid(1));
   sample({on_gpu(2, 12 * kGiB)});
   EXPECT_EQ(status().available_bytes, idle - 12 * kGiB);
   sample({on_gpu(2, 12 * kGiB), on_gpu(3, kGiB, {2})});
@@ -139,7 +161,7 @@ TEST_F(Usage, LeftBehindDoesNotPassForThatOfTheHoldersNextGrant) {
   release(first);
   const Answer& tight = ask(1, 40 * kGiB);
   EXPECT_FALSE(tight.grant);
-  ledger->cancel(tight.call_id, now);
+  act()->cancel(tight.call_id);
   EXPECT_EQ(ask(1, 20 * kGiB).grant.value().devices[0].used_bytes, 0U);
   EXPECT_GT(status().unallocated_bytes, 21 * kGiB);
   sample({on_gpu(2, 50 * kGiB, {1})});
@@ -190,11 +212,9 @@ TEST_F(Usage, OfAStrangerIsNewsWhenItComesMovesFarOrGoes) {
 TEST_F(Usage, ThatIsAbsurdStopsGrantsAndNothingElse) {
   add();
   const Answer& held = ask(1, kGiB);
-  ledger->apply_sample("0",
-                       {ledger->begin_sample("0"),
-                        kMaxBytes,
-                        {on_gpu(1, kMaxBytes), on_gpu(8, kMaxBytes), on_gpu(9, 2)}},
-                       now);
+  act()->apply_sample("0", {ledger->begin_sample("0"),
+                            kMaxBytes,
+                            {on_gpu(1, kMaxBytes), on_gpu(8, kMaxBytes), on_gpu(9, 2)}});
   EXPECT_EQ(ask(2, 1).reason(), RefusalReason::kInsufficientMemory);
   EXPECT_EQ(end_of(held), std::nullopt);
 }
@@ -229,7 +249,7 @@ TEST_F(HeldBack, BytesOutlastASampleBegunBeforeTheChange) {
   resize(held, kGiB);
   const Answer& next = ask(2, 60 * kGiB);
   wanted.clear();
-  ledger->apply_sample("0", {early}, now);
+  act()->apply_sample("0", {early});
   EXPECT_EQ(status().held_back_bytes, 59 * kGiB);
   EXPECT_TRUE(wanted.contains("0"));
   sample();
@@ -242,7 +262,7 @@ TEST_F(HeldBack, BytesAreNotLostToASampleThatWasOvertaken) {
   const std::uint64_t early = ledger->begin_sample("0");
   release(held);
   sample({on_gpu(1, 60 * kGiB)});
-  ledger->apply_sample("0", {early}, now);
+  act()->apply_sample("0", {early});
   EXPECT_EQ(status().orphan_bytes, 60 * kGiB);
 }
 
@@ -256,8 +276,23 @@ TEST_F(HeldBack, BytesDelayARangeOnlyBriefly) {
 
   release(patient);
   const Answer& hurried = ask(3, kGiB, {.max_bytes = 50 * kGiB});
-  pass(kPatience);
+  pass(kBetterAnswerTimeout);
   EXPECT_EQ(hurried.bytes(), kH100Grantable - 51 * kGiB);
+}
+
+TEST_F(HeldBack, BytesKeepNoCallPastItsDeadline) {
+  add();
+  const Answer& held = ask(1, 60 * kGiB);
+  resize(held, kGiB);
+  const Answer& waiter = ask(2, 60 * kGiB, {}, 1s);
+  const Answer& hurried = ask(3, 60 * kGiB);
+  const Answer& grown = resize(held, 60 * kGiB);
+  pass(1s);
+  EXPECT_EQ(waiter.reason(), RefusalReason::kWaitElapsed);
+  EXPECT_TRUE(hurried.pending() && grown.pending());
+  pass(kSampleTimeout - 1s);
+  EXPECT_EQ(hurried.reason(), RefusalReason::kInsufficientMemory);
+  EXPECT_EQ(grown.reason(), RefusalReason::kInsufficientMemory);
 }
 
 TEST_F(HeldBack, BytesDelayAGrowthRatherThanRefuseIt) {

@@ -137,10 +137,10 @@ TEST_F(Grants, EndOnAllTheirDevicesWhenOneFaultsOrIsReset) {
   set_health(Health::kFaulted);
   EXPECT_EQ(end_of(both), EndReason::kDeviceFaulted);
   Record record = *records[1];
-  ledger->set_record("1", std::make_shared<const Record>(record), now);
+  act()->set_record("1", std::make_shared<const Record>(record));
   EXPECT_EQ(end_of(other), std::nullopt);
   ++record.device_health_generation;
-  ledger->set_record("1", std::make_shared<const Record>(record), now);
+  act()->set_record("1", std::make_shared<const Record>(record));
   EXPECT_EQ(end_of(other), EndReason::kDeviceReset);
   EXPECT_EQ(ask(3, kGiB).grant.value().devices[0].generation, 2U);
 }
@@ -149,9 +149,9 @@ TEST_F(Grants, EndWithTheirProcessAndNotWithItsNamesake) {
   add();
   const Answer& first = ask(1, kGiB);
   const Answer& second = ask(1, kGiB);
-  ledger->process_exited({1, 5}, now);
+  act()->process_exited({1, 5});
   EXPECT_EQ(ledger->grants().size(), 2U);
-  ledger->process_exited(pid(1), now);
+  act()->process_exited(pid(1));
   release(first);
   EXPECT_EQ(end_of(first), EndReason::kProcessExited);
   EXPECT_EQ(end_of(second), EndReason::kProcessExited);
@@ -168,28 +168,6 @@ TEST_F(Grants, AreRefusedWhileTheyCannotBeStoredButStillEnd) {
   EXPECT_EQ(status().granted_bytes, 0U);
 }
 
-TEST_F(Grants, StopAtTheQuotaOfTheirUserOverAllGpus) {
-  start({.default_quota_bytes = 10 * kGiB, .quota_bytes = {{7, 20 * kGiB}}});
-  add();
-  add();
-  const Answer& held = ask(1, 3 * kGiB, {.gpu_count = 2});
-  EXPECT_TRUE(ask(2, 5 * kGiB).refusal.value().waiting_can_help);
-  EXPECT_EQ(wait(2, 11 * kGiB).reason(), RefusalReason::kQuota);
-  EXPECT_EQ(resize(held, 5 * kGiB + 1).reason(), RefusalReason::kQuota);
-  EXPECT_EQ(ask(2, 1, {.max_bytes = kMaxBytes}).bytes(), 4 * kGiB);
-  EXPECT_EQ(ask(3, 1, {.owner = {7}, .max_bytes = kMaxBytes}).bytes(), 20 * kGiB);
-}
-
-TEST_F(Grants, AreBoundedInNumberWithoutHidingWhatNeverFits) {
-  start({.grants = 2, .grants_per_user = 1});
-  add();
-  ask(1, kGiB);
-  EXPECT_TRUE(mentions(ask(2, kGiB).message(), "has the limit of 1 grants"));
-  ask(2, kGiB, {.owner = {7}});
-  EXPECT_TRUE(mentions(ask(3, kGiB, {.owner = {8}}).message(), "its limit of 2 grants"));
-  EXPECT_EQ(wait(3, 99 * kGiB, {.owner = {8}}).reason(), RefusalReason::kNeverFits);
-}
-
 using Leases = LedgerFixture;
 
 TEST_F(Leases, EndAGrantThatHasNoProcess) {
@@ -201,18 +179,32 @@ TEST_F(Leases, EndAGrantThatHasNoProcess) {
   EXPECT_EQ(end_of(held), std::nullopt);
   pass(1ms);
   EXPECT_EQ(end_of(held), EndReason::kLeaseExpired);
-  EXPECT_FALSE(ledger->next_deadline());
+  EXPECT_TRUE(ledger->next_deadline() == kNever);
 }
 
 TEST_F(Leases, OnlyFlagAGrantWhoseProcessLives) {
   add();
   const Answer& held = ask(1, kGiB, {.ttl = 10s});
   pass(1h);
-  EXPECT_TRUE(current(held).overdue);
+  EXPECT_TRUE(current(held).overdue());
   EXPECT_EQ(status().granted_bytes, kGiB);
   ledger->renew(held.id(), 1min, now);
-  EXPECT_FALSE(current(held).overdue);
+  EXPECT_FALSE(current(held).overdue());
   EXPECT_TRUE(ledger->next_deadline() == now + 1min);
+}
+
+TEST_F(Leases, GatesAndWaitsLoseNoTimeToAStall) {
+  add();
+  const Answer& held = ask(0, 70 * kGiB, {.gate_timeout = 3s, .ttl = 3s});
+  const Answer& waiter = ask(2, 70 * kGiB, {}, 4s);
+  pass(1s);
+  now += 4s;
+  act()->postpone_deadlines(4s);
+  pass(1999ms);
+  EXPECT_EQ(current(held).state, GrantState::kStarting);
+  EXPECT_TRUE(waiter.pending());
+  pass(1ms);
+  EXPECT_EQ(end_of(held), EndReason::kLeaseExpired);
 }
 
 TEST_F(Leases, GetOneMoreTtlAfterARestart) {
@@ -249,7 +241,7 @@ TEST_F(RequestIds, AreFreeAgainAfterARefusalOrAGrantThatNobodySaw) {
   const Request request{.request_id = "a"};
   EXPECT_TRUE(ask(1, 99 * kGiB, request).refusal);
   const Answer& unseen = ask(1, kGiB, request);
-  ledger->end(unseen.id(), {EndReason::kAbandoned}, now);
+  act()->end(unseen.id(), {EndReason::kAbandoned});
   EXPECT_GT(ask(1, kGiB, request).id(), unseen.id());
 }
 
@@ -260,8 +252,8 @@ TEST_F(RequestIds, OfTheBusiestUserAreForgottenFirst) {
   for (const char* id : {"a", "b", "c"}) {
     release(ask(1, 1, {.request_id = id}));
   }
-  EXPECT_TRUE(ledger->knows_request(7, "quiet"));
-  EXPECT_FALSE(ledger->knows_request(0, "a"));
+  EXPECT_TRUE(ledger->requests().find(7, "quiet"));
+  EXPECT_FALSE(ledger->requests().find(0, "a"));
   EXPECT_EQ(forgotten_ids, std::vector{*parse_grant_id("1-2")});
 }
 

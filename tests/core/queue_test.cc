@@ -125,11 +125,11 @@ TEST_F(Waiters, ThatTimeOutCancelOrDieLetThoseBehindThrough) {
   const Answer& behind = wait(6, 10 * kGiB);
   pass(1s);
   EXPECT_EQ(timed.reason(), RefusalReason::kWaitElapsed);
-  ledger->cancel(cancelled.call_id, now);
-  ledger->process_exited(pid(4), now);
+  act()->cancel(cancelled.call_id);
+  act()->process_exited(pid(4));
   EXPECT_EQ(dead.reason(), RefusalReason::kGrantEnded);
   EXPECT_TRUE(behind.pending());
-  EXPECT_FALSE(ledger->withdraw(0, "a", now));
+  EXPECT_FALSE(act()->withdraw(0, "a"));
   EXPECT_TRUE(withdrawn.refusal && behind.grant && cancelled.pending());
   EXPECT_TRUE(ledger->queue().empty());
 }
@@ -183,7 +183,7 @@ TEST_F(Waiters, ThatRetryAfterARestartKeepTheirOrder) {
   wait(2, 70 * kGiB, {.request_id = "never retries"});
   wait(3, 70 * kGiB, {.request_id = "early"});
   const Answer& closed = wait(4, 70 * kGiB, {.request_id = "late"});
-  ledger->close(now);
+  ledger->close();
   EXPECT_EQ(closed.reason(), RefusalReason::kClosing);
   EXPECT_EQ(ask(5, 1).reason(), RefusalReason::kClosing);
   restart();
@@ -211,19 +211,19 @@ class StartGate : public LedgerFixture {
 TEST_F(StartGate, MovesOnWhenTheStarterIsReadyEndsOrTimesOut) {
   add();
   const std::vector<const Answer*> all = {&gated(1), &gated(2), &gated(3), &gated(4)};
-  EXPECT_EQ(ask(5, kGiB).grant.value().gate, Gate::kNone);
+  EXPECT_EQ(ask(5, kGiB).grant.value().state, GrantState::kUngated);
   EXPECT_EQ(status().granted_bytes, 5 * kGiB);
-  EXPECT_EQ(current(*all[1]).gate, Gate::kWaiting);
-  ledger->mark_ready(all[0]->id(), now);
-  EXPECT_EQ(current(*all[1]).gate, Gate::kStarting);
+  EXPECT_EQ(current(*all[1]).state, GrantState::kAtGate);
+  act()->mark_ready(all[0]->id());
+  EXPECT_EQ(current(*all[1]).state, GrantState::kStarting);
   pass(59s);
   release(*all[1]);
   pass(59s);
-  EXPECT_EQ(current(*all[2]).gate, Gate::kStarting);
-  EXPECT_EQ(current(*all[3]).gate, Gate::kWaiting);
+  EXPECT_EQ(current(*all[2]).state, GrantState::kStarting);
+  EXPECT_EQ(current(*all[3]).state, GrantState::kAtGate);
   pass(1s);
-  EXPECT_EQ(current(*all[2]).gate, Gate::kTimedOut);
-  EXPECT_EQ(current(*all[3]).gate, Gate::kStarting);
+  EXPECT_EQ(current(*all[2]).state, GrantState::kTimedOut);
+  EXPECT_EQ(current(*all[3]).state, GrantState::kStarting);
 }
 
 TEST_F(StartGate, IsTakenOnAllDevicesAtOnceInGrantOrder) {
@@ -233,11 +233,11 @@ TEST_F(StartGate, IsTakenOnAllDevicesAtOnceInGrantOrder) {
   const Answer& first = gated(1);
   const Answer& both = gated(2, {"0", "1"});
   const Answer& behind = gated(3, {"1"});
-  EXPECT_EQ(current(gated(4, {"2"})).gate, Gate::kStarting);
-  EXPECT_EQ(current(behind).gate, Gate::kWaiting);
+  EXPECT_EQ(current(gated(4, {"2"})).state, GrantState::kStarting);
+  EXPECT_EQ(current(behind).state, GrantState::kAtGate);
   release(first);
-  EXPECT_EQ(current(both).gate, Gate::kStarting);
-  EXPECT_EQ(current(behind).gate, Gate::kWaiting);
+  EXPECT_EQ(current(both).state, GrantState::kStarting);
+  EXPECT_EQ(current(behind).state, GrantState::kAtGate);
 }
 
 TEST_F(StartGate, StaysWithItsOwnerThroughARestart) {
@@ -246,9 +246,9 @@ TEST_F(StartGate, StaysWithItsOwnerThroughARestart) {
   const Answer& second = gated(2);
   pass(30s);
   restart();
-  EXPECT_EQ(current(first).gate, Gate::kStarting);
+  EXPECT_EQ(current(first).state, GrantState::kStarting);
   pass(30s);
-  EXPECT_EQ(current(second).gate, Gate::kStarting);
+  EXPECT_EQ(current(second).state, GrantState::kStarting);
 }
 
 }  // namespace

@@ -82,7 +82,7 @@ inline GpuProcess on_gpu(std::uint32_t number, Bytes bytes,
 struct Answer {
   CallId call_id{};
   std::optional<Grant> grant;
-  std::optional<Refusal> refusal;
+  std::optional<DetailedRefusal> refusal;
   bool only_witness = false;
 
   [[nodiscard]] bool pending() const { return !grant && !refusal; }
@@ -104,6 +104,14 @@ struct Answer {
 // Devices are named "0", "1" and so on.
 class LedgerFixture : public testing::Test, public LedgerListener {
  protected:
+  // `act()->end(...)` is a batch of one event.
+  struct Batch {
+    LedgerFixture& test;
+    Ledger* operator->() const { return test.ledger.get(); }
+    ~Batch() { test.ledger->advance(test.now); }
+  };
+  Batch act() { return {*this}; }
+
   void start(const Limits& limits = {}) {
     ledger = std::make_unique<Ledger>(limits, ++backend_generation, *this);
   }
@@ -116,21 +124,21 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     record.device_health_generation = 1;
     records.push_back(std::make_shared<const Record>(record));
     const DeviceId id = cat(device.ordinal);
-    ledger->set_record(id, records.back(), now);
+    act()->set_record(id, records.back());
     sample({}, id);
     set_health(Health::kHealthy, id);
   }
   void set_health(Health health, const DeviceId& id = "0") {
-    ledger->set_condition(id, {health, health == Health::kHealthy ? "" : "a test says so"}, now);
+    act()->set_condition(id, {health, health == Health::kHealthy ? "" : "a test says so"});
   }
   // Whatever the processes leave of the device is free.
   void sample(std::vector<GpuProcess> processes = {}, const DeviceId& id = "0") {
     wanted.erase(id);
-    ledger->apply_sample(id, {ledger->begin_sample(id), std::nullopt, std::move(processes)}, now);
+    act()->apply_sample(id, {ledger->begin_sample(id), std::nullopt, std::move(processes)});
   }
   void pass(Duration time) {
     now += time;
-    if (const auto due = ledger->next_deadline(); due && *due <= now) {
+    if (ledger->next_deadline() <= now) {
       ledger->advance(now);
     }
   }
@@ -139,24 +147,24 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     const std::unique_ptr<Ledger> old = std::move(ledger);
     start();
     for (const auto& device : old->devices()) {
-      ledger->set_record(device->id, device->record, now);
+      ledger->set_record(device->id, device->record);
     }
     for (const auto& [id, grant] : stored_grants) {
-      if (const Request& request = grant.request; grant.ending) {
+      if (const Request& request = grant.request; grant.ended()) {
         ledger->restore(EndedGrant{id, request.owner.uid, request.request_id, request.fingerprint,
-                                   *grant.ending});
+                                   grant.end_cause});
       } else {
         ledger->restore(grant);
       }
     }
     for (const auto& device : old->devices()) {
-      ledger->restore(device->id, device->account.attributions());
+      ledger->restore(device->id, device->account.processes().attributions());
     }
     for (auto [arrival, waiter] : std::map(stored_waiters)) {
       waiter.calls.clear();
       ledger->restore(waiter);
     }
-    ledger->restart_clocks(now);
+    act()->restart_clocks(now);
   }
 
   // With `process` 0 it is bound to none. Without `max_bytes` it asks for one size.
@@ -165,26 +173,26 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     request.min_bytes = bytes;
     request.max_bytes = std::max(bytes, request.max_bytes);
     Answer& answer = expect();
-    last_status = ledger->acquire(answer.call_id, std::move(request), wait, now);
+    last_status = act()->acquire(answer.call_id, std::move(request), wait, now);
     return answer;
   }
-  Answer& wait(std::uint32_t process, Bytes bytes, Request request = {}) {
-    return ask(process, bytes, std::move(request), 1h);
+  Answer& wait(std::uint32_t process, Bytes bytes, Request request = {}, Duration time = 1h) {
+    return ask(process, bytes, std::move(request), time);
   }
   Answer& resize(const Answer& held, Bytes bytes) {
     Answer& answer = expect();
-    last_status = ledger->resize(answer.call_id, held.id(), bytes, now);
+    act()->resize(answer.call_id, held.id(), bytes, now);
     return answer;
   }
-  void release(const Answer& held) { ledger->end(held.id(), {}, now); }
+  void release(const Answer& held) { act()->end(held.id(), {}); }
   [[nodiscard]] DeviceStatus status(const DeviceId& id = "0") const {
-    return ledger->status(*ledger->device(id), 100);
+    return Ledger::status(*ledger->device(id), 100);
   }
   [[nodiscard]] const Grant& current(const Answer& held) const {
     return ledger->grants().at(held.id());
   }
   [[nodiscard]] std::optional<EndReason> end_of(const Answer& held) const {
-    const EndedGrant* ended = ledger->ended(held.id());
+    const EndedGrant* ended = ledger->requests().ended(held.id());
     return ended == nullptr ? std::nullopt : std::optional(ended->ending.reason);
   }
 
@@ -206,7 +214,8 @@ class LedgerFixture : public testing::Test, public LedgerListener {
     answer.grant = grant;
     answer.only_witness = only_witness;
   }
-  void refused(CallId call_id, const Request& /*request*/, const Refusal& refusal) override {
+  void refused(CallId call_id, const Request& /*request*/,
+               const DetailedRefusal& refusal) override {
     unanswered(call_id).refusal = refusal;
   }
 

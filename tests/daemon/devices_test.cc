@@ -14,14 +14,14 @@ struct IdleListener : core::LedgerListener {
   void noticed(const core::Device&, const Use&) override {}
   void wants_sample(const core::Device&) override {}
   void granted(core::CallId, const core::Grant&, bool) override {}
-  void refused(core::CallId, const core::Request&, const Refusal&) override {}
+  void refused(core::CallId, const core::Request&, const core::DetailedRefusal&) override {}
 };
 
 // The only fixture that touches the ledger itself.
 struct Devices : testing::Test {
   Devices() {
     registry.restore(stored, {.backend_generation = 1});
-    loop.after_each_task([this] { sampler.send_samples(); });
+    loop.after_each_batch([this] { sampler.send_samples(); });
     sampler.restart();
     loop.run_until([this] { return sampler.has_first_samples(); });
     registry.serving = true;

@@ -53,6 +53,51 @@ TEST(Requests, OnlyAnAdminPassesThePriorityCeiling) {
   EXPECT_EQ(must(request_of("bytes: 1 priority: 1", true)).priority, 1);
 }
 
+TEST(Requests, OnlyAnAdminsGateTimeoutIsNotCut) {
+  const std::string text = "bytes: 1 gate: true gate_timeout_ms: 7200000";
+  EXPECT_EQ(must(request_of(text)).gate_timeout, std::chrono::hours(1));
+  EXPECT_EQ(must(request_of(text, true)).gate_timeout, std::chrono::hours(2));
+}
+
+// A new field is noticed here without an edit, unless it needs a value of a special form.
+TEST(Requests, KeepEveryFieldThroughTheStoreAndCompareItInARepeat) {
+  using Field = google::protobuf::FieldDescriptor;
+  const std::map<std::string, std::string> special = {
+      {"devices", "'1'"}, {"min_capability", "'9.0'"}, {"bytes", "2"}};
+  const std::map<std::string, std::string> needs = {{"gate_timeout_ms", "gate: true"}};
+  // These say how to answer the call or what to bind, which Admission acts on.
+  const std::set<std::string> not_stored = {"wait_ms", "dry_run", "pid", "lease_only"};
+  const std::set<std::string> not_compared = {"request_id", "encloses_command", "refuse_deadlock"};
+  const auto row_of = [](core::Request request) {
+    request.fingerprint = 0;
+    return store::row_of(core::Waiter{std::move(request), core::Arrival{1}});
+  };
+  Folder folder;
+  store::State state;
+  const auto store = must(store::Store::open(folder.path, state));
+  const auto* descriptor = v1::AcquireRequest::descriptor();
+  for (int i = 0; i < descriptor->field_count(); ++i) {
+    const Field& field = *descriptor->field(i);
+    const std::string name(field.name());
+    if (not_stored.contains(name)) {
+      continue;
+    }
+    const std::string value = special.contains(name)                      ? special.at(name)
+                              : field.cpp_type() == Field::CPPTYPE_BOOL   ? "true"
+                              : field.cpp_type() == Field::CPPTYPE_STRING ? "'x'"
+                                                                          : "2";
+    const std::string base = needs.contains(name) ? needs.at(name) : "";
+    const core::Request without = must(request_of(base + " bytes: 1", true));
+    const core::Request with =
+        must(request_of(cat(base, name == "bytes" ? " " : " bytes: 1 ", name, ": ", value), true));
+    EXPECT_NE(row_of(with).value, row_of(without).value) << name << " is not read or not stored";
+    EXPECT_EQ(with.fingerprint == without.fingerprint, not_compared.contains(name)) << name;
+    must(store->commit({row_of(with)}));
+    EXPECT_EQ(row_of(folder.stored().waiters.at(0).request).value, row_of(with).value)
+        << name << " is not restored";
+  }
+}
+
 TEST(Requests, ARetryMayChangeOnlyItsWaitAndItsProcess) {
   const auto print = [](const std::string& text) { return must(request_of(text)).fingerprint; };
   EXPECT_EQ(print("bytes: 1"), print("bytes: 1 wait_ms: 9 pid: 7"));

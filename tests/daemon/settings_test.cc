@@ -17,6 +17,17 @@ TEST(Settings, AreReadFromTheirSections) {
   EXPECT_TRUE(settings.unmatched({}).empty());
 }
 
+TEST(Settings, AHoldIsASpanAboveZeroOrForever) {
+  EXPECT_EQ(settings_of("").limits.hold, std::chrono::minutes(30));
+  EXPECT_EQ(settings_of("[queue]\nhold = '1h'").limits.hold, std::chrono::hours(1));
+  EXPECT_EQ(settings_of("[queue]\nhold = 'Forever'").limits.hold, kForever);
+  for (const char* value : {"'0'", "30", "'never'"}) {
+    const auto settings = parse_settings("/c.toml", cat("[queue]\nhold = ", value));
+    ASSERT_FALSE(settings) << value;
+    EXPECT_TRUE(settings.error().message.starts_with("/c.toml:2: queue.hold: ")) << value;
+  }
+}
+
 TEST(Settings, ANameThatDoesNotExistIsAWarningAndGivesNothing) {
   const Settings settings =
       settings_of("[access]\nadmin_group = 'no-such-group'\nquotas = {no-such-user = '1GiB'}");

@@ -90,7 +90,7 @@ class TestLoop : public Loop {
   TestLoop(const TestLoop&) = delete;
   TestLoop& operator=(const TestLoop&) = delete;
   ~TestLoop() {
-    after_each_task(nullptr);
+    after_each_batch(nullptr);
     stop();
     loops_turn_.release();
   }

@@ -176,3 +176,18 @@ def test_the_history_tells_who_had_the_memory_and_each_grants_peak(h100):
     assert (ended["subject"]["name"], ended["peak_bytes"]) == ("victim", 9 * GiB)
     assert (ended["uses"][0]["pid"], ended["uses"][0]["bytes"]) == (stranger.pid, 70 * GiB)
     assert f"pid {stranger.pid}" in h100.cli("events").stdout
+
+
+def test_a_holder_with_two_grants_shows_its_use_and_peak_once(h100):
+    holder = h100.gpu_process("15GiB")
+    first, second = (h100.grant("10GiB", holder=holder)["id"] for _ in range(2))
+    assert holder.ask("2GiB").startswith("ok")
+    h100.await_device(used_bytes=2 * GiB)
+    parts = [grant["devices"][0] for grant in h100.grants()]
+    assert [(part["used_bytes"], part["peak_bytes"], part["use_shown_in"]) for part in parts] == [
+        (2 * GiB, 15 * GiB, ""),
+        (0, 0, first),
+    ]
+    for grant_id in (first, second):
+        h100.cli("release", grant_id)
+    assert [event["peak_bytes"] for event in h100.events("ENDED")] == [None, 15 * GiB]

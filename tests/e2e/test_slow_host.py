@@ -1,8 +1,10 @@
-"""What is still answered while the disk or /proc keeps the daemon waiting."""
+"""What is still answered while the disk, /proc or the driver keeps the daemon waiting."""
 
 import concurrent.futures
 import contextlib
 import os
+import signal
+import time
 
 import pytest
 
@@ -35,22 +37,79 @@ def is_refused(host):
     return refusal.reason == refusal.NEVER_FITS
 
 
-def test_status_and_refusals_go_on_during_a_checkpoint(slow):
+@contextlib.contextmanager
+def stalled_checkpoint(host, each_time=lambda: None):
     def churn(is_held):
         while not is_held():
-            slow.api.Release(grant_id=slow.api.Acquire(bytes=1, label="x" * 256).grant.id)
+            each_time()
+            host.api.Release(grant_id=host.api.Acquire(bytes=1, label="x" * 256).grant.id)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        with holding(slow, "sync") as is_held:
+        with holding(host, "sync") as is_held:
             churning = pool.submit(churn, is_held)
             eventually(is_held, timeout=120)
-            acquire = slow.api.future("Acquire", bytes=GiB)
-            assert is_refused(slow)
-            assert slow.device()["health"] == "HEALTHY"
-            eventually(lambda: GiB in [grant["bytes"] for grant in slow.grants()])
-            assert not acquire.done()
+            yield
         churning.result()
+
+
+@contextlib.contextmanager
+def stalled_write(host, _each_time):
+    with holding(host, "write") as is_held:
+        call = host.api.future("Acquire", bytes=1)
+        eventually(is_held)
+        yield
+    call.result()
+
+
+@contextlib.contextmanager
+def stopped_daemon(host, _each_time):
+    host.daemon.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        host.daemon.send_signal(signal.SIGCONT)
+
+
+def test_status_and_refusals_go_on_during_a_checkpoint(slow):
+    with stalled_checkpoint(slow):
+        acquire = slow.api.future("Acquire", bytes=GiB)
+        assert is_refused(slow)
+        assert slow.device()["health"] == "HEALTHY"
+        eventually(lambda: GiB in [grant["bytes"] for grant in slow.grants()])
+        assert not acquire.done()
     assert acquire.result().grant.id in slow.restart().grant_ids()
+
+
+@pytest.mark.parametrize("stall", [stopped_daemon, stalled_write, stalled_checkpoint])
+def test_a_stall_counts_against_no_lease(slow, stall):
+    api = slow.api
+    ids = [api.Acquire(bytes=GiB, lease_only=True, ttl_ms=3000).grant.id for _ in range(20)]
+    renewed = time.monotonic()
+
+    def renew():
+        nonlocal renewed
+        if time.monotonic() - renewed > 0.5:
+            renewed = time.monotonic()
+            assert all(api.Renew(grant_id=grant_id).HasField("grant") for grant_id in ids)
+
+    with stall(slow, renew):
+        time.sleep(4)
+    assert set(ids) <= {grant.id for grant in api.ListGrants().grants}
+    eventually(lambda: set(ids).isdisjoint(slow.grant_ids()))
+
+
+def test_a_sample_that_hangs_keeps_no_call_past_its_deadline(host):
+    api = host.start("h100", interval="1m").api
+    grant = api.Acquire(bytes=60 * GiB).grant
+    host.sim("hang", 0)
+    api.Resize(grant_id=grant.id, bytes=GiB)
+    began = time.monotonic()
+    refusal = api.Acquire(bytes=60 * GiB, wait_ms=1000).refusal
+    assert refusal.reason == refusal.WAIT_ELAPSED
+    assert 1 <= time.monotonic() - began < 4
+    refusal = api.Resize(grant_id=grant.id, bytes=60 * GiB).refusal
+    assert (refusal.reason, refusal.waiting_can_help) == (refusal.INSUFFICIENT_MEMORY, True)
+    host.sim("unhang", 0)
 
 
 def test_status_and_a_refusal_wait_for_no_write_of_their_own(slow):

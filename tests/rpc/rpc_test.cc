@@ -73,14 +73,17 @@ TEST(Loop, RunsTasksFromOtherThreadsOnItsOwn) {
   EXPECT_EQ(ran_on, std::vector(1000, std::this_thread::get_id()));
 }
 
-TEST(Loop, TellsTheEpilogueWhetherAnotherTaskFollows) {
+TEST(Loop, EndsABatchOnceAfterTheTasksThatWereReady) {
   Loop loop;
-  std::vector<bool> had_more;
-  loop.after_each_task([&] { had_more.push_back(loop.has_more_tasks()); });
-  loop.post([] {});
-  loop.post([&] { loop.stop(); });
+  std::string order;
+  loop.after_each_batch([&] {
+    order += '|';
+    loop.post([&] { order.size() < 4 ? void(order += 'c') : loop.stop(); });
+  });
+  loop.post([&] { order += 'a'; });
+  loop.post([&] { order += 'b'; });
   loop.run();
-  EXPECT_EQ(had_more, (std::vector{true, false}));
+  EXPECT_EQ(order, "ab|c|");
 }
 
 class RelayTest : public testing::Test {

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness import BUILD, H100_UUID, ROOT, GiB
-from harness.paths import SANITIZED
+from harness.paths import SANITIZED, SANITIZER_FLAGS
 
 VERSION = re.search(r"VERSION (\d+\.\d+\.\d+) ", (ROOT / "CMakeLists.txt").read_text())[1]
 
@@ -86,7 +86,7 @@ def test_another_cmake_project_finds_the_library_and_takes_a_grant(host, prefix)
     source = host.write("worker/worker.cc", WORKER).parent
     host.write("worker/CMakeLists.txt", PROJECT)
     options = [f"-DCMAKE_PREFIX_PATH={prefix}"]
-    options += ["-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined"] if SANITIZED else []
+    options += [f"-DCMAKE_CXX_FLAGS={flag}" for flag in SANITIZER_FLAGS]
     for command in (["-G", "Ninja", "-B", "out", *options], ["--build", "out"]):
         subprocess.run(["cmake", *command], cwd=source, check=True)
 

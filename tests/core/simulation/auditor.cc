@@ -7,6 +7,8 @@ namespace audit {
 namespace {
 
 constexpr Time kRejoinGrace = 10'000;
+constexpr Time kSampleTimeout = 2000;
+constexpr Time kTenYears = Time{3650} * 24 * 3600 * 1000;
 
 template <class Value>
 std::optional<Value> take(std::map<Id, Value>& from, Id key) {
@@ -63,14 +65,57 @@ void Auditor::ask(Id call, const Ask& ask, Time wait) {
     waiter = queue_.insert(
         std::ranges::find_if(queue_,
                              [&](const Waiter& one) { return one.ask.priority < ask.priority; }),
-        {ask});
+        {ask, call, end_of_hold(0)});
+    keep_to_adopted_gpus(waiter->ask);
   }
   const bool waits = wait > 0 && !ask.dry_run;
-  waiter->calls.push_back({call, waits ? now_ + wait : now_, waits});
+  waiter->calls.push_back({call, now_ + (waits ? wait : kSampleTimeout), waits});
   waiter->survives_restart = waiter->survives_restart || (waits && ask.request_id != 0);
 }
 
-void Auditor::resize(Id call, Id grant, Bytes bytes) { resizes_[call] = {grant, bytes}; }
+void Auditor::keep_to_adopted_gpus(Ask& ask) const {
+  std::multimap<Bytes, GpuSet, std::greater<>> used;
+  for (std::size_t gpu = 0; ask.adopt && gpu < books_.size(); ++gpu) {
+    const auto bytes = books_[gpu].adoptable(ask.process);
+    if (bytes && (ask.named == 0 || has(ask.named, gpu)) &&
+        books_[gpu].gpu.capability >= ask.capability) {
+      used.emplace(*bytes, 1U << gpu);
+    }
+  }
+  GpuSet most_used = 0;
+  for (const auto& [bytes, gpu] : used) {
+    most_used |= count(most_used) < ask.gpus ? gpu : 0;
+  }
+  ask.named = count(most_used) == ask.gpus ? most_used : ask.named;
+}
+
+Time Auditor::end_of_hold(std::uint32_t doublings) const {
+  return now_ + (bounds_.hold == 0 ? 10 * kTenYears : bounds_.hold << doublings);
+}
+
+void Auditor::hold_is(Id id, bool stepped_aside, std::uint32_t doublings) {
+  const auto waiter = std::ranges::find(queue_, id, &Waiter::id);
+  if (waiter == queue_.end() ||
+      (waiter->stepped_aside == stepped_aside && waiter->doublings == doublings)) {
+    return;
+  }
+  if (!waiter->stepped_aside) {
+    require(now_ >= waiter->holds_until, "a waiter stepped aside early");
+    waiter->stepped_aside = true;
+    waiter->earlier = all_grants();
+  }
+  if (!stepped_aside) {
+    require(may_hold_again(*waiter), "a waiter holds again that earlier grants still block");
+    waiter->stepped_aside = false;
+    waiter->holds_until = end_of_hold(++waiter->doublings);
+    waiter->passers.clear();
+  }
+  require(waiter->doublings == doublings, "a hold is not twice as long as the one before");
+}
+
+void Auditor::resize(Id call, Id grant, Bytes bytes) {
+  resizes_[call] = {grant, bytes, now_ + kSampleTimeout};
+}
 
 void Auditor::cancel(Id call) {
   if (resizes_.erase(call) == 0) {
@@ -157,6 +202,26 @@ void Auditor::set_time(Time now) {
         end(grant.shown.id, End::kExpired);
       }
     }
+  }
+}
+
+void Auditor::stall(Time length) {
+  now_ += length;
+  rejoin_deadline_ += length;
+  for (auto& [id, grant] : grants_) {
+    grant.gate_deadline += length;
+    if (grant.lease_deadline) {
+      *grant.lease_deadline += length;
+    }
+  }
+  for (Waiter& waiter : queue_) {
+    waiter.holds_until += length;
+    for (Call& call : waiter.calls) {
+      call.deadline += length;
+    }
+  }
+  for (auto& [call, resize] : resizes_) {
+    resize.deadline += length;
   }
 }
 
@@ -255,10 +320,12 @@ void Auditor::refused(Id call, Reason reason, bool waiting_can_help) {
   if (const std::optional<Reason> owed = take(owed_refusals_, call)) {
     require(reason == *owed, "a refusal hides that its grant or the daemon has gone");
   } else if (const std::optional<Resize> resize = take(resizes_, call)) {
-    const std::optional<Reason> right = obstacle(*resize, true);
+    const std::optional<Reason> right = obstacle(*resize, resize->deadline > now_);
+    const bool is_full = queue_.size() + resizes_.size() >= 2 * bounds_.waiters;
     // The ledger hopes for more from a sample than the auditor insists on, so it may get further.
     require(reason == right || (right == Reason::kMemory && reason == Reason::kQueuedAhead) ||
-                (disk_is_full && reason == Reason::kUnavailable),
+                (disk_is_full && reason == Reason::kUnavailable) ||
+                (is_full && reason == Reason::kQueueFull),
             right ? "a growth was refused for the wrong reason"
                   : "a resize was refused that the rules allow");
   } else {

@@ -2,6 +2,8 @@
 // each event just before the ledger is, and throws at the first thing that is wrong.
 #pragma once
 
+#include <bit>
+#include <functional>
 #include <list>
 #include <map>
 #include <optional>
@@ -13,6 +15,9 @@ namespace audit {
 using Time = std::int64_t;     // milliseconds
 using GpuSet = std::uint32_t;  // a bit for each ordinal
 
+inline constexpr GpuSet kAnyGpu = ~GpuSet{0};
+
+inline std::uint32_t count(GpuSet set) { return static_cast<std::uint32_t>(std::popcount(set)); }
 inline bool has(GpuSet set, std::size_t gpu) { return (set >> gpu & 1U) != 0; }
 
 // The numbers of these enums are those of the API.
@@ -27,7 +32,8 @@ enum class Reason {
   kUnavailable,
   kQuota,
   kEnded,
-  kClosing
+  kClosing,
+  kDeadlock
 };
 enum class Gate { kNone = 1, kWaiting, kStarting, kReady, kTimedOut };
 enum class End { kReleased = 1, kExited, kExpired, kFaulted, kReset, kAbandoned = 7 };
@@ -49,11 +55,15 @@ struct Ask {
   Time gate_timeout = 0;
   Time ttl = 0;
   Id request_id = 0;
+  Lineage ancestors{};
+  bool encloses = false;
+  bool refuses_deadlock = false;
 };
 
 struct Bounds {
   std::size_t waiters = 0;
   Bytes quota_of_user_0 = 0;  // the others have none
+  Time hold = 0;              // 0: for ever
 };
 
 // What the ledger shows of a grant.
@@ -81,6 +91,7 @@ class Auditor {
   void process_exited(Id process);
   void revoke(std::size_t gpu, End why);
   void set_time(Time now);
+  void stall(Time length);
   void close();
   void restart(Time now);
 
@@ -89,12 +100,13 @@ class Auditor {
   void refused(Id call, Reason reason, bool waiting_can_help);
   void ended(Id grant, End why);
   void left_the_queue(Id request_id);
+  // How a waiter stands now. It goes by its first call.
+  void hold_is(Id waiter, bool stepped_aside, std::uint32_t doublings);
 
   // Checks between events: judgement.cc.
   void check_state(const std::vector<Shown>& grants, std::size_t waiters);
   void check_status(std::size_t gpu, const Totals& totals, Bytes available) const;
-  // After the ledger has looked at its whole queue and changed nothing. `sampling` are the GPUs
-  // for which a sample is under way or has been asked for.
+  // `sampling` are the GPUs for which a sample is under way or has been asked for.
   void check_nobody_is_kept_waiting(GpuSet sampling) const;
 
   [[nodiscard]] Book& book(std::size_t gpu) { return books_[gpu]; }
@@ -111,6 +123,11 @@ class Auditor {
   };
   struct Waiter {
     Ask ask;
+    Id id = 0;
+    Time holds_until = 0;
+    std::uint32_t doublings = 0;
+    bool stepped_aside = false;
+    std::vector<Id> earlier;  // the grants that were there when it stepped aside
     std::vector<Call> calls;
     std::vector<Id> passers;
     bool survives_restart = false;
@@ -126,12 +143,14 @@ class Auditor {
   struct Resize {
     Id grant = 0;
     Bytes bytes = 0;
+    Time deadline = 0;
   };
   // A new grant, or the growth of one, that is being thought about.
   struct Addition {
     Charge charge;
-    bool adopt = false;
+    const Ask* ask = nullptr;
     GpuSet gpus = 0;
+    bool adopt = false;
   };
 
   // auditor.cc
@@ -142,17 +161,30 @@ class Auditor {
   bool resized(const Resize& resize, const Shown& shown);
   void move_gates();
 
-  // judgement.cc
+  void keep_to_adopted_gpus(Ask& ask) const;
+  [[nodiscard]] Time end_of_hold(std::uint32_t doublings) const;
+
+  // what_if.cc
   static Addition addition_of(const Ask& ask, Bytes bytes, GpuSet gpus);
-  template <class Test>
-  [[nodiscard]] GpuSet where(GpuSet among, Test test) const;
+  static Addition growth_of(const Grant& grant, Bytes more);
+  [[nodiscard]] GpuSet where(GpuSet among, const std::function<bool(const Book&)>& test) const;
   [[nodiscard]] GpuSet could_ever_hold(const Ask& ask) const;
   [[nodiscard]] GpuSet holding_back(GpuSet among) const;
-  [[nodiscard]] Bytes quota(const Ask& ask) const;
-  [[nodiscard]] Bytes quota_left(const Ask& ask) const;
-  [[nodiscard]] std::pair<GpuSet, std::optional<Reason>> with_slots(const Ask& ask) const;
   [[nodiscard]] GpuSet with_room(const Addition& addition, bool after_sample) const;
-  [[nodiscard]] bool would_fit(const Waiter& waiter, const Addition* passer) const;
+  [[nodiscard]] std::vector<Id> all_grants() const;
+  [[nodiscard]] std::vector<Id> own_grants(const Addition& asker) const;
+  [[nodiscard]] GpuSet within_quota(const Addition& addition, const std::vector<Id>& staying) const;
+  [[nodiscard]] GpuSet fitting(const Ask& ask, std::vector<Id> staying, GpuSet among = kAnyGpu,
+                               const Addition* passer = nullptr) const;
+  [[nodiscard]] bool could_ever_fit(const Addition& addition, const std::vector<Id>& staying) const;
+  [[nodiscard]] bool quota_allows(const Ask& ask) const;
+  [[nodiscard]] bool waits_for(const Waiter& waiter, const Addition& asker) const;
+  [[nodiscard]] bool is_deadlock(const Ask& ask) const;
+  [[nodiscard]] bool may_hold_again(const Waiter& waiter) const;
+
+  // judgement.cc
+  [[nodiscard]] std::pair<GpuSet, std::optional<Reason>> with_slots(const Ask& ask,
+                                                                    Bytes bytes) const;
   [[nodiscard]] bool may_pass(const Waiter& waiter, const Addition& passer) const;
   [[nodiscard]] bool may_pass_all(Place place, const Addition& passer) const;
   [[nodiscard]] bool must_be_granted(Place place, Bytes bytes, bool after_sample) const;

@@ -97,16 +97,27 @@ bool Book::holds_with_only(const std::vector<Id>& grants) const {
   return then.rules_hold() && then.attempts() <= gpu.attempts && then.streams() <= gpu.streams;
 }
 
+bool Book::moves(const Seen& one, Id holder, bool adopt) {
+  if (const Lineage& up = one.listed.ancestors; adopt && std::ranges::count(up, holder) > 0) {
+    const auto* const present = std::ranges::find(up, one.holder);
+    return one.holder == 0 || one.left_behind ||
+           (present != up.end() && present > std::ranges::find(up, holder));
+  }
+  return one.listed.process == holder && (one.holder != holder || one.left_behind);
+}
+
+std::optional<Bytes> Book::adoptable(Id holder) const {
+  std::optional<Bytes> bytes;
+  for (const Seen& one : seen_) {
+    bytes = moves(one, holder, true) ? bytes.value_or(0) + one.listed.bytes : bytes;
+  }
+  return bytes;
+}
+
 void Book::admit(const Charge& charge, bool adopt) {
   const Id holder = charge.holder;
   for (Seen& one : seen_) {
-    bool moves = one.listed.process == holder;
-    if (const Lineage& up = one.listed.ancestors; adopt && std::ranges::count(up, holder) > 0) {
-      const auto* const present = std::ranges::find(up, one.holder);
-      moves = one.holder == 0 || one.left_behind ||
-              (present != up.end() && present > std::ranges::find(up, holder));
-    }
-    if (moves) {
+    if (moves(one, holder, adopt)) {
       one = {one.listed, holder};
     }
   }
@@ -200,6 +211,9 @@ void Book::sample(Bytes free, const std::vector<Listed>& listed) {
 void Book::restart() {
   settle(++samples_begun_);
   healthy = false;
+  for (Seen& one : seen_) {
+    one.listed = {one.listed.process};
+  }
 }
 
 void Book::clear_held_back() {

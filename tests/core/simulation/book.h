@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
@@ -74,6 +75,9 @@ class Book {
   // As a sample would have it in which whatever the ended grants left behind has exited.
   void clear_held_back();
 
+  [[nodiscard]] const std::vector<Charge>& charges() const { return charges_; }
+  // What the processes use that an adoption would bring, or nothing if there are none.
+  [[nodiscard]] std::optional<Bytes> adoptable(Id holder) const;
   [[nodiscard]] Totals totals() const;
   [[nodiscard]] bool rules_hold() const;
   // Whether the rules, the attempts and the streams would hold once only these grants were left.
@@ -109,6 +113,7 @@ class Book {
   [[nodiscard]] Bytes need(const Sum& sum) const;
   [[nodiscard]] Bytes measured(Id holder) const;
   [[nodiscard]] Seen attribute(const Listed& process) const;
+  static bool moves(const Seen& one, Id holder, bool adopt);
   void settle(std::uint64_t sample);
 
   std::vector<Charge> charges_;

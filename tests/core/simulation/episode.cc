@@ -5,13 +5,9 @@
 namespace gpuadmit::simulation {
 namespace {
 
-using audit::require;
-
 constexpr std::uint64_t kStepsPerEpisode = 2000;
 constexpr std::size_t kMostProcesses = 14;
 constexpr audit::Time kLongWait = 1'000'000'000;
-// Far more than it takes to end every grant and serve every waiter, one in each round.
-constexpr int kMostCalmRounds = 500;
 
 const core::ClassCatalog& classes() {
   static const core::ClassCatalog catalog = *core::ClassCatalog::build(
@@ -53,7 +49,10 @@ std::vector<core::Record> Episode::make_gpus() {
   return records;
 }
 
-audit::Bounds Episode::make_bounds() { return {1 + below(8), 20 * kGiB + below(100 * kGiB)}; }
+audit::Bounds Episode::make_bounds() {
+  return {1 + below(8), one_in(4) ? below(8 * kGiB) : 20 * kGiB + below(100 * kGiB),
+          one_in(4) ? 0 : some_time(4000)};
+}
 
 // Often on the very edge of what a GPU has, which is where mistakes are.
 Bytes Episode::some_size() {
@@ -65,7 +64,7 @@ Bytes Episode::some_size() {
     case 1:
     case 2: {
       const Bytes available =
-          rig_.ledger().status(*rig_.ledger().devices()[gpu], 0).available_bytes;
+          core::Ledger::status(*rig_.ledger().devices()[gpu], 0).available_bytes;
       return std::max<Bytes>(1, available + below(2));
     }
     default:
@@ -103,6 +102,9 @@ audit::Ask Episode::make_ask() {
                  .dry_run = one_in(20),
                  .gate_timeout = one_in(3) ? some_time(10'000) : 0};
   ask.adopt = ask.process != 0 && one_in(4);
+  ask.ancestors = ask.process == 0 ? audit::Lineage{} : machine_.lineage(ask.process);
+  ask.encloses = ask.process != 0 && one_in(2);
+  ask.refuses_deadlock = one_in(4);
   ask.most = ask.least + (one_in(4) ? some_size() : 0);
   ask.ttl = ask.process == 0 || one_in(8) ? some_time(10'000) : 0;
   ask.request_id = !ask.dry_run && one_in(2) ? asked_.size() + 1 : 0;
@@ -236,6 +238,21 @@ void Episode::probe() {
 
 void Episode::pass_time() { rig_.pass(some_time(one_in(20) ? 10'000 : 300)); }
 
+void Episode::stall() { rig_.stall(some_time(10'000)); }
+
+// Several things end before the ledger next looks at its queue.
+void Episode::batch() {
+  for (std::uint32_t left = 2 + few(4); left > 0; --left) {
+    if (one_in(2)) {
+      release();
+    } else if (one_in(2)) {
+      give_up();
+    } else {
+      probe();
+    }
+  }
+}
+
 void Episode::break_something() {
   const std::size_t gpu = some_gpu();
   switch (below(5)) {
@@ -250,6 +267,12 @@ void Episode::break_something() {
     default:
       rig_.auditor.disk_is_full = true;
   }
+}
+
+void Episode::mend_disk() {
+  rig_.auditor.disk_is_full = false;
+  rig_.pass(core::kStoreRetry.count());
+  rig_.check();
 }
 
 void Episode::restart() {
@@ -273,6 +296,8 @@ void Episode::run() {
                                {"memory being freed", 70, &Episode::tidy},
                                {"a sample", 400, &Episode::probe},
                                {"time passing", 150, &Episode::pass_time},
+                               {"a stall", 5, &Episode::stall},
+                               {"a batch", 20, &Episode::batch},
                                {"a fault", 10, &Episode::break_something},
                                {"a restart", 3, &Episode::restart}};
   // Each episode has its own mix, so that some have late samples, or no strangers, or a long queue.
@@ -286,69 +311,18 @@ void Episode::run() {
     doing_ = event.name;
     (this->*event.happen)();
     rig_.check();
-    rig_.auditor.disk_is_full = rig_.auditor.disk_is_full && !one_in(10);
+    if (rig_.auditor.disk_is_full && one_in(10)) {
+      mend_disk();
+    }
   }
   doing_ = "the calm after the last step";
-  calm();
-}
-
-void Episode::sample_all() {
-  for (std::size_t gpu = 0; gpu < records_.size(); ++gpu) {
-    while (!rig_.probe(gpu)) {
-    }
-    rig_.check();
-  }
-}
-
-// Faults stop and strangers leave. Grants end oldest first while small requests keep coming, and
-// every waiter must be served in spite of them. Then everything ends, and nothing may be left.
-void Episode::calm() {
-  const auto end_oldest = [&] {
-    if (const auto& grants = rig_.ledger().grants(); !grants.empty()) {
-      rig_.end(static_cast<Id>(grants.begin()->first), audit::End::kReleased);
-      rig_.check();
-    }
-    free_all_but_granted();
-    sample_all();
-  };
-  rig_.auditor.disk_is_full = false;
-  sample_all();
-  for (std::size_t gpu = 0; gpu < records_.size(); ++gpu) {
-    machine_.set_hidden(gpu, 0);
-    rig_.set_health(gpu, Health::kHealthy);
-    rig_.check();
-  }
-  // The places of waiters that never came back after a restart are given up.
-  rig_.pass(core::kRejoinGrace.count());
-  rig_.check();
-
-  const std::vector<Id> calls = rig_.auditor.open_calls();
-  const auto waits = [&](Id call) {
-    return std::ranges::count(rig_.auditor.open_calls(), call) > 0;
-  };
-  for (int round = 0; std::ranges::any_of(calls, waits); ++round) {
-    require(round < kMostCalmRounds, "a waiter starves");
-    const Bytes bytes = 1 + below(4 * kGiB);
-    rig_.ask({.user = 3, .process = some_process(), .least = bytes, .most = bytes, .priority = -1},
-             0);
-    rig_.check();
-    end_oldest();
-  }
-  tally_["waiters served in the calm"] += calls.size();
-
-  for (int round = 0; !rig_.ledger().grants().empty() || !rig_.ledger().queue().empty(); ++round) {
-    require(round < kMostCalmRounds, "the queue never empties");
-    end_oldest();
-  }
-  end_oldest();
-  end_oldest();
-  require(!rig_.ledger().next_deadline() && rig_.ledger().processes().empty(),
-          "a deadline or a process has leaked");
-  for (const auto& device : rig_.ledger().devices()) {
-    const DeviceStatus status = rig_.ledger().status(*device, 1);
-    require(status.available_bytes == status.grantable_bytes && status.uses.empty(),
-            "bytes have leaked");
-  }
+  calm_down();
+  doing_ = "servers that never exit";
+  keep_servers();
+  doing_ = "jobs that all end";
+  run_jobs();
+  doing_ = "the end of everything";
+  empty_out();
 }
 
 }  // namespace gpuadmit::simulation

@@ -53,18 +53,29 @@ class Episode {
   void tidy();
   void probe();
   void pass_time();
+  void stall();
+  void batch();
   void break_something();
+  void mend_disk();
   void restart();
 
   void free_all_but_granted();
+
+  // calm.cc: what follows the storm.
   void sample_all();
-  void calm();
+  void end_oldest();
+  void ask_for_a_job(Bytes bytes);
+  void calm_down();
+  void keep_servers();
+  void run_jobs();
+  void empty_out();
 
   std::mt19937_64 random_;
   Tally& tally_;
   audit::Machine machine_;
   std::vector<core::Record> records_ = make_gpus();
-  Rig rig_{records_, make_bounds(), machine_, tally_};
+  audit::Bounds bounds_ = make_bounds();
+  Rig rig_{records_, bounds_, machine_, tally_};
   std::vector<audit::Ask> asked_;  // those with a request id
   std::uint64_t steps_ = 0;
   std::string_view doing_;

@@ -1,114 +1,38 @@
 // What must be granted and what must not, found by trying every set of GPUs.
 #include <algorithm>
-#include <bit>
-#include <limits>
 
 #include "tests/core/simulation/auditor.h"
 
 namespace audit {
-namespace {
-
-// Grants that are only being thought about. Each is its own holder if it has no process.
-constexpr Id kPasser = std::numeric_limits<Id>::max();
-constexpr Id kWaiter = kPasser - 1;
-constexpr GpuSet kAnyGpu = ~GpuSet{0};
-
-std::uint32_t count(GpuSet set) { return static_cast<std::uint32_t>(std::popcount(set)); }
-
-}  // namespace
-
-Auditor::Addition Auditor::addition_of(const Ask& ask, Bytes bytes, GpuSet gpus) {
-  return {{kPasser, ask.process == 0 ? kPasser : ask.process, bytes, ask.processes, ask.streams},
-          ask.adopt,
-          gpus};
-}
-
-template <class Test>
-GpuSet Auditor::where(GpuSet among, Test test) const {
-  GpuSet found = 0;
-  for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {
-    found |= has(among, gpu) && test(books_[gpu]) ? 1U << gpu : 0;
-  }
-  return found;
-}
-
-GpuSet Auditor::could_ever_hold(const Ask& ask) const {
-  return where(ask.named == 0 ? kAnyGpu : ask.named, [&](const Book& book) {
-    return book.gpu.capability >= ask.capability && ask.streams <= book.gpu.streams &&
-           ask.least + (std::max(1U, ask.processes) - 1) * book.gpu.fixed <= book.gpu.grantable;
-  });
-}
-
-GpuSet Auditor::holding_back(GpuSet among) const {
-  return where(among, [](const Book& book) { return book.healthy && book.holds_back(); });
-}
-
-// Both are for each of the request's GPUs.
-Bytes Auditor::quota(const Ask& ask) const {
-  return ask.user == 0 ? bounds_.quota_of_user_0 / ask.gpus : std::numeric_limits<Bytes>::max();
-}
-
-Bytes Auditor::quota_left(const Ask& ask) const {
-  Bytes left = bounds_.quota_of_user_0;
-  for (const auto& [id, grant] : grants_) {
-    left -= grant.ask.user == 0 ? grant.shown.bytes * grant.ask.gpus : 0;
-  }
-  return ask.user == 0 ? left / ask.gpus : quota(ask);
-}
 
 // The GPUs that lack nothing but perhaps memory, and why there are too few if there are.
-std::pair<GpuSet, std::optional<Reason>> Auditor::with_slots(const Ask& ask) const {
-  GpuSet gpus = could_ever_hold(ask);
+std::pair<GpuSet, std::optional<Reason>> Auditor::with_slots(const Ask& ask, Bytes bytes) const {
+  GpuSet gpus = kAnyGpu;
   std::optional<Reason> reason;
-  const auto keep = [&](Reason otherwise, auto test) {
-    gpus = where(gpus, test);
+  const auto keep = [&](Reason otherwise, GpuSet good) {
+    gpus &= good;
     reason = !reason && count(gpus) < ask.gpus ? otherwise : reason;
   };
-  keep(Reason::kNever, [](const Book&) { return true; });
-  keep(Reason::kQuota, [&, left = quota_left(ask)](const Book&) { return ask.least <= left; });
-  keep(Reason::kUnavailable, [](const Book& book) { return book.healthy; });
-  keep(Reason::kAttempts, [](const Book& book) { return book.attempts() < book.gpu.attempts; });
-  keep(Reason::kStreams,
-       [&](const Book& book) { return book.streams() + ask.streams <= book.gpu.streams; });
+  keep(Reason::kNever, could_ever_hold(ask));
+  keep(Reason::kQuota, within_quota(addition_of(ask, bytes, gpus), all_grants()));
+  keep(Reason::kUnavailable, where(gpus, [](const Book& book) { return book.healthy; }));
+  keep(Reason::kAttempts,
+       where(gpus, [](const Book& book) { return book.attempts() < book.gpu.attempts; }));
+  keep(Reason::kStreams, where(gpus, [&](const Book& book) {
+         return book.streams() + ask.streams <= book.gpu.streams;
+       }));
   return {gpus, reason};
-}
-
-GpuSet Auditor::with_room(const Addition& addition, bool after_sample) const {
-  return where(addition.gpus, [&](Book book) {
-    book.admit(addition.charge, addition.adopt);
-    if (after_sample && !book.rules_hold()) {
-      book.clear_held_back();
-    }
-    return book.rules_hold();
-  });
-}
-
-// Beside `passer` and the grants that passed it before, or without a passer beside no grant.
-bool Auditor::would_fit(const Waiter& waiter, const Addition* passer) const {
-  const Ask& ask = waiter.ask;
-  std::vector<Id> staying = passer == nullptr ? std::vector<Id>() : waiter.passers;
-  staying.insert(staying.end(), {kPasser, kWaiter});
-  const GpuSet fitting = where(could_ever_hold(ask), [&](const Book& present) {
-    Book book = present;
-    book.set_past_aside(ask.process);
-    if (passer != nullptr &&
-        has(passer->gpus, static_cast<std::size_t>(&present - books_.data()))) {
-      book.set_past_aside(passer->charge.holder);
-      book.admit(passer->charge, passer->adopt);
-    }
-    book.admit(
-        {kWaiter, ask.process == 0 ? kWaiter : ask.process, ask.least, ask.processes, ask.streams},
-        ask.adopt);
-    return book.healthy && book.holds_with_only(staying);
-  });
-  return count(fitting) >= ask.gpus;
 }
 
 bool Auditor::may_pass(const Waiter& waiter, const Addition& passer) const {
   const Ask& ask = waiter.ask;
-  const bool is_delayed_by_others =
-      !ask.dry_run && ask.least <= quota_left(ask) && (could_ever_hold(ask) & passer.gpus) != 0;
-  return !is_delayed_by_others || would_fit(waiter, &passer) || !would_fit(waiter, nullptr);
+  if (waiter.stepped_aside || ask.dry_run || (could_ever_hold(ask) & passer.gpus) == 0 ||
+      !quota_allows(ask)) {
+    return true;
+  }
+  return count(fitting(ask, waiter.passers, kAnyGpu, &passer)) >= ask.gpus ||
+         count(fitting(ask, own_grants(addition_of(ask, 0, 0)))) < ask.gpus ||
+         waits_for(waiter, passer);
 }
 
 bool Auditor::may_pass_all(Place place, const Addition& passer) const {
@@ -118,8 +42,8 @@ bool Auditor::may_pass_all(Place place, const Addition& passer) const {
 
 bool Auditor::must_be_granted(Place place, Bytes bytes, bool after_sample) const {
   const Ask& ask = place->ask;
-  const auto [gpus, reason] = with_slots(ask);
-  if (reason || bytes > std::min(ask.most, quota_left(ask))) {
+  const auto [gpus, reason] = with_slots(ask, bytes);
+  if (reason || bytes > ask.most) {
     return false;
   }
   Addition addition = addition_of(ask, bytes, gpus);
@@ -154,11 +78,11 @@ std::optional<Reason> Auditor::obstacle(const Resize& resize, bool after_sample)
   }
   Ask grown = grant.ask;
   grown.least = resize.bytes;
-  const Addition more{{resize.grant, grant.holder, resize.bytes - grant.shown.bytes}, false, gpus};
+  const Addition more = growth_of(grant, resize.bytes - grant.shown.bytes);
   if ((could_ever_hold(grown) & gpus) != gpus) {
     return Reason::kNever;
   }
-  if (more.charge.bytes > quota_left(grown)) {
+  if (within_quota(more, all_grants()) != gpus) {
     return Reason::kQuota;
   }
   if (where(gpus, [](const Book& book) { return book.healthy; }) != gpus) {
@@ -178,22 +102,23 @@ void Auditor::judge_grant(Place place, const Shown& shown) const {
   const Addition addition = addition_of(ask, shown.bytes, shown.gpus);
   require(count(shown.gpus) == ask.gpus && shown.bytes >= ask.least && shown.bytes <= ask.most,
           "a grant is not what was asked for");
-  require(shown.bytes <= quota_left(ask), "a grant is over its user's quota");
-  require((with_slots(ask).first & shown.gpus) == shown.gpus,
+  require(within_quota(addition, all_grants()) == shown.gpus, "a grant is over its user's quota");
+  require((with_slots(ask, shown.bytes).first & shown.gpus) == shown.gpus,
           "a grant is on a GPU that is unsuitable, unhealthy, or out of attempts or streams");
   require(with_room(addition, false) == shown.gpus,
           "a grant breaks the ledger rule or the device rule");
   require(may_pass_all(place, addition), "a grant delays a waiter that it passed");
   require(!must_be_granted(place, shown.bytes + 1, false),
           "a range got less than the most that fits");
-  if (ask.gpus == 1 || place == queue_.begin()) {
+  if (!ask.adopt && (ask.gpus == 1 || place == queue_.begin())) {
     judge_placement(place, shown);
   }
 }
 
 void Auditor::judge_placement(Place place, const Shown& shown) const {
   const Ask& ask = place->ask;
-  const GpuSet roomy = with_room(addition_of(ask, shown.bytes, with_slots(ask).first), false);
+  const GpuSet roomy =
+      with_room(addition_of(ask, shown.bytes, with_slots(ask, shown.bytes).first), false);
   // What a GPU that holds bytes back has available is a matter of opinion.
   if (roomy == shown.gpus || holding_back(roomy) != 0) {
     return;
@@ -218,16 +143,23 @@ void Auditor::judge_placement(Place place, const Shown& shown) const {
 void Auditor::judge_refusal(Place place, const Call& call, Reason reason,
                             bool waiting_can_help) const {
   const Ask& ask = place->ask;
-  const auto [gpus, lack] = with_slots(ask);
-  const bool is_hopeless = lack == Reason::kNever || ask.least > quota(ask);
+  const auto [gpus, lack] = with_slots(ask, ask.least);
+  const bool is_hopeless = !could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)), {});
+  if (reason == Reason::kDeadlock) {
+    require(is_deadlock(ask) && !waiting_can_help, "a deadlock is none");
+    return;
+  }
   require(waiting_can_help != is_hopeless, "a refusal is wrong on whether waiting can help");
   if (disk_is_full && !lack) {
     return;
   }
+  // A sample that is late for the call's deadline is not waited for.
+  const bool is_late = call.deadline <= now_;
   const bool is_due =
-      must_be_granted(place, ask.least, true) || must_be_granted(place, ask.most, true);
+      must_be_granted(place, ask.least, !is_late) || must_be_granted(place, ask.most, !is_late);
   if (reason == Reason::kQueueFull) {
-    require(queue_.size() > bounds_.waiters * (is_due ? 2 : 1), "the queue is not full");
+    require(queue_.size() + resizes_.size() > bounds_.waiters * (is_due ? 2 : 1),
+            "the queue is not full");
     return;
   }
   require(!is_due, "a request was refused that the rules allow, or will after a sample");
@@ -236,7 +168,7 @@ void Auditor::judge_refusal(Place place, const Call& call, Reason reason,
   } else if (lack) {
     require(reason == lack, "a refusal names the wrong reason");
   } else if (reason == Reason::kMemory) {
-    require(count(with_room(addition_of(ask, ask.least, gpus), true)) < ask.gpus,
+    require(count(with_room(addition_of(ask, ask.least, gpus), !is_late)) < ask.gpus,
             "a refusal blames memory that is there");
   } else {
     require(reason == Reason::kQueuedAhead && place != queue_.begin(),
@@ -251,19 +183,23 @@ void Auditor::check_state(const std::vector<Shown>& grants, std::size_t waiters)
   require(
       std::ranges::equal(grants, grants_, {}, {}, [](const auto& one) { return one.second.shown; }),
       "a grant, its size, its gate or its lease is not as it should be");
-  require(waiters == queue_.size() && waiters <= 2 * bounds_.waiters,
+  require(waiters == queue_.size() + resizes_.size() && waiters <= 2 * bounds_.waiters,
           "the queue has the wrong length");
   for (const Waiter& waiter : queue_) {
     const Ask& ask = waiter.ask;
-    require(count(could_ever_hold(ask)) >= ask.gpus && ask.least <= quota(ask),
+    require(could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)), {}),
             "a hopeless request waits");
+    require(waiter.calls.empty() || !is_deadlock(ask), "a request waits in a deadlock");
+    require(waiter.stepped_aside || now_ < waiter.holds_until, "a waiter holds for too long");
+    require(!waiter.stepped_aside || !may_hold_again(waiter), "a waiter stays aside for too long");
     require(!waiter.calls.empty() || now_ < rejoin_deadline_, "a place is kept for ever");
     for (const Call& call : waiter.calls) {
-      require(call.deadline > now_ || holding_back(could_ever_hold(ask)) != 0,
-              "a call outlived its wait");
+      require(call.deadline > now_, "a call outlived its deadline");
+      require(call.waits || holding_back(could_ever_hold(ask)) != 0, "a call waits for no sample");
     }
   }
   for (const auto& [call, resize] : resizes_) {
+    require(resize.deadline > now_, "a resize outlived its deadline");
     require(
         grants_.contains(resize.grant) && holding_back(grants_.at(resize.grant).shown.gpus) != 0,
         "a resize waits for no sample");
@@ -272,8 +208,9 @@ void Auditor::check_state(const std::vector<Shown>& grants, std::size_t waiters)
 
 void Auditor::check_status(std::size_t gpu, const Totals& totals, Bytes available) const {
   require(totals == books_[gpu].totals(), "a figure of the status is wrong");
+  const Ask newcomer;
   const auto fits = [&](Bytes bytes) {
-    return books_[gpu].healthy && with_room(addition_of({}, bytes, 1U << gpu), false) != 0;
+    return books_[gpu].healthy && with_room(addition_of(newcomer, bytes, 1U << gpu), false) != 0;
   };
   require((available == 0 || fits(available)) && !fits(available + 1),
           "available is not the most that fits");

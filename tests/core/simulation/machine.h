@@ -24,6 +24,14 @@ class Machine {
   [[nodiscard]] Bytes taken(std::size_t gpu) const { return memories_[gpu].taken; }
   [[nodiscard]] const std::map<Id, Process>& processes() const { return processes_; }
 
+  [[nodiscard]] Lineage lineage(Id process) const {
+    Lineage all{};
+    for (Id& ancestor : all) {
+      process = ancestor = process == 0 ? 0 : processes_.at(process).parent;
+    }
+    return all;
+  }
+
   Id spawn(Id parent) {
     const bool is_too_deep = parent != 0 && lineage(parent).back() != 0;
     processes_[++last_process_].parent = is_too_deep ? 0 : parent;
@@ -109,14 +117,6 @@ class Machine {
     Bytes taken = 0;
     Bytes taken_at_admission = 0;
   };
-
-  [[nodiscard]] Lineage lineage(Id process) const {
-    Lineage all{};
-    for (Id& ancestor : all) {
-      process = ancestor = process == 0 ? 0 : processes_.at(process).parent;
-    }
-    return all;
-  }
 
   std::vector<Memory> memories_;
   std::map<Id, Process> processes_;

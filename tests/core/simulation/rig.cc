@@ -25,8 +25,8 @@ audit::Shown shown(const core::Grant& grant) {
   for (const core::GrantDevice& part : grant.devices) {
     gpus |= 1U << part.ordinal;
   }
-  return {static_cast<Id>(grant.id), grant.bytes, gpus, static_cast<audit::Gate>(grant.gate),
-          grant.overdue};
+  return {static_cast<Id>(grant.id), grant.bytes, gpus, static_cast<audit::Gate>(grant.state),
+          grant.overdue()};
 }
 
 std::optional<Duration> span(audit::Time time) {
@@ -42,7 +42,8 @@ Rig::Rig(const std::vector<core::Record>& records, const audit::Bounds& bounds,
       machine_(machine),
       tally_(tally),
       limits_{.waiters = static_cast<std::uint32_t>(bounds.waiters),
-              .quota_bytes = {{0, bounds.quota_of_user_0}}},
+              .quota_bytes = {{0, bounds.quota_of_user_0}},
+              .hold = span(bounds.hold).value_or(kForever)},
       attributions_(records.size()) {
   for (const core::Record& record : records) {
     records_.push_back(std::make_shared<const core::Record>(record));
@@ -55,7 +56,7 @@ void Rig::start() {
   ledger_ = std::make_unique<core::Ledger>(limits_, ++backend_generation_,
                                            static_cast<core::LedgerListener&>(*this));
   for (std::size_t gpu = 0; gpu < records_.size(); ++gpu) {
-    ledger_->set_record(cat(gpu), records_[gpu], now());
+    ledger_->set_record(cat(gpu), records_[gpu]);
   }
 }
 
@@ -89,7 +90,14 @@ core::Request Rig::request_of(const audit::Ask& ask) {
       .dry_run = ask.dry_run,
       .gate_timeout = span(ask.gate_timeout),
       .ttl = span(ask.ttl),
-      .request_id = ask.request_id == 0 ? "" : cat(ask.request_id)};
+      .request_id = ask.request_id == 0 ? "" : cat(ask.request_id),
+      .encloses_command = ask.encloses,
+      .refuse_deadlock = ask.refuses_deadlock};
+  for (const Id ancestor : ask.ancestors) {
+    if (ancestor != 0) {
+      request.ancestors.push_back(identity(ancestor));
+    }
+  }
   if (ask.capability > 0) {
     request.min_capability = Capability{ask.capability, 0};
   }
@@ -110,6 +118,11 @@ void Rig::ask(const audit::Ask& ask, audit::Time wait) {
     require(asked.error().code == ErrorCode::kLimitReached, "a sound request met an error");
     auditor.cancel(last_call_);
   }
+  for (const auto& [rank, waiter] : ledger_->queue()) {
+    if (!waiter.grows) {
+      first_calls_.try_emplace(rank.arrival, last_call_);
+    }
+  }
 }
 
 void Rig::ask_with_other_parameters(const audit::Ask& ask) {
@@ -121,26 +134,24 @@ void Rig::ask_with_other_parameters(const audit::Ask& ask) {
 
 void Rig::resize(Id grant, Bytes bytes) {
   auditor.resize(++last_call_, grant, bytes);
-  if (!ledger_->resize(core::CallId{last_call_}, core::GrantId{grant}, bytes, now())) {
-    auditor.cancel(last_call_);
-  }
+  ledger_->resize(core::CallId{last_call_}, core::GrantId{grant}, bytes, now());
 }
 
 void Rig::cancel(Id call) {
   auditor.cancel(call);
-  ledger_->cancel(core::CallId{call}, now());
+  ledger_->cancel(core::CallId{call});
 }
 
 void Rig::withdraw(const audit::Ask& ask) {
   auditor.withdraw(ask.request_id);
-  if (const auto grant = ledger_->withdraw(ask.user, cat(ask.request_id), now())) {
+  if (const auto grant = ledger_->withdraw(ask.user, cat(ask.request_id))) {
     end(static_cast<Id>(*grant), audit::End::kReleased);
   }
 }
 
 void Rig::end(Id grant, audit::End why) {
   auditor.end(grant, why);
-  ledger_->end(core::GrantId{grant}, {static_cast<EndReason>(why)}, now());
+  ledger_->end(core::GrantId{grant}, {static_cast<EndReason>(why)});
 }
 
 void Rig::renew(Id grant) {
@@ -150,24 +161,39 @@ void Rig::renew(Id grant) {
 
 void Rig::mark_ready(Id grant) {
   auditor.mark_ready(grant);
-  ledger_->mark_ready(core::GrantId{grant}, now());
+  ledger_->mark_ready(core::GrantId{grant});
 }
 
 void Rig::kill(Id process) {
   const core::ProcessId known_as = identity(process);
   machine_.exit(process);
   auditor.process_exited(process);
-  ledger_->process_exited(known_as, now());
+  ledger_->process_exited(known_as);
 }
 
-// The ledger gets the time only when it has asked for it.
 void Rig::pass(audit::Time time) {
   now_ += time;
   auditor.set_time(now_);
-  if (const auto due = ledger_->next_deadline(); due && *due <= now()) {
-    ledger_->advance(now());
-    require(ledger_->next_deadline().value_or(core::Instant::max()) > now(),
-            "the timer would spin");
+}
+
+// The store is brought up to date, as the ledger does not write the deadlines that it has put off.
+void Rig::stall(audit::Time length) {
+  now_ += length;
+  auditor.stall(length);
+  ledger_->postpone_deadlines(Duration(length));
+  grants_ = ledger_->grants();
+  for (const auto& [rank, waiter] : ledger_->queue()) {
+    if (waiter.stored) {
+      queued(waiter);
+    }
+  }
+}
+
+void Rig::report_holds() {
+  for (const auto& [rank, waiter] : ledger_->queue()) {
+    if (const auto id = first_calls_.find(rank.arrival); id != first_calls_.end()) {
+      auditor.hold_is(id->second, waiter.hold.stepped_aside, waiter.hold.doublings);
+    }
   }
 }
 
@@ -176,7 +202,7 @@ void Rig::set_health(std::size_t gpu, Health health) {
   if (health == Health::kFaulted) {
     auditor.revoke(gpu, audit::End::kFaulted);
   }
-  ledger_->set_condition(cat(gpu), {health}, now());
+  ledger_->set_condition(cat(gpu), {health});
 }
 
 void Rig::reset(std::size_t gpu) {
@@ -184,7 +210,7 @@ void Rig::reset(std::size_t gpu) {
   ++record.device_health_generation;
   records_[gpu] = std::make_shared<const core::Record>(record);
   auditor.revoke(gpu, audit::End::kReset);
-  ledger_->set_record(cat(gpu), records_[gpu], now());
+  ledger_->set_record(cat(gpu), records_[gpu]);
 }
 
 bool Rig::probe(std::size_t gpu) {
@@ -220,22 +246,14 @@ void Rig::deliver(std::size_t gpu) {
   }
   probe.taken_at_last_sample = probe.taken_at_reading;
   auditor.book(gpu).sample(sample.free_bytes.value(), probe.listed);
-  const std::uint64_t answers = answers_;
-  ledger_->apply_sample(cat(gpu), std::move(sample), now());
-  if (answers_ == answers) {
-    audit::GpuSet sampling = 0;
-    for (std::size_t i = 0; i < probes.size(); ++i) {
-      sampling |= probes[i].wanted || probes[i].serial != 0 ? 1U << i : 0;
-    }
-    auditor.check_nobody_is_kept_waiting(sampling);
-  }
+  ledger_->apply_sample(cat(gpu), std::move(sample));
   check_status(gpu);
 }
 
 void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
   if (cleanly) {
     auditor.close();
-    ledger_->close(now());
+    ledger_->close();
   }
   now_ += downtime;
   auditor.restart(now_);
@@ -258,27 +276,32 @@ void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
     kill(dying);
   }
   ledger_->restart_clocks(now());
-  check();
   pass(0);
 }
 
 void Rig::check() {
+  ledger_->advance(now());
+  require(ledger_->next_deadline() > now(), "the timer would spin");
+  report_holds();
   std::vector<audit::Shown> all;
   all.reserve(ledger_->grants().size());
   for (const auto& [id, grant] : ledger_->grants()) {
     all.push_back(shown(grant));
   }
   auditor.check_state(all, ledger_->queue().size());
+  audit::GpuSet sampling = 0;
   for (std::size_t gpu = 0; gpu < probes.size(); ++gpu) {
-    if (const core::Account& account = device(gpu).account;
-        account.revision() != attributions_[gpu].first) {
-      attributions_[gpu] = {account.revision(), account.attributions()};
+    sampling |= probes[gpu].wanted || probes[gpu].serial != 0 ? 1U << gpu : 0;
+    if (const core::ProcessTable& table = device(gpu).account.processes();
+        table.revision() != attributions_[gpu].first) {
+      attributions_[gpu] = {table.revision(), table.attributions()};
     }
   }
+  auditor.check_nobody_is_kept_waiting(sampling);
 }
 
 void Rig::check_status(std::size_t gpu) {
-  const DeviceStatus status = ledger_->status(device(gpu), 0);
+  const DeviceStatus status = core::Ledger::status(device(gpu), 0);
   auditor.check_status(
       gpu,
       {status.granted_bytes, status.held_back_bytes, status.context_bytes, status.overrun_bytes,
@@ -302,14 +325,14 @@ Status Rig::store(const core::Grant& grant, bool /*is_new*/) {
 }
 
 void Rig::changed(const core::Grant& grant, core::Change /*change*/) {
-  if (!grant.ending) {
+  if (!grant.ended()) {
     grants_.at(grant.id) = grant;
     return;
   }
-  auditor.ended(static_cast<Id>(grant.id), static_cast<audit::End>(grant.ending->reason));
+  auditor.ended(static_cast<Id>(grant.id), static_cast<audit::End>(grant.end_cause.reason));
   const core::Request& request = grant.request;
   ended_.push_back(
-      {grant.id, request.owner.uid, request.request_id, request.fingerprint, *grant.ending});
+      {grant.id, request.owner.uid, request.request_id, request.fingerprint, grant.end_cause});
   grants_.erase(grant.id);
 }
 
@@ -320,7 +343,6 @@ void Rig::forgotten(core::GrantId /*id*/) {
 void Rig::queued(const core::Waiter& waiter) { (waiters_[waiter.arrival] = waiter).calls.clear(); }
 
 void Rig::dequeued(const core::Waiter& waiter) {
-  ++answers_;
   auditor.left_the_queue(parse_integer<Id>(waiter.request.request_id).value());
   require(waiters_.erase(waiter.arrival) == 1, "a waiter left the store that was not in it");
 }
@@ -330,7 +352,7 @@ void Rig::wants_sample(const core::Device& device) {
 }
 
 void Rig::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
-  ++answers_;
+  report_holds();
   std::vector<std::uint32_t> lanes(probes.size());
   for (const core::GrantDevice& part : grant.devices) {
     lanes[part.ordinal] = part.lane;
@@ -342,16 +364,20 @@ void Rig::granted(core::CallId call_id, const core::Grant& grant, bool only_witn
   for (const core::GrantDevice& part : grant.devices) {
     machine_.admitted(part.ordinal, probes[part.ordinal].taken_at_last_sample);
   }
-  const core::Queue& queue = ledger_->queue();
+  const core::Waiters& queue = ledger_->queue();
   ++tally_["grants and growths"];
   tally_["grants from the queue"] += only_witness ? 1 : 0;
   tally_["grants past a waiter"] += !queue.empty() && queue.begin()->first < grant.rank() ? 1U : 0U;
   tally_["grants on several GPUs"] += grant.devices.size() > 1 ? 1U : 0U;
-  tally_["grants kept at the gate"] += grant.gate == core::Gate::kWaiting ? 1 : 0;
+  tally_["grants kept at the gate"] += grant.state == core::GrantState::kAtGate ? 1 : 0;
+  const core::Hold first = queue.empty() ? core::Hold{} : queue.begin()->second.hold;
+  tally_["grants while the first waiter had stepped aside"] += first.stepped_aside ? 1 : 0;
+  tally_["grants while the first waiter held again"] += first.doublings > 0 ? 1 : 0;
 }
 
-void Rig::refused(core::CallId call_id, const core::Request& /*request*/, const Refusal& refusal) {
-  constexpr std::array<std::string_view, 11> kNames = {"INSUFFICIENT_MEMORY",
+void Rig::refused(core::CallId call_id, const core::Request& /*request*/,
+                  const core::DetailedRefusal& refusal) {
+  constexpr std::array<std::string_view, 12> kNames = {"INSUFFICIENT_MEMORY",
                                                        "NEVER_FITS",
                                                        "NO_FREE_ATTEMPT",
                                                        "NO_FREE_STREAMS",
@@ -361,11 +387,15 @@ void Rig::refused(core::CallId call_id, const core::Request& /*request*/, const 
                                                        "DEVICE_UNAVAILABLE",
                                                        "QUOTA",
                                                        "GRANT_ENDED",
-                                                       "CLOSING"};
-  ++answers_;
+                                                       "CLOSING",
+                                                       "WOULD_DEADLOCK"};
+  report_holds();
   for (std::size_t i = 0; i < kNames.size(); ++i) {
     tally_[kNames[i]] += static_cast<std::size_t>(refusal.reason) == i + 1 ? 1 : 0;
   }
+  require(refusal.reason != RefusalReason::kQueuedAhead || refusal.waiter_ahead,
+          "a refusal does not name the waiter ahead");
+  last_refusal = refusal.reason;
   auditor.refused(static_cast<Id>(call_id), static_cast<audit::Reason>(refusal.reason),
                   refusal.waiting_can_help);
 }

@@ -37,6 +37,7 @@ class Rig : private core::LedgerListener {
   void mark_ready(Id grant);
   void kill(Id process);
   void pass(audit::Time time);
+  void stall(audit::Time length);
   void set_health(std::size_t gpu, Health health);
   void reset(std::size_t gpu);
   // Begins a sample, reads it or delivers it, whichever is next. Returns whether it delivered.
@@ -44,6 +45,7 @@ class Rig : private core::LedgerListener {
   // `dying` exits while the daemon is down, unless it is 0.
   void restart(bool cleanly, audit::Time downtime, Id dying);
 
+  // Ends a batch of events.
   void check();
   void check_status(std::size_t gpu);
 
@@ -52,6 +54,7 @@ class Rig : private core::LedgerListener {
 
   audit::Auditor auditor;
   std::vector<Probe> probes;
+  std::optional<RefusalReason> last_refusal;
 
  private:
   Status store(const core::Grant& grant, bool is_new) override;
@@ -62,7 +65,8 @@ class Rig : private core::LedgerListener {
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& device) override;
   void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
-  void refused(core::CallId call_id, const core::Request& request, const Refusal& refusal) override;
+  void refused(core::CallId call_id, const core::Request& request,
+               const core::DetailedRefusal& refusal) override;
 
   [[nodiscard]] const core::Device& device(std::size_t gpu) const {
     return *ledger_->devices()[gpu];
@@ -71,6 +75,7 @@ class Rig : private core::LedgerListener {
   [[nodiscard]] core::ProcessId identity(Id process);
   [[nodiscard]] core::Request request_of(const audit::Ask& ask);
   void start();
+  void report_holds();
   void deliver(std::size_t gpu);
 
   audit::Machine& machine_;
@@ -81,7 +86,7 @@ class Rig : private core::LedgerListener {
   audit::Time now_ = 0;
   std::uint64_t backend_generation_ = 0;
   Id last_call_ = 0;
-  std::uint64_t answers_ = 0;
+  std::map<core::Arrival, Id> first_calls_;
   std::map<Id, std::uint32_t> pids_;
 
   // The store.

@@ -1,0 +1,51 @@
+// Who has, or asks for, bytes on a device.
+#pragma once
+
+#include <variant>
+
+#include "core/base/process.h"
+#include "core/base/units.h"
+
+namespace gpuadmit::core {
+
+// A process with its descendants.
+struct ProcessTree {
+  ProcessId root;
+  friend auto operator<=>(const ProcessTree&, const ProcessTree&) = default;
+};
+
+// A grant that has only a lease is a holder by itself.
+struct Lease {
+  std::uint64_t grant = 0;
+  friend auto operator<=>(const Lease&, const Lease&) = default;
+};
+
+// What a holder's ended grants left behind, kept apart once that holder has a grant again.
+struct Remains {
+  std::uint64_t number = 0;
+  friend auto operator<=>(const Remains&, const Remains&) = default;
+};
+
+using Holder = std::variant<ProcessTree, Lease, Remains>;
+
+// Pid 0, which no process has, where the holder is not a process tree.
+inline ProcessId root_of(const Holder& holder) {
+  const auto* tree = std::get_if<ProcessTree>(&holder);
+  return tree == nullptr ? ProcessId{} : tree->root;
+}
+
+// Who asks for more bytes, and the contexts that come with them.
+struct Claim {
+  Holder holder;
+  std::uint32_t processes = 0;
+  bool adopt = false;
+};
+
+// Bytes of one holder, and the contexts that were declared with them.
+struct Share {
+  Holder holder;
+  Bytes bytes = 0;
+  std::uint64_t processes = 0;
+};
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,171 @@
+#include "core/account/process_table.h"
+
+#include <algorithm>
+
+namespace gpuadmit::core {
+namespace {
+
+// A stranger is news again once it has moved this far from what was last reported.
+constexpr Bytes kNotableChange = kGiB;
+
+// Whether `holder` lies above `claimant` among the process's ancestors.
+bool is_farther(const Holder& holder, const ProcessId& claimant, const GpuProcess& process) {
+  const std::vector<ProcessId>& ancestors = process.ancestors;
+  return std::find(std::ranges::find(ancestors, claimant), ancestors.end(), root_of(holder)) !=
+         ancestors.end();
+}
+
+}  // namespace
+
+Use ProcessTable::Entry::use() const {
+  return {orphan ? UseKind::kOrphan : UseKind::kForeign, process.bytes, process.id.pid,
+          process.user, process.name};
+}
+
+std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim) const {
+  std::vector<const Entry*> found;
+  const ProcessId self = root_of(claim.holder);
+  const auto is_own = [&](const Entry& one) { return one.holder == claim.holder && !one.orphan; };
+  if (const auto listed = entries_.find(self.pid);
+      listed != entries_.end() && listed->second.process.id == self && !is_own(listed->second)) {
+    found.push_back(&listed->second);
+  }
+  if (!claim.adopt) {
+    return found;
+  }
+  for (const auto& [pid, entry] : entries_) {
+    const std::vector<ProcessId>& ancestors = entry.process.ancestors;
+    if (std::ranges::find(ancestors, self) != ancestors.end() && !is_own(entry) &&
+        (!entry.holder || entry.orphan || is_farther(*entry.holder, self, entry.process))) {
+      found.push_back(&entry);
+    }
+  }
+  return found;
+}
+
+std::map<const ProcessTable::Entry*, Holder> ProcessTable::claimed_in_turn(
+    const Claim* first, const Claim& second) const {
+  std::map<const Entry*, Holder> moved;
+  if (first != nullptr) {
+    for (const Entry* entry : claimed(*first)) {
+      moved.emplace(entry, first->holder);
+    }
+  }
+  const ProcessId claimant = root_of(second.holder);
+  for (const Entry* entry : claimed(second)) {
+    Holder& holder = moved.try_emplace(entry, second.holder).first->second;
+    if (entry->process.id == claimant || is_farther(holder, claimant, entry->process)) {
+      holder = second.holder;
+    }
+  }
+  return moved;
+}
+
+void ProcessTable::move(const std::vector<const Entry*>& processes, const Holder& to) {
+  for (const Entry* one : processes) {
+    Entry& entry = entries_.at(one->process.id.pid);
+    entry.holder = to;
+    entry.orphan = false;
+  }
+  ++revision_;
+}
+
+void ProcessTable::rename(const Holder& from, const Holder& to) {
+  for (auto& [pid, entry] : entries_) {
+    entry.holder = entry.holder == from ? to : entry.holder;
+  }
+}
+
+void ProcessTable::leave_behind(const Holder& holder, std::uint64_t last_sample_begun) {
+  for (auto& [pid, entry] : entries_) {
+    if (entry.holder == holder && !entry.orphan) {
+      entry.orphan = true;
+      entry.left_at = last_sample_begun;
+    }
+  }
+  ++revision_;
+}
+
+ProcessTable::Entry ProcessTable::attribute(GpuProcess process, const Assign& assign) const {
+  if (const auto known = entries_.find(process.id.pid); known != entries_.end()) {
+    Entry entry = known->second;
+    if (process.id.start_ticks == 0) {
+      entry.process.bytes = process.bytes;
+      return entry;
+    }
+    if (entry.process.id == process.id) {
+      entry.process = std::move(process);
+      return entry;
+    }
+  }
+  Entry entry{.process = std::move(process)};
+  const auto inherits_from = [&](const ProcessId& ancestor) {
+    if (assign(entry, ProcessTree{ancestor})) {
+      return true;
+    }
+    const auto listed = entries_.find(ancestor.pid);
+    entry.orphan =
+        listed != entries_.end() && listed->second.process.id == ancestor && listed->second.orphan;
+    return entry.orphan;
+  };
+  if (!inherits_from(entry.process.id)) {
+    std::ignore = std::ranges::find_if(entry.process.ancestors, inherits_from);
+  }
+  return entry;
+}
+
+bool ProcessTable::update(Sample sample, const Assign& assign, std::vector<Use>& news) {
+  std::map<std::uint32_t, Entry> listed;
+  for (GpuProcess& process : sample.processes) {
+    if (const std::uint32_t pid = process.id.pid; pid != 0) {
+      listed.emplace(pid, attribute(std::move(process), assign));
+    }
+  }
+  for (const auto& [pid, entry] : entries_) {
+    if (!entry.holder && entry.reported > 0 && !listed.contains(pid)) {
+      news.emplace_back(entry.use()).bytes = 0;
+    }
+  }
+  for (auto& [pid, entry] : listed) {
+    if (entry.orphan && entry.left_at < sample.serial) {
+      entry.holder.reset();
+    }
+    const Bytes bytes = entry.process.bytes;
+    const Bytes moved = std::max(bytes, entry.reported) - std::min(bytes, entry.reported);
+    if (!entry.holder && (moved >= kNotableChange || (moved > 0 && entry.reported == 0))) {
+      entry.reported = bytes;
+      news.push_back(entry.use());
+    }
+  }
+  if (listed == entries_) {
+    return false;
+  }
+  const std::vector<Attribution> before = attributions();
+  entries_ = std::move(listed);
+  revision_ += attributions() == before ? 0U : 1U;
+  return true;
+}
+
+std::vector<Attribution> ProcessTable::attributions() const {
+  std::vector<Attribution> all;
+  all.reserve(entries_.size());
+  for (const auto& [pid, entry] : entries_) {
+    all.push_back({entry.process.id, std::nullopt, entry.orphan});
+    if (entry.holder && !entry.orphan) {
+      all.back().holder = root_of(*entry.holder);
+    }
+  }
+  return all;
+}
+
+void ProcessTable::restore(const std::vector<Attribution>& attributions, const Assign& assign) {
+  for (const Attribution& one : attributions) {
+    Entry& entry = entries_[one.process.pid] = {.process = {.id = one.process}};
+    if (!assign(entry, ProcessTree{one.process}) &&
+        !(one.holder && assign(entry, ProcessTree{*one.holder}))) {
+      entry.orphan = one.orphan || one.holder;
+    }
+  }
+}
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,72 @@
+// The live grants, from their start to their end. Whether there is room for one is decided above.
+#pragma once
+
+#include "core/grants/device.h"
+#include "core/grants/request_log.h"
+#include "core/grants/start_gate.h"
+
+namespace gpuadmit::core {
+
+enum class Change { kResized, kGate, kLease, kOverdue, kPeak, kEnded };
+
+class GrantListener {
+ public:
+  virtual ~GrantListener() = default;
+
+  // Stores a new or grown grant. It takes effect only if this succeeds.
+  virtual Status store(const Grant& grant, bool is_new) = 0;
+  virtual void changed(const Grant& grant, Change change) = 0;
+  virtual void forgotten(GrantId ended_grant) = 0;
+  // A stranger came, went or changed, or a holder began to overrun.
+  virtual void noticed(const Device& device, const Use& use) = 0;
+};
+
+class GrantTable {
+ public:
+  GrantTable(const Devices& devices, RequestLog& log, std::uint64_t backend_generation,
+             GrantListener& listener);
+
+  // The grant that would be opened next.
+  [[nodiscard]] Grant draft(const Request& request, Arrival arrival,
+                            const std::vector<Device*>& devices, Bytes bytes, Instant now) const;
+  Result<const Grant*> open(Grant draft);
+  Result<const Grant*> resize(GrantId id, Bytes bytes);
+  const Grant& restore(Grant grant);
+  void restore(EndedGrant grant);
+
+  // These do nothing to a grant that has ended.
+  void end(GrantId id, const EndCause& cause);
+  void renew(GrantId id, std::optional<Duration> ttl, Instant now);
+  void mark_ready(GrantId id);
+  void end_all_of(ProcessId process);
+  // Brings the use and the peaks of a device's grants up to its last sample.
+  void note_use(Device& device);
+
+  // Acts on the deadlines that have come, and moves the gate on. Returns whether a grant ended.
+  bool advance(Instant now);
+  [[nodiscard]] Instant next_deadline() const;
+  void postpone_deadlines(Duration by);
+
+  [[nodiscard]] const std::map<GrantId, Grant>& all() const { return grants_; }
+  [[nodiscard]] const Grant* find(GrantId id) const;
+  [[nodiscard]] GrantId next_id() const { return GrantId{next_id_}; }
+  [[nodiscard]] std::uint32_t count_of(std::uint32_t uid) const;
+  [[nodiscard]] bool has_any(ProcessId process) const;
+
+ private:
+  void set_deadline(Grant& grant, Instant Grant::*which, Instant to);
+  void move(Grant& grant, GrantEvent event, Instant deadline = kNever);
+  void raise_peak(const Device& device, Grant& grant, Bytes bytes);
+
+  const Devices& devices_;
+  RequestLog& log_;
+  GrantListener& listener_;
+  std::map<GrantId, Grant> grants_;
+  std::set<std::pair<ProcessId, GrantId>> by_process_;
+  std::unordered_map<std::uint32_t, std::uint32_t> counts_;  // by uid
+  std::multiset<std::pair<Instant, GrantId>> deadlines_;
+  StartGate gate_;
+  std::uint64_t next_id_;
+};
+
+}  // namespace gpuadmit::core

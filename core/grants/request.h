@@ -1,0 +1,54 @@
+// What a caller asks for.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/base/process.h"
+#include "core/device/record.h"
+
+// A new field of AcquireRequest becomes a member of Request, of the same name and type, and is
+// listed here. That is all that the daemon needs to read it, compare it in a repeat and store it.
+#define GPUADMIT_LATER_REQUEST_FIELDS(X, OPTIONAL) X(encloses_command) X(refuse_deadlock)
+
+namespace gpuadmit::core {
+
+struct Owner {
+  std::uint32_t uid = 0;
+  std::string user;
+  bool contained = false;  // called from another PID namespace
+};
+
+// proto/gpuadmit/v1/admission.proto describes the fields that it shares with AcquireRequest.
+struct Request {
+  Owner owner;
+  std::optional<std::uint32_t> admin_uid;  // who asked, where it was an admin for another's process
+  std::optional<ProcessId> process;        // nothing: bound only to its lease
+  std::vector<ProcessId> ancestors;
+  std::string process_name;
+  bool adopt = false;
+
+  Bytes min_bytes = 0;
+  Bytes max_bytes = 0;
+  std::vector<DeviceId> devices;  // empty: any
+  std::optional<Capability> min_capability;
+  std::uint32_t gpu_count = 1;
+  std::uint32_t processes = 0;
+  std::uint32_t streams = 1;
+  std::int32_t priority = 0;
+  bool pack = false;
+  bool dry_run = false;
+  std::optional<Duration> gate_timeout;  // nothing: no gate
+  std::optional<Duration> ttl;
+  std::string label;
+  std::string request_id;
+  std::uint64_t fingerprint = 0;  // of what a repeat of the request id must leave unchanged
+  bool encloses_command = false;
+  bool refuse_deadlock = false;
+
+  // The user whose request id it is.
+  [[nodiscard]] std::uint32_t asker_uid() const { return admin_uid.value_or(owner.uid); }
+};
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,187 @@
+#include "core/schedule/explanation.h"
+
+#include "core/base/check.h"
+#include "core/schedule/blockers.h"
+
+namespace gpuadmit::core {
+namespace {
+
+constexpr std::size_t kUsesPerRefusal = 16;
+constexpr std::size_t kBlockersInWords = 3;
+
+std::string size_of(const Demand& demand) {
+  return cat(
+      format_size(demand.min_bytes),
+      demand.request.gpu_count > 1 ? cat(" on each of ", demand.request.gpu_count, " GPUs") : "");
+}
+
+std::string never_fits(const Devices& devices, const Request& request) {
+  std::vector<const Record*> usable;
+  for (const auto& device : devices) {
+    if (device->suits(request) && device->record->installed()) {
+      usable.push_back(device->record.get());
+    }
+  }
+  if (usable.size() < request.gpu_count) {
+    const auto& capability = request.min_capability;
+    return cat("the request needs ", request.gpu_count, request.gpu_count == 1 ? " GPU" : " GPUs",
+               capability ? cat(" of capability ", format_capability(*capability), " or more") : "",
+               ", and ", usable.size(), " can be used");
+  }
+  std::ranges::sort(usable, std::greater<>(), &Record::stream_pool_size);
+  if (const std::uint32_t pool = usable[request.gpu_count - 1]->stream_pool_size;
+      request.streams > pool) {
+    return cat(request.streams, " streams can never fit: the most is ", pool);
+  }
+  std::vector<Bytes> grantable;
+  for (const Record* record : usable) {
+    if (request.streams <= record->stream_pool_size) {
+      grantable.push_back(record->resource_profile.grantable_bytes);
+    }
+  }
+  std::ranges::sort(grantable, std::greater<>());
+  return cat(format_exact_size(request.min_bytes),
+             request.processes > 1 ? cat(" with ", request.processes, " CUDA contexts") : "",
+             " can never fit: the most grantable",
+             grantable.size() < usable.size() ? cat(" with ", request.streams, " streams") : "",
+             " is ", format_exact_size(grantable[request.gpu_count - 1]));
+}
+
+std::string over_quota(const Snapshot& snapshot, const Demand& demand) {
+  const Owner& owner = demand.request.owner;
+  const Quota* quota = snapshot.quota(owner.uid);
+  const std::uint32_t most = snapshot.limits.grants_per_user;
+  if (quota == nullptr ||
+      (demand.growing == nullptr && snapshot.grants.count_of(owner.uid) >= most)) {
+    return cat(owner.user, " has the limit of ", most, " grants");
+  }
+  Bytes context = 0;
+  for (const auto& device : snapshot.devices) {
+    const Record& record = *device->record;
+    if (!device->could_ever_serve(demand.request)) {
+      continue;
+    }
+    if (!quota->allows(*device, demand.slots)) {
+      return cat("with a quota smaller than GPU ", record.device_ordinal, ", ", owner.user,
+                 " may have half of its ", record.max_active_attempts, " attempts and of its ",
+                 record.stream_pool_size, " streams");
+    }
+    context = std::max(context, record.resource_profile.terms.driver_fixed_bytes);
+  }
+  const bool contexts_count = demand.min_bytes < context || demand.claim.processes > 1;
+  return cat(size_of(demand), " is over the quota of ", owner.user, ", who holds ",
+             format_size(quota->used()), " of ", format_size(quota->limit()),
+             contexts_count
+                 ? cat("; on each GPU a holder counts as at least ", format_size(context),
+                       ", and each further CUDA context as that much more")
+                 : "");
+}
+
+WaiterAhead waiter_ahead(const Snapshot& snapshot, const Waiter& waiter, Instant now) {
+  WaiterAhead ahead{.waiter = use_of(waiter.request, waiter.request.min_bytes),
+                    .steps_aside_in = steps_aside_in(waiter, snapshot.limits, now)};
+  for (const Grant* grant : blocking_grants(snapshot, waiter)) {
+    ahead.blocking_grants.push_back(grant->use());
+  }
+  keep_largest(ahead.blocking_grants, kUsesPerRefusal);
+  return ahead;
+}
+
+std::string in_words(const WaiterAhead& ahead, const Demand& its_demand) {
+  std::vector<std::string> blockers;
+  for (const Use& use : ahead.blocking_grants) {
+    if (blockers.size() == kBlockersInWords) {
+      blockers.emplace_back("others");
+      break;
+    }
+    blockers.push_back(cat("grant ", use.grant_id, " to ", describe(use)));
+  }
+  return cat(describe(ahead.waiter), " wants ", size_of(its_demand),
+             blockers.empty() ? "" : ", is blocked by ", join(blockers, ", "), ", and ",
+             ahead.steps_aside_in ? cat("steps aside in ", format_duration(*ahead.steps_aside_in))
+                                  : "never steps aside");
+}
+
+std::string headline(const Snapshot& snapshot, const Queue& queue, const Demand& demand,
+                     RefusalReason reason) {
+  const Request& request = demand.request;
+  switch (reason) {
+    case RefusalReason::kNeverFits:
+      return never_fits(snapshot.devices, request);
+    case RefusalReason::kNoFreeAttempt:
+      return "every GPU that could serve has its max_active_attempts of grants";
+    case RefusalReason::kNoFreeStreams:
+      return cat("too few of the stream pool are free for ", request.streams, " more");
+    case RefusalReason::kQueuedAhead:
+      return cat(size_of(demand), " would delay a request that waits ahead of it");
+    case RefusalReason::kQueueFull:
+      return cat("the queue is full: ", queue.all().size(), " wait (the limit is ",
+                 snapshot.limits.waiters, "), ", queue.count_of(request.owner.uid),
+                 " of them yours (", snapshot.limits.waiters_per_user, ")");
+    case RefusalReason::kDeviceUnavailable:
+      return snapshot.devices.empty() ? "the driver has shown no GPU yet"
+                                      : "too few of the GPUs that could serve are granting";
+    case RefusalReason::kQuota:
+      return over_quota(snapshot, demand);
+    case RefusalReason::kWouldDeadlock:
+      return cat(size_of(demand), " could fit only once the grant of the `gpuadmit run` around it ",
+                 "had ended, and that waits for this command");
+    default:
+      return cat(size_of(demand), " does not fit now");
+  }
+}
+
+}  // namespace
+
+DetailedRefusal explain(const Snapshot& snapshot, const Queue& queue, const Waiter& waiter,
+                        const Decision& decision, Instant now) {
+  const Demand demand = snapshot.demand_of(waiter);
+  DetailedRefusal refusal{{decision.reason, decision.waiting_can_help, decision.detail}};
+  std::string& message = refusal.message;
+  message = message.empty() ? headline(snapshot, queue, demand, decision.reason) : message;
+  if (decision.ahead != nullptr) {
+    refusal.waiter_ahead = waiter_ahead(snapshot, *decision.ahead, now);
+    message += ": " + in_words(*refusal.waiter_ahead, snapshot.demand_of(*decision.ahead));
+  } else if (decision.needs_sample) {
+    message += ": the sample that could show enough memory free has not come";
+  } else if (decision.waiting_can_help && waits_for_itself(snapshot, waiter)) {
+    message += ": only the end of your own process's grants, or its parents', can make room";
+  }
+  if (waiter.grows) {
+    message = cat("grant ", format_grant_id(*waiter.grows), " cannot grow to ",
+                  format_size(waiter.request.min_bytes), ": ", message);
+  }
+  for (const auto& device : snapshot.devices) {
+    if (device->suits(waiter.request)) {
+      refusal.devices.push_back(device->status(demand.claim, kUsesPerRefusal));
+    }
+  }
+  return refusal;
+}
+
+Refusal ended_refusal(const RequestLog& log, GrantId id) {
+  Refusal refusal{RefusalReason::kGrantEnded, false,
+                  cat("grant ", format_grant_id(id), " has ended")};
+  if (const EndedGrant* known = log.ended(id)) {
+    refusal.ending = ending_of(known->ending);
+    refusal.message += ": " + refusal.ending->message;
+  }
+  return refusal;
+}
+
+Refusal closing_refusal() {
+  return {RefusalReason::kClosing, true, "the daemon is stopping; ask again when it is back"};
+}
+
+Decision unstorable(const Error& error) {
+  return {.reason = RefusalReason::kDeviceUnavailable,
+          .detail = cat("nothing is granted while the state cannot be stored: ", error.message)};
+}
+
+std::optional<Duration> steps_aside_in(const Waiter& waiter, const Limits& limits, Instant now) {
+  const Instant end = waiter.hold.end(limits.hold);
+  return end == kNever ? std::nullopt
+                       : std::optional(std::chrono::ceil<Duration>(std::max(end, now) - now));
+}
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,87 @@
+#include "core/schedule/queue.h"
+
+namespace gpuadmit::core {
+
+const Waiter& Queue::add(Waiter waiter) {
+  const Rank rank = waiter.rank();
+  Waiter& added = waiters_.emplace(rank, std::move(waiter)).first->second;
+  for (const Waiter::Call& call : added.calls) {
+    by_call_.emplace(call.id, &added);
+  }
+  if (added.request.process && !added.grows) {
+    by_process_[{*added.request.process, added.arrival}] = &added;
+  }
+  ++counts_[added.request.owner.uid];
+  log_.remember(added.request, rank);
+  store_if_new(added);
+  return added;
+}
+
+void Queue::restore(Waiter waiter) {
+  // A crash can fall between the write of a grant and that of its leaving the queue.
+  if (log_.find(waiter.request.asker_uid(), waiter.request.request_id) != nullptr) {
+    listener_.dequeued(waiter);
+    return;
+  }
+  waiter.stored = true;
+  add(std::move(waiter));
+}
+
+void Queue::remove(const Waiter& waiter) {
+  const Request& request = waiter.request;
+  const RequestLog::Entry* entry = log_.find(request.asker_uid(), request.request_id);
+  if (entry != nullptr && std::holds_alternative<Rank>(entry->outcome)) {
+    log_.forget(request);
+  }
+  if (request.process) {
+    by_process_.erase({*request.process, waiter.arrival});
+  }
+  --counts_[request.owner.uid];
+  if (waiter.stored) {
+    listener_.dequeued(waiter);
+  }
+  waiters_.erase(waiter.rank());
+}
+
+void Queue::add_call(Waiter& waiter, const Waiter::Call& call) {
+  waiter.calls.push_back(call);
+  by_call_.emplace(call.id, &waiter);
+  store_if_new(waiter);
+}
+
+bool Queue::remove_call(Waiter& waiter, CallId call) {
+  std::erase_if(waiter.calls, [&](const Waiter::Call& one) { return one.id == call; });
+  return by_call_.erase(call) > 0;
+}
+
+void Queue::set_hold(Waiter& waiter, const Hold& hold) {
+  waiter.hold = hold;
+  if (waiter.stored) {
+    listener_.queued(waiter);
+  }
+}
+
+// Only a request id lets a client find its place again after a restart.
+void Queue::store_if_new(Waiter& waiter) {
+  if (!waiter.stored && waiter.waits() && !waiter.request.request_id.empty()) {
+    waiter.stored = true;
+    listener_.queued(waiter);
+  }
+}
+
+Waiter* Queue::find(CallId call) {
+  const auto found = by_call_.find(call);
+  return found == by_call_.end() ? nullptr : found->second;
+}
+
+Waiter* Queue::find(ProcessId process) {
+  const auto found = by_process_.lower_bound({process, {}});
+  return found == by_process_.end() || found->first.first != process ? nullptr : found->second;
+}
+
+std::uint32_t Queue::count_of(std::uint32_t uid) const {
+  const auto found = counts_.find(uid);
+  return found == counts_.end() ? 0 : found->second;
+}
+
+}  // namespace gpuadmit::core

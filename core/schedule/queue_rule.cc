@@ -1,0 +1,143 @@
+#include "core/schedule/queue_rule.h"
+
+#include "core/schedule/blockers.h"
+
+namespace gpuadmit::core {
+namespace {
+
+Stays passers_of(const Waiter& waiter) {
+  return [&waiter](const Grant& grant) { return waiter.passed_by(grant); };
+}
+
+bool quota_allows(const Snapshot& snapshot, const Demand& demand) {
+  std::uint32_t allowed = 0;
+  return std::ranges::any_of(snapshot.devices, [&](const auto& device) {
+    return device->could_ever_serve(demand.request) &&
+           snapshot.quota_room(*device, demand) >= demand.min_bytes &&
+           ++allowed == demand.request.gpu_count;
+  });
+}
+
+}  // namespace
+
+void QueueRule::refresh() {
+  lists_.clear();
+  last_listed_.reset();
+}
+
+void QueueRule::note_arrival(const Waiter& waiter) {
+  if (is_listed(waiter.rank()) && holds(waiter)) {
+    list(waiter);
+  }
+}
+
+void QueueRule::note_leaving(const Waiter& waiter) {
+  if (is_listed(waiter.rank())) {
+    refresh();
+  }
+}
+
+// Holding is of no use to a waiter that the end of other holders' grants would not serve.
+bool QueueRule::holds(const Waiter& waiter) const {
+  if (waiter.hold.stepped_aside || waiter.request.dry_run || waiter.grows) {
+    return false;
+  }
+  const Demand demand = snapshot_.demand_of(waiter);
+  return quota_allows(snapshot_, demand) && snapshot_.would_fit(demand, demand.own_grants());
+}
+
+std::optional<Hold> QueueRule::next_hold(const Waiter& waiter, Instant now) const {
+  Hold hold = waiter.hold;
+  const GrantId next_grant = snapshot_.grants.next_id();
+  if (!hold.stepped_aside) {
+    if (now < hold.end(snapshot_.limits.hold)) {
+      return std::nullopt;
+    }
+    hold = {hold.began, next_grant, hold.doublings, true};
+  }
+  const Demand demand = snapshot_.demand_of(waiter);
+  const Stays earlier = [&](const Grant& grant) { return grant.id < hold.first_later_grant; };
+  if (!waiter.grows && quota_allows(snapshot_, demand) && snapshot_.would_fit(demand, earlier)) {
+    return Hold{now, next_grant, hold.doublings + 1};
+  }
+  return waiter.hold.stepped_aside ? std::nullopt : std::optional(hold);
+}
+
+void QueueRule::list_up_to(Rank rank) const {
+  auto next = last_listed_ ? waiters_.upper_bound(*last_listed_) : waiters_.begin();
+  for (; next != waiters_.end() && next->first < rank; ++next) {
+    last_listed_ = next->first;
+    if (holds(next->second)) {
+      list(next->second);
+    }
+  }
+}
+
+void QueueRule::list(const Waiter& waiter) const {
+  const Demand demand = snapshot_.demand_of(waiter);
+  std::vector<std::pair<const Device*, std::optional<Room>>> rooms;
+  std::size_t fitting = 0;
+  for (const auto& device : snapshot_.devices) {
+    if (device->could_ever_serve(waiter.request)) {
+      rooms.emplace_back(device.get(), Snapshot::room(*device, demand, passers_of(waiter)));
+      fitting += rooms.back().second ? 1U : 0U;
+    }
+  }
+  // If its passers have outgrown what it left them, nothing more may pass on any of its devices.
+  const bool fits = fitting >= waiter.request.gpu_count;
+  const std::size_t spare = saturating_sub(fitting, waiter.request.gpu_count);
+  for (const auto& [device, left] : rooms) {
+    if (fits && !left) {
+      continue;
+    }
+    const Room room = fits ? *left : Room{};
+    std::vector<List>& lists = lists_[device];
+    lists.resize(std::max(lists.size(), spare + 1));
+    List& own = lists[spare];
+    own.likeliest = room.bytes < own.least.bytes ? own.entries.size() : own.likeliest;
+    own.least = {std::min(own.least.bytes, room.bytes), std::min(own.least.streams, room.streams)};
+    own.entries.push_back({&waiter, room});
+  }
+}
+
+bool QueueRule::blocks(const Waiter& waiter, const Addition& addition) const {
+  const Demand& asker = addition.demand;
+  const bool is_passed =
+      asker.growing == nullptr ? waiter.rank() < asker.rank : waiter.passed_by(*asker.growing);
+  return is_passed &&
+         !snapshot_.would_fit(snapshot_.demand_of(waiter), passers_of(waiter), &addition) &&
+         !waits_for(snapshot_, waiter, asker);
+}
+
+const Waiter* QueueRule::blocker(const Addition& addition) const {
+  const Demand& asker = addition.demand;
+  list_up_to(asker.rank);
+  const auto found = lists_.find(addition.devices.back());
+  if (found == lists_.end()) {
+    return nullptr;
+  }
+  const Bytes bytes = size_as_newcomer(found->first->account, {asker.claim, addition.bytes});
+  const auto exceeds = [&](const Room& room) {
+    return bytes > room.bytes || asker.slots.streams > room.streams;
+  };
+  const auto is_blocker = [&](const Entry& entry) {
+    return exceeds(entry.room) && blocks(*entry.waiter, addition);
+  };
+  // A waiter is delayed only if it loses more devices than it has to spare.
+  std::vector<List>& lists = found->second;
+  for (std::size_t spare = 0; spare < std::min(lists.size(), addition.devices.size()); ++spare) {
+    List& own = lists[spare];
+    if (!exceeds(own.least)) {
+      continue;
+    }
+    auto entry = own.entries.begin() + static_cast<std::ptrdiff_t>(own.likeliest);
+    entry = is_blocker(*entry) ? entry : std::ranges::find_if(own.entries, is_blocker);
+    if (entry != own.entries.end()) {
+      own.likeliest = static_cast<std::size_t>(entry - own.entries.begin());
+      return entry->waiter;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,52 @@
+// Who may pass whom. A waiter that holds may be passed only if it would still fit beside all that
+// passed it, or by a holder that it is waiting for.
+#pragma once
+
+#include "core/schedule/queue.h"
+#include "core/schedule/snapshot.h"
+
+namespace gpuadmit::core {
+
+// Asking every waiter ahead for each request would make a pass over the queue quadratic. So each
+// device lists the waiters that need it with the room that they leave, and most requests are
+// settled by the least of those rooms.
+class QueueRule {
+ public:
+  QueueRule(const Snapshot& snapshot, const Waiters& waiters)
+      : snapshot_(snapshot), waiters_(waiters) {}
+
+  // Call it after any change to the snapshot.
+  void refresh();
+  void note_arrival(const Waiter& waiter);
+  void note_leaving(const Waiter& waiter);
+
+  [[nodiscard]] bool holds(const Waiter& waiter) const;
+  // The waiter's hold as it is at this time, if that has changed.
+  [[nodiscard]] std::optional<Hold> next_hold(const Waiter& waiter, Instant now) const;
+  // A waiter that the addition may not pass, or null. All but its last device have passed before.
+  [[nodiscard]] const Waiter* blocker(const Addition& addition) const;
+
+ private:
+  struct Entry {
+    const Waiter* waiter = nullptr;
+    Room room;
+  };
+  struct List {
+    std::vector<Entry> entries;
+    Room least{kMaxBytes, kMaxBytes};
+    std::size_t likeliest = 0;  // the entry with the least room, or the last that blocked
+  };
+
+  [[nodiscard]] bool is_listed(Rank rank) const { return last_listed_ && !(*last_listed_ < rank); }
+  void list_up_to(Rank rank) const;
+  void list(const Waiter& waiter) const;
+  [[nodiscard]] bool blocks(const Waiter& waiter, const Addition& addition) const;
+
+  const Snapshot& snapshot_;
+  const Waiters& waiters_;
+  // For each device, by how many more devices the waiters fit on than they need.
+  mutable std::map<const Device*, std::vector<List>> lists_;
+  mutable std::optional<Rank> last_listed_;
+};
+
+}  // namespace gpuadmit::core

@@ -1,0 +1,78 @@
+// Answers requests. Each is tried as a waiter, and is queued only if it must wait. Events only
+// note that the queue needs another look, so that a batch of them costs one pass.
+#pragma once
+
+#include "core/schedule/explanation.h"
+
+namespace gpuadmit::core {
+
+class SchedulerListener : public QueueListener {
+ public:
+  virtual void wants_sample(const Device& device) = 0;
+  // Each call gets exactly one of these two, unless it is cancelled first. `only_witness` says
+  // that the grant came from the queue and no other call was told of it.
+  virtual void granted(CallId call, const Grant& grant, bool only_witness) = 0;
+  virtual void refused(CallId call, const Request& request, const DetailedRefusal& refusal) = 0;
+};
+
+// How long a waiter from before a restart keeps its place for its client to retry.
+inline constexpr Duration kRejoinGrace = std::chrono::seconds(10);
+// How long a request is kept for a sample that could only improve its answer.
+inline constexpr Duration kBetterAnswerTimeout{250};
+// How long a call that asked for no wait is kept for a sample without which it would be refused.
+inline constexpr Duration kSampleTimeout = std::chrono::seconds(2);
+// How soon a waiter is tried again whose grant could not be stored.
+inline constexpr Duration kStoreRetry = std::chrono::seconds(1);
+
+class Scheduler {
+ public:
+  Scheduler(const Devices& devices, GrantTable& grants, RequestLog& log, const Limits& limits,
+            SchedulerListener& listener);
+
+  // An error means that the call will get no answer, and that nothing changed.
+  Status acquire(CallId call, Request request, Duration wait, Instant now);
+  void resize(CallId call, GrantId id, Bytes bytes, Instant now);
+  void cancel(CallId call);
+  void withdraw(Rank rank);
+  void process_exited(ProcessId process);
+  void restore(Waiter waiter);
+  void let_rejoin(Instant now);
+  // Refuses every call from now on. Waiters keep their stored places.
+  void close();
+
+  // Call it after any change to the devices, the grants or the limits.
+  void note_change();
+  // Goes through the queue, if anything has changed or a deadline has come.
+  void serve(Instant now);
+  [[nodiscard]] Instant next_deadline() const { return next_pass_; }
+  void postpone_deadlines(Duration by);
+
+  [[nodiscard]] const Waiters& waiters() const { return queue_.all(); }
+  [[nodiscard]] const Snapshot& snapshot() const { return snapshot_; }
+  [[nodiscard]] const QueueRule& rule() const { return rule_; }
+
+ private:
+  Status repeat(const RequestLog::Entry& entry, const Request& request, const Waiter::Call& call);
+  void arrive(Waiter waiter, Instant now);
+  [[nodiscard]] bool has_room_for(const Waiter& waiter) const;
+  void update_holds(Instant now);
+  bool try_waiter(Waiter& waiter, Instant now);
+  bool awaits_sample(Waiter& waiter, const Decision& decision, Instant now);
+  Status grant(Waiter& waiter, const Decision& decision, Instant now);
+  void refuse_all(Waiter& waiter, const DetailedRefusal& refusal);
+  void leave(const Waiter& waiter);
+  void pass_by(Instant when) { next_pass_ = std::min(next_pass_, when); }
+
+  GrantTable& grants_;
+  RequestLog& log_;
+  SchedulerListener& listener_;
+  Queue queue_;
+  Snapshot snapshot_;
+  QueueRule rule_{snapshot_, queue_.all()};
+  Instant next_pass_ = kNever;
+  Instant rejoin_deadline_ = kNever;
+  std::uint64_t next_arrival_;
+  bool closed_ = false;
+};
+
+}  // namespace gpuadmit::core

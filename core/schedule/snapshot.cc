@@ -1,0 +1,106 @@
+#include "core/schedule/snapshot.h"
+
+namespace gpuadmit::core {
+
+bool Demand::owns(const Grant& grant) const {
+  const auto& process = grant.request.process;
+  return process ? process == request.process ||
+                       std::ranges::find(request.ancestors, *process) != request.ancestors.end()
+                 : &grant == growing;
+}
+
+Demand Snapshot::demand_of(const Waiter& waiter) const {
+  const Request& request = waiter.request;
+  if (const Grant* grant = waiter.grows ? grants.find(*waiter.grows) : nullptr) {
+    const Bytes more = saturating_sub(request.min_bytes, grant->bytes);
+    return {request, waiter.rank(), {grant->holder()}, {}, more, more, grant};
+  }
+  // A lease alone needs a holder that no grant and no other waiter has. No grant id has the top
+  // bit.
+  const GrantId id{static_cast<std::uint64_t>(waiter.arrival) | std::uint64_t{1} << 63U};
+  return {request,
+          waiter.rank(),
+          {holder_of(request, id), request.processes, request.adopt},
+          {1, request.streams},
+          request.min_bytes,
+          request.max_bytes};
+}
+
+std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, const Stays& stays,
+                                   const Addition* passer) {
+  if (!device.open() || !device.could_ever_serve(demand.request)) {
+    return std::nullopt;
+  }
+  Device::Left left = device.left(stays);
+  Slots taken{left.attempts + demand.slots.attempts, left.streams + demand.slots.streams};
+  std::optional<Prospect> passing;
+  if (passer != nullptr && std::ranges::count(passer->devices, &device) > 0) {
+    passing = Prospect{passer->demand.claim, passer->bytes};
+    taken.attempts += passer->demand.slots.attempts;
+    taken.streams += passer->demand.slots.streams;
+  }
+  const Record& record = *device.record;
+  if (taken.attempts > record.max_active_attempts || taken.streams > record.stream_pool_size) {
+    return std::nullopt;
+  }
+  const auto bytes = room_beside(device.account, std::move(left.shares),
+                                 passing ? &*passing : nullptr, {demand.claim, demand.min_bytes});
+  if (!bytes) {
+    return std::nullopt;
+  }
+  return Room{taken.attempts < record.max_active_attempts ? *bytes : 0,
+              record.stream_pool_size - taken.streams};
+}
+
+bool Snapshot::would_fit(const Demand& demand, const Stays& stays, const Addition* passer) const {
+  std::uint32_t fitting = 0;
+  return std::ranges::any_of(devices, [&](const auto& device) {
+    return room(*device, demand, stays, passer) && ++fitting == demand.request.gpu_count;
+  });
+}
+
+bool Snapshot::could_ever_fit(const Demand& demand, const Stays& stays) const {
+  const Request& request = demand.request;
+  std::optional<Quota> then;
+  if (const auto limit = limits.quota_of(request.owner.uid)) {
+    then.emplace(request.owner.uid, *limit, devices, stays);
+  }
+  const auto fits = [&](const auto& device) {
+    const Record& record = *device->record;
+    if (!device->could_ever_serve(request) || !record.installed()) {
+      return device->could_ever_serve(request);
+    }
+    Device::Left left = device->left(stays);
+    add_to(left.shares, {demand.claim, demand.min_bytes});
+    Bytes granted = 0;
+    std::uint64_t contexts = 0;
+    for (const Share& share : left.shares) {
+      granted += share.bytes;
+      contexts += std::max<std::uint64_t>(1, share.processes);
+    }
+    return granted + record.context_bytes(contexts) <= record.resource_profile.grantable_bytes &&
+           left.attempts + demand.slots.attempts <= record.max_active_attempts &&
+           left.streams + demand.slots.streams <= record.stream_pool_size &&
+           (!then ||
+            then->room(*device, demand.claim, demand.slots, request.gpu_count) >= demand.min_bytes);
+  };
+  return std::ranges::count_if(devices, fits) >= request.gpu_count;
+}
+
+const Quota* Snapshot::quota(std::uint32_t uid) const {
+  const auto limit = limits.quota_of(uid);
+  const auto all = [](const Grant& /*grant*/) { return true; };
+  return limit ? &quotas_.try_emplace(uid, uid, *limit, devices, all).first->second : nullptr;
+}
+
+Bytes Snapshot::quota_room(const Device& device, const Demand& demand) const {
+  const std::uint32_t uid = demand.request.owner.uid;
+  if (demand.growing == nullptr && grants.count_of(uid) >= limits.grants_per_user) {
+    return 0;
+  }
+  const Quota* own = quota(uid);
+  return own == nullptr ? kMaxBytes
+                        : own->room(device, demand.claim, demand.slots, demand.request.gpu_count);
+}
+
+}  // namespace gpuadmit::core

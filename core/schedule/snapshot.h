@@ -1,0 +1,76 @@
+// A view of the devices and their grants that answers one question: would this fit if only those
+// grants were left? It changes nothing.
+#pragma once
+
+#include "core/account/projection.h"
+#include "core/grants/grant_table.h"
+#include "core/grants/quota.h"
+#include "core/schedule/waiter.h"
+
+namespace gpuadmit::core {
+
+// What a waiter would add to each of its devices, whether as a new grant or as growth.
+struct Demand {
+  const Request& request;
+  Rank rank;
+  Claim claim;
+  Slots slots;
+  Bytes min_bytes = 0;
+  Bytes max_bytes = 0;
+  const Grant* growing = nullptr;
+
+  // Whether the grant is of its own holder: of its process, or of an ancestor, in whose tree it is.
+  [[nodiscard]] bool owns(const Grant& grant) const;
+  [[nodiscard]] Stays own_grants() const {
+    return [this](const Grant& grant) { return owns(grant); };
+  }
+};
+
+// A demand at one size, on devices that have been chosen for it.
+struct Addition {
+  const Demand& demand;
+  Bytes bytes = 0;
+  std::vector<Device*> devices;
+};
+
+// What one more holder could be granted on a device.
+struct Room {
+  Bytes bytes = 0;
+  std::uint64_t streams = 0;
+};
+
+class Snapshot {
+ public:
+  Snapshot(const Devices& all_devices, const GrantTable& all_grants, const Limits& current_limits)
+      : devices(all_devices), grants(all_grants), limits(current_limits) {}
+
+  // Call it after any change to what it looks at.
+  void refresh() { quotas_.clear(); }
+
+  [[nodiscard]] Demand demand_of(const Waiter& waiter) const;
+
+  // Nothing if the demand would not fit on this device, beside the grants that stay and `passer`.
+  // Otherwise what would be left. Strangers, overruns and the device's health count as they are.
+  [[nodiscard]] static std::optional<Room> room(const Device& device, const Demand& demand,
+                                                const Stays& stays,
+                                                const Addition* passer = nullptr);
+  // Whether that is so on enough devices.
+  [[nodiscard]] bool would_fit(const Demand& demand, const Stays& stays,
+                               const Addition* passer = nullptr) const;
+  // The same at the very best: every device healthy, no stranger and no overrun. The quota counts.
+  [[nodiscard]] bool could_ever_fit(const Demand& demand, const Stays& stays) const;
+
+  // Null for a user who has none.
+  [[nodiscard]] const Quota* quota(std::uint32_t uid) const;
+  // The most that its user's quota lets the demand add to this device.
+  [[nodiscard]] Bytes quota_room(const Device& device, const Demand& demand) const;
+
+  const Devices& devices;
+  const GrantTable& grants;
+  const Limits& limits;
+
+ private:
+  mutable std::map<std::uint32_t, Quota> quotas_;  // by uid, each worked out when first needed
+};
+
+}  // namespace gpuadmit::core

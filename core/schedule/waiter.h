@@ -1,0 +1,58 @@
+// A request for a new grant or for growth, from its arrival to its answer.
+#pragma once
+
+#include <algorithm>
+
+#include "core/grants/grant.h"
+
+namespace gpuadmit::core {
+
+// Names one call that is owed an answer.
+enum class CallId : std::uint64_t {};
+
+// Where a waiter stands in the cycle of holding others back and stepping aside.
+struct Hold {
+  Instant began;
+  // The first grant made since it began to hold, or since it stepped aside.
+  GrantId first_later_grant{};
+  std::uint32_t doublings = 0;
+  bool stepped_aside = false;
+
+  // `first` is the length of a waiter's first hold.
+  [[nodiscard]] Instant end(Duration first) const {
+    const Duration length = clamp_span(saturating_mul(
+        static_cast<std::uint64_t>(first.count()), std::uint64_t{1} << std::min(doublings, 63U)));
+    return length == kForever ? kNever : began + length;
+  }
+};
+
+struct Waiter {
+  struct Call {
+    CallId id{};
+    Instant deadline;
+    bool waits = false;  // otherwise it is here only until a sample arrives
+  };
+
+  Request request;  // for growth, that of the grant at its new size
+  Arrival arrival{};
+  Instant since;
+  Hold hold;
+  std::optional<GrantId> grows;
+  // More than one where a request id was repeated. None after a restart, until its client retries.
+  std::vector<Call> calls;
+  // Until when it prefers a sample to a lesser answer. kNever while no sample would improve that.
+  Instant better_answer_by = kNever;
+  bool awaits_sample = false;
+  bool stored = false;
+
+  [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
+  [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
+  [[nodiscard]] bool passed_by(const Grant& grant) const {
+    return grant.id >= hold.first_later_grant && rank() < grant.rank();
+  }
+};
+
+// The numbers are those of the API.
+enum class WaiterState { kHolding = 1, kSteppedAside, kWaitingForItself, kNotHolding };
+
+}  // namespace gpuadmit::core
