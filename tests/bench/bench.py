@@ -1,16 +1,20 @@
 """Measures the daemon beside its floor and its peers. Run it through scripts/bench."""
 
 import argparse
+from pathlib import Path
 
 import footprint
+import queues
 import replay
 import speed
+import traces
 from servers import quiet_host
 from table import Scale
 
 PARTS = {
     "calls": speed.calls,
     "ledger": speed.ledger,
+    "queues": queues.queues,
     "handover": speed.handover,
     "restart": speed.restart,
     "run": speed.run,
@@ -22,15 +26,23 @@ PARTS = {
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}, traces")
+    parser.add_argument(
+        "--trace", action="append", default=[], metavar="CSV", help="for traces; may be repeated"
+    )
     parser.add_argument("--quick", action="store_true", help="too short to trust; a smoke test")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(PARTS):
+    try:
+        jobs = {Path(path).name: traces.read_jobs(path) for path in arguments.trace}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    parts = PARTS | {"traces": lambda _host, _scale: traces.replay(jobs)}
+    if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     print("The GPUs are simulated. Each figure is the median of its rounds (least to most).")
-    for name in arguments.parts or PARTS:
+    for name in arguments.parts or parts:
         with quiet_host() as host:
-            PARTS[name](host, Scale(arguments.quick))
+            parts[name](host, Scale(arguments.quick))
 
 
 if __name__ == "__main__":

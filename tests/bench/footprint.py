@@ -26,16 +26,22 @@ def resident_mib(host):
     return sum(int(re.search(r"VmRSS:\s*(\d+)", text)[1]) for text in texts) / 1024
 
 
-def watch_idle(host, scale, what):
+def idle_shares(host, scale, each_second=lambda: None):
+    """Percentages of a core."""
     time.sleep(scale.of(3))
-    shares, sizes = [], []
+    shares = []
     for _ in range(scale.of(5)):
         began, used = time.monotonic(), cpu_seconds(host)
-        time.sleep(scale.of(10))
+        for _ in range(scale.of(10)):
+            each_second()
+            time.sleep(1)
         shares.append(100 * (cpu_seconds(host) - used) / (time.monotonic() - began))
-        sizes.append(resident_mib(host))
-    report(f"{what}, CPU", shares, "% of a core", at_most=0.2)
-    report(f"{what}, resident", sizes, "MiB", at_most=50)
+    return shares
+
+
+def watch_idle(host, scale, what):
+    report(f"{what}, CPU", idle_shares(host, scale), "% of a core", at_most=0.2)
+    report(f"{what}, resident", [resident_mib(host)], "MiB", at_most=50)
 
 
 def idle(host, scale):

@@ -16,8 +16,11 @@ Figures measure(const std::vector<std::string>& words) {
   if (what == "decisions") {
     return time_decisions(number(1));
   }
-  if (what == "releases") {
-    return time_releases(number(1));
+  if (what == "queue") {
+    return time_queue(words.at(1), number(2));
+  }
+  if (what == "jobs") {
+    return replay_jobs(std::cin, words.at(1));
   }
   if (what == "reservations") {
     return time_reservations(words.at(1), number(2));

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <istream>
 #include <map>
 #include <stdexcept>
 #include <string>
@@ -27,8 +28,16 @@ void serve_floor(const std::string& kind, const std::string& socket, const std::
 
 // decisions.cc
 Figures time_decisions(int grants);
-Figures time_releases(int waiters);
 Figures time_reservations(const std::string& socket, int threads);
+
+// queue.cc
+// The arrival of all the waiters, one event with them in the queue, and their leaving at once.
+Figures time_queue(const std::string& shape, int waiters);
+
+// trace.cc
+// A line has a job's arrival and length in ms, its GPUs, its thousandths of each, and its priority.
+// `hold` is default or forever. Waits are in hours.
+Figures replay_jobs(std::istream& lines, const std::string& hold);
 
 inline void require(bool holds, const std::string& otherwise) {
   if (!holds) {

@@ -21,8 +21,8 @@ def quiet_host():
             host.close()
 
 
-def measure(*words):
-    return json.loads(subprocess.check_output([PROGRAM, *map(str, words)]))
+def measure(*words, lines=""):
+    return json.loads(subprocess.check_output([PROGRAM, *map(str, words)], input=lines.encode()))
 
 
 def await_calls(host, kind, address):

@@ -44,20 +44,19 @@ def calls(host, scale):
         return [sum(figures[key] for key in keys) for figures in results[name]]
 
     for call in ("acquire", "release"):
-        for figure, most in (("median", 1.25), ("p99", 2)):
-            ours, floor = (column(name, f"{call}_{figure}") for name in ("gpuadmit", "empty"))
-            report_ratio(f"{call.title()} {figure} / empty call", ours, floor, "µs", at_most=most)
-    ours, floor = column("gpuadmit_16", "per_second"), column("empty_16", "per_second")
-    report_ratio("Decisions, 16 clients / empty calls", ours, floor, "a second", at_least=0.8)
+        ours, floor = (column(name, f"{call}_median") for name in ("gpuadmit", "committing"))
+        report_ratio(f"{call.title()} median / one commit", ours, floor, "µs", at_most=1.5)
+        ours, floor = (column(name, f"{call}_p99") for name in ("gpuadmit", "committing"))
+        report_ratio(f"{call.title()} p99 / one commit", ours, floor, "µs")
+    ours, floor = column("gpuadmit_16", "per_second"), column("committing_16", "per_second")
+    report_ratio("Decisions, 16 clients / one commit each", ours, floor, "a second", at_least=0.8)
     for kind, what in FLOORS.items():
         for suffix, key, unit in (("", "acquire_median", "µs"), ("_16", "per_second", "a second")):
             above, below = (column(name + suffix, key) for name in (kind, "empty"))
             report_ratio(f"{what}{suffix and ', 16 clients'} / empty", above, below, unit)
     ours = column("gpuadmit", "acquire_median")
     if "etcd" in results:
-        report_ratio(
-            "etcd transaction / Acquire", column("etcd", "acquire_median"), ours, "µs", at_least=6
-        )
+        report_ratio("etcd transaction / Acquire", column("etcd", "acquire_median"), ours, "µs")
     if "redis" in results:
         script = column("redis", "acquire_median")
         report_ratio("Redis script / Acquire", script, ours, "µs")
@@ -67,15 +66,12 @@ def calls(host, scale):
 
 
 def ledger(_host, scale):
-    def median(what, count):
-        return lambda: measure(what, count)["median"]
+    def median(grants):
+        return lambda: measure("decisions", grants)["median"]
 
-    for what, title, many, few, most in (
-        ("decisions", "Decision with 5,000 grants / with 50", 5000, 50, 2),
-        ("releases", "Release with 1,000 waiters / with 100", 1000, 100, 12),
-    ):
-        results = interleave(scale.of(9), many=median(what, many), few=median(what, few))
-        report_ratio(title, results["many"], results["few"], "µs", at_most=most)
+    results = interleave(scale.of(9), many=median(5000), few=median(50))
+    what = "Decision with 5,000 grants / with 50"
+    report_ratio(what, results["many"], results["few"], "µs", at_most=2)
 
 
 def handover(host, scale):

@@ -19,7 +19,9 @@ def test_the_benchmark_takes_every_kind_of_measurement(host):
     for row in (
         "Acquire p99",
         "one commit",
-        "1,000 waiters",
+        "blocked queue",
+        "leaving / arriving",
+        "600 of 600 served",
         "SIGKILL",
         "Restart",
         "Idle",

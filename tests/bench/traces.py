@@ -1,0 +1,69 @@
+"""Job traces played through the ledger, on their own clock.
+
+A file has the columns of `openb_pod_list_default.csv` in cluster-trace-gpu-v2023 of the Alibaba
+Cluster Trace Program (Weng et al., ATC 2023).
+"""
+
+import csv
+import random
+from pathlib import Path
+
+from servers import measure
+
+NUMBERS = {"num_gpu": 8, "gpu_milli": 1000, "creation_time": 10**9, "deletion_time": 10**9}
+HOUR = 3600
+
+
+def job_of(row):
+    """Arrival and length in seconds, GPUs, thousandths of each, and priority."""
+    for column in (*NUMBERS, "qos"):
+        if row.get(column) is None:
+            raise ValueError(f"has no {column}; columns need a header, and commas between them")
+    for column, most in NUMBERS.items():
+        if not row[column].strip().isdecimal() or int(row[column]) > most:
+            raise ValueError(f"{column}: {row[column]!r} is not a whole number from 0 to {most}")
+    gpus, share, start, end = (int(row[column]) for column in NUMBERS)
+    if end < start:
+        raise ValueError("deletion_time is before creation_time")
+    return start, end - start, gpus, share, -1 if row["qos"].strip().upper() == "BE" else 0
+
+
+def read_jobs(path):
+    """The jobs that use a GPU, in the order of their arrival."""
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        rows = csv.DictReader(file, skipinitialspace=True)
+        try:
+            jobs = [job_of(row) for row in rows if any(row.values())]
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}:{rows.line_num}: {error}") from None
+    if not (jobs := sorted((job for job in jobs if job[2] > 0), key=lambda job: job[0])):
+        raise ValueError(f"{path}: has no job that uses a GPU")
+    return jobs
+
+
+def generated_jobs():
+    """A month of short jobs, beside a few servers and a few jobs for the whole host."""
+    pick, jobs, start = random.Random(1), [], 0
+    for number in range(600):
+        start += round(pick.expovariate(1 / HOUR))
+        length = 300 * HOUR if number % 200 == 0 else round(pick.lognormvariate(7, 1.5))
+        shape = (8, 1000) if number % 150 == 50 else (1, pick.choice([250, 500, 1000, 1000]))
+        jobs.append((start, length, *shape, -pick.choice([0, 0, 1])))
+    return jobs
+
+
+def replay(traces):
+    for name, jobs in (traces or {"A generated mix": generated_jobs()}).items():
+        lines = "".join(
+            f"{start * 1000} {length * 1000} {gpus} {share} {priority}\n"
+            for start, length, gpus, share, priority in jobs
+        )
+        for hold in ("default", "forever"):
+            got = measure("jobs", hold, lines=lines)
+            met = got["mean"] <= 2 and got["served"] == got["jobs"]
+            target = f"; at most 2 h: {'met' if met else 'MISSED'}" if hold == "default" else ""
+            print(
+                f"{f'{name}, hold {hold}':<52} {got['served']:.0f} of {got['jobs']:.0f} served; "
+                f"{got['waited']:.0f}% waited, longest {got['longest']:.0f} h, "
+                f"mean {got['mean']:.2f} h{target}"
+            )
