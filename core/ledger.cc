@@ -75,7 +75,7 @@ void Ledger::apply_sample(const DeviceId& id, Sample sample) {
 }
 
 void Ledger::restore(Grant grant) {
-  grants_.restore(std::move(grant));
+  grants_.insert(std::move(grant));
   scheduler_.note_change();
 }
 
@@ -99,6 +99,15 @@ Status Ledger::acquire(CallId call, Request request, Duration wait, Instant now)
 
 void Ledger::resize(CallId call, GrantId id, Bytes bytes, Instant now) {
   scheduler_.resize(call, id, bytes, now);
+}
+
+void Ledger::take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now) {
+  const Grant& grant = grants().at(id);
+  Waiter waiter{grant.request, grant.arrival, now, {now, id}, std::nullopt, std::move(calls)};
+  end(id, {EndReason::kAbandoned});
+  if (!waiter.calls.empty()) {
+    scheduler_.put_back(std::move(waiter));
+  }
 }
 
 std::optional<GrantId> Ledger::withdraw(std::uint32_t uid, const std::string& request_id) {

@@ -28,7 +28,7 @@ class Ledger {
   void apply_sample(const DeviceId& id, Sample sample);
 
   // Recovery, after set_record and in this order.
-  void restore(EndedGrant grant) { grants_.restore(std::move(grant)); }
+  void restore(EndedGrant grant) { grants_.insert(std::move(grant)); }
   void restore(Grant grant);
   void restore(const DeviceId& id, const std::vector<Attribution>& attributions);
   void restore(Waiter waiter) { scheduler_.restore(std::move(waiter)); }
@@ -39,6 +39,8 @@ class Ledger {
   Status acquire(CallId call, Request request, Duration wait, Instant now);
   void resize(CallId call, GrantId id, Bytes bytes, Instant now);
   void cancel(CallId call) { scheduler_.cancel(call); }
+  // For a grant that turned out not to be stored: ends it, and has its calls wait in its old place.
+  void take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now);
   // Refuses the waiter with this request id, if there is one, and returns the id's grant.
   std::optional<GrantId> withdraw(std::uint32_t uid, const std::string& request_id);
   // These do nothing to a grant that has ended.
@@ -49,8 +51,11 @@ class Ledger {
 
   // Acts on the deadlines that have come, moves the gate on, and serves the queue.
   void advance(Instant now);
+  // Only serves the queue, for a time in which no lease or gate may run out.
+  void serve(Instant now) { scheduler_.serve(now); }
   [[nodiscard]] Instant next_deadline() const;
-  // The daemon could not answer for this long, so that time counts against no deadline.
+  // The daemon could not answer for this long. That counts against no lease, gate or hold. A wait
+  // is timed by its caller too, and so still ends when it was meant to.
   void postpone_deadlines(Duration by);
   // Refuses every call from now on. Waiters keep their stored places.
   void close() { scheduler_.close(); }

@@ -70,8 +70,8 @@ Bytes size_as_newcomer(const Account& account, const Prospect& prospect) {
   if (std::holds_alternative<Lease>(claim.holder) && account.charged(claim.holder).bytes == 0) {
     return bytes;
   }
-  // Bookkeeping goes by the whole thousand, and a holder's other bytes may be about to complete
-  // one.
+  // The driver's bookkeeping is rounded down to whole thousands of a holder's bytes, so an addition
+  // can cost one step more. The holder's overrun and the processes that it adopts may stay too.
   bytes += 1000 + account.overrun(claim.holder);
   for (const ProcessTable::Entry* entry : account.processes().claimed(claim)) {
     bytes += entry->process.bytes;

@@ -47,10 +47,10 @@ Grant GrantTable::draft(const Request& request, Arrival arrival,
 Result<const Grant*> GrantTable::open(Grant draft) {
   GPUADMIT_TRY(listener_.store(draft, true));
   ++next_id_;
-  return &restore(std::move(draft));
+  return &insert(std::move(draft));
 }
 
-const Grant& GrantTable::restore(Grant grant) {
+const Grant& GrantTable::insert(Grant grant) {
   const GrantId id = grant.id;
   Grant& live = grants_.emplace_hint(grants_.end(), id, std::move(grant))->second;
   for (const GrantDevice& part : live.devices) {
@@ -70,7 +70,7 @@ const Grant& GrantTable::restore(Grant grant) {
   return live;
 }
 
-void GrantTable::restore(EndedGrant grant) {
+void GrantTable::insert(EndedGrant grant) {
   for (const GrantId id : log_.add_ended(std::move(grant))) {
     listener_.forgotten(id);
   }
@@ -125,8 +125,8 @@ void GrantTable::end(GrantId id, const EndCause& cause) {
   }
   set_deadline(grant, &Grant::lease_deadline, kNever);
   grant.end_cause = cause;
-  move(grant, GrantEvent::kEnded);
-  restore(EndedGrant{id, request.asker_uid(), request.request_id, request.fingerprint, cause});
+  transition(grant, GrantEvent::kEnded);
+  insert(EndedGrant{id, request.asker_uid(), request.request_id, request.fingerprint, cause});
 }
 
 void GrantTable::end_all_of(ProcessId process) {
@@ -151,11 +151,11 @@ void GrantTable::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
 
 void GrantTable::mark_ready(GrantId id) {
   if (const auto found = grants_.find(id); found != grants_.end()) {
-    move(found->second, GrantEvent::kMarkedReady);
+    transition(found->second, GrantEvent::kMarkedReady);
   }
 }
 
-void GrantTable::move(Grant& grant, GrantEvent event, Instant deadline) {
+void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
   if (const auto next = next_state(grant.state, event)) {
     grant.state = *next;
     set_deadline(grant, &Grant::state_deadline, deadline);
@@ -204,7 +204,7 @@ bool GrantTable::advance(Instant now) {
     const auto [due, id] = *deadlines_.begin();
     Grant& grant = grants_.at(id);
     if (grant.state_deadline == due) {
-      move(grant, GrantEvent::kGateTimedOut);
+      transition(grant, GrantEvent::kGateTimedOut);
     } else if (grant.request.process) {
       // Its process lives, so its bytes are still in use, whatever the lease says.
       set_deadline(grant, &Grant::lease_deadline, kNever);
@@ -214,7 +214,7 @@ bool GrantTable::advance(Instant now) {
     }
   }
   for (Grant* grant : gate_.take_due()) {
-    move(*grant, GrantEvent::kGateOpened, now + grant->request.gate_timeout.value());
+    transition(*grant, GrantEvent::kGateOpened, now + grant->request.gate_timeout.value());
   }
   return grants_.size() != before;
 }

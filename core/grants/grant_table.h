@@ -31,8 +31,8 @@ class GrantTable {
                             const std::vector<Device*>& devices, Bytes bytes, Instant now) const;
   Result<const Grant*> open(Grant draft);
   Result<const Grant*> resize(GrantId id, Bytes bytes);
-  const Grant& restore(Grant grant);
-  void restore(EndedGrant grant);
+  const Grant& insert(Grant grant);
+  void insert(EndedGrant grant);
 
   // These do nothing to a grant that has ended.
   void end(GrantId id, const EndCause& cause);
@@ -55,7 +55,7 @@ class GrantTable {
 
  private:
   void set_deadline(Grant& grant, Instant Grant::*which, Instant to);
-  void move(Grant& grant, GrantEvent event, Instant deadline = kNever);
+  void transition(Grant& grant, GrantEvent event, Instant deadline = kNever);
   void raise_peak(const Device& device, Grant& grant, Bytes bytes);
 
   const Devices& devices_;

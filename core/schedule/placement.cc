@@ -155,7 +155,7 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
             .detail = cat("the daemon has its limit of ", snapshot.limits.grants, " grants")};
   }
 
-  // By the figures after a sample, so that placement does not hang on when the last one came.
+  // Held-back bytes count as free here, so that the choice does not depend on a sample's timing.
   std::ranges::sort(candidates, {}, [&](const Candidate& one) {
     return std::tuple(!one.adopts, request.pack ? one.after_sample : kMaxBytes - one.after_sample,
                       one.device->record->device_ordinal);

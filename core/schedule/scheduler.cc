@@ -9,12 +9,12 @@ namespace {
 constexpr std::size_t kMostCallsPerWaiter = 16;
 constexpr Instant kAtOnce{};
 
+}  // namespace
+
 Waiter::Call make_call(CallId id, Duration wait, Instant now) {
   const bool waits = wait > Duration::zero();
   return {id, now + (waits ? wait : kSampleTimeout), waits};
 }
-
-}  // namespace
 
 Scheduler::Scheduler(const Devices& devices, GrantTable& grants, RequestLog& log,
                      const Limits& limits, SchedulerListener& listener)
@@ -84,8 +84,11 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     refuse_all(waiter, {closing_refusal()});
     return;
   }
-  // Those who were here first get what this batch has freed so far.
-  serve(now);
+  // Those who were here first get what this batch has freed so far. A shrink takes nothing of that.
+  if (snapshot_.demand_of(waiter).min_bytes > 0) {
+    serve(now);
+  }
+  store_failure_.reset();
   waiter.arrival = Arrival{next_arrival_++};
   waiter.since = now;
   waiter.hold = {now, grants_.next_id()};
@@ -101,8 +104,8 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
   rule_.note_arrival(queue_.add(std::move(waiter)));
 }
 
-// A request that is here only for a sample has room of its own, or a full queue would refuse it
-// for held-back bytes.
+// A request that needs only a sample may exceed the queue's limits up to twice over. Otherwise a
+// full queue would get it refused although its memory is free.
 bool Scheduler::has_room_for(const Waiter& waiter) const {
   const std::size_t factor = waiter.awaits_sample ? 2 : 1;
   return queue_.all().size() < factor * snapshot_.limits.waiters &&
@@ -122,6 +125,7 @@ void Scheduler::serve(Instant now) {
     if (closed_) {
       return;
     }
+    store_failure_.reset();
     update_holds(now);
     for (auto next = queue_.all().begin(); next != queue_.all().end();) {
       if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
@@ -157,12 +161,15 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
   }
   const bool shrinks = demand.min_bytes == 0 && waiter.grows;
   Decision decision = shrinks ? Decision{} : decide(snapshot_, rule_, demand);
-  const bool keeps_all = awaits_sample(waiter, decision, now);
-  if (shrinks || (decision.granted() && !keeps_all)) {
-    const Status granted = grant(waiter, decision, now);
+  const bool put_off = awaits_sample(waiter, decision, now);
+  if (shrinks || (decision.granted() && !put_off)) {
+    // Once a write has failed, the rest of the pass tries no other.
+    const Status granted =
+        store_failure_ && !shrinks ? *store_failure_ : grant(waiter, decision, now);
     if (granted) {
       return true;
     }
+    store_failure_ = granted.error();
     decision = unstorable(granted.error());
     pass_by(now + kStoreRetry);
   } else if (waiter.request.refuse_deadlock && decision.waiting_can_help &&
@@ -172,7 +179,7 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
 
   for (std::size_t i = 0; i < waiter.calls.size();) {
     const Waiter::Call call = waiter.calls[i];
-    if (call.deadline > now && decision.waiting_can_help && (call.waits || keeps_all)) {
+    if (call.deadline > now && decision.waiting_can_help && (call.waits || put_off)) {
       pass_by(call.deadline);
       ++i;
       continue;
@@ -194,12 +201,11 @@ bool Scheduler::awaits_sample(Waiter& waiter, const Decision& decision, Instant 
   better_by = decision.gains_from_sample ? std::min(better_by, now + kBetterAnswerTimeout) : kNever;
   const Instant first_deadline =
       std::ranges::min(waiter.calls, {}, &Waiter::Call::deadline).deadline;
-  const bool hopes = decision.gains_from_sample && std::min(better_by, first_deadline) > now;
-  pass_by(hopes ? better_by : kNever);
-  // One that waits behind another would wait whatever the sample shows.
+  const bool may_improve = decision.gains_from_sample && std::min(better_by, first_deadline) > now;
+  pass_by(may_improve ? better_by : kNever);
   waiter.awaits_sample =
-      decision.needs_sample || (hopes && (decision.granted() || !waiter.waits()));
-  if (!decision.needs_sample && !hopes) {
+      decision.needs_sample || (may_improve && (decision.granted() || !waiter.waits()));
+  if (!decision.needs_sample && !may_improve) {
     return false;
   }
   for (const auto& device : snapshot_.devices) {
@@ -276,6 +282,11 @@ void Scheduler::restore(Waiter waiter) {
   note_change();
 }
 
+void Scheduler::put_back(Waiter waiter) {
+  queue_.add(std::move(waiter));
+  note_change();
+}
+
 void Scheduler::let_rejoin(Instant now) {
   rejoin_deadline_ = now + kRejoinGrace;
   pass_by(kAtOnce);
@@ -294,7 +305,7 @@ void Scheduler::postpone_deadlines(Duration by) {
     waiter.hold.began += by;
     waiter.better_answer_by = postponed(waiter.better_answer_by, by);
     for (Waiter::Call& call : waiter.calls) {
-      call.deadline += by;
+      call.deadline += call.waits ? Duration::zero() : by;
     }
   }
 }

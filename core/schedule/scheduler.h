@@ -9,9 +9,9 @@ namespace gpuadmit::core {
 class SchedulerListener : public QueueListener {
  public:
   virtual void wants_sample(const Device& device) = 0;
-  // Each call gets exactly one of these two, unless it is cancelled first. `only_witness` says
-  // that the grant came from the queue and no other call was told of it.
-  virtual void granted(CallId call, const Grant& grant, bool only_witness) = 0;
+  // Each call gets exactly one of these two, unless it is cancelled first. `abandon_if_unheard`
+  // says that the grant came from the queue and no other call was told of it.
+  virtual void granted(CallId call, const Grant& grant, bool abandon_if_unheard) = 0;
   virtual void refused(CallId call, const Request& request, const DetailedRefusal& refusal) = 0;
 };
 
@@ -23,6 +23,8 @@ inline constexpr Duration kBetterAnswerTimeout{250};
 inline constexpr Duration kSampleTimeout = std::chrono::seconds(2);
 // How soon a waiter is tried again whose grant could not be stored.
 inline constexpr Duration kStoreRetry = std::chrono::seconds(1);
+
+Waiter::Call make_call(CallId id, Duration wait, Instant now);
 
 class Scheduler {
  public:
@@ -36,6 +38,7 @@ class Scheduler {
   void withdraw(Rank rank);
   void process_exited(ProcessId process);
   void restore(Waiter waiter);
+  void put_back(Waiter waiter);
   void let_rejoin(Instant now);
   // Refuses every call from now on. Waiters keep their stored places.
   void close();
@@ -71,6 +74,7 @@ class Scheduler {
   QueueRule rule_{snapshot_, queue_.all()};
   Instant next_pass_ = kNever;
   Instant rejoin_deadline_ = kNever;
+  std::optional<Error> store_failure_;
   std::uint64_t next_arrival_;
   bool closed_ = false;
 };

@@ -9,10 +9,10 @@ namespace gpuadmit::daemon {
 
 // `ask` gives the ledger a call, which the ledger answers now or later through PendingCalls.
 template <class Response, class Ask>
-Status Admission::ask_ledger(Response& out, const CallPtr& call, Ask ask) {
+Status Admission::ask_ledger(Response& out, const CallPtr& call, Duration wait, Ask ask) {
   sampler_.expire_samples();
-  const core::CallId call_id = calls_.add(
-      {call, [&out] { return out.mutable_grant(); }, [&out] { return out.mutable_refusal(); }});
+  const core::CallId call_id = calls_.add({call, [&out] { return out.mutable_grant(); },
+                                           [&out] { return out.mutable_refusal(); }, wait});
   call->on_cancel = [this, call_id] {
     calls_.forget(call_id);
     ledger_.cancel(call_id);
@@ -102,8 +102,9 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
                      "the daemon cannot see the calling process, so it can grant only a lease");
     }
   }
-  Status asked = ask_ledger(out, call, [&](core::CallId call_id) {
-    return ledger_.acquire(call_id, std::move(request), clamp_span(in.wait_ms()), began);
+  const Duration wait = in.dry_run() ? Duration::zero() : clamp_span(in.wait_ms());
+  Status asked = ask_ledger(out, call, wait, [&](core::CallId call_id) {
+    return ledger_.acquire(call_id, std::move(request), wait, began);
   });
   if (calls_.observer != nullptr) {
     calls_.observer->decided(now() - began);
@@ -157,7 +158,7 @@ Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0; release the grant to give all of it back");
   }
-  return ask_ledger(out, call, [&](core::CallId call_id) {
+  return ask_ledger(out, call, {}, [&](core::CallId call_id) {
     ledger_.resize(call_id, id, in.bytes(), now());
     return Status(Done{});
   });

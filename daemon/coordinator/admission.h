@@ -42,7 +42,7 @@ class Admission {
   Result<std::optional<core::GrantId>> withdraw(const std::string& request_id,
                                                 const Caller& caller);
   template <class Response, class Ask>
-  Status ask_ledger(Response& out, const CallPtr& call, Ask ask);
+  Status ask_ledger(Response& out, const CallPtr& call, Duration wait, Ask ask);
   template <class Response>
   Status answer_with(core::GrantId id, Response& out) const;
 

@@ -22,7 +22,7 @@ class Call {
   [[nodiscard]] virtual bool cancelled() const = 0;
   // On a stream: sends this, or a later one in its place.
   virtual void push(const v1::Grant& /*grant*/) {}
-  // Only the Outbox calls this. The request and the response are gone afterwards.
+  // Only the Outbox calls this.
   virtual void finish(const Status& status) = 0;
 
   const Instant began = now();

@@ -8,7 +8,6 @@
 namespace gpuadmit::daemon {
 namespace {
 
-constexpr std::size_t kUsesPerRefusal = 16;
 // While the ledger has deadlines the loop wakes this often, so a longer silence is a stall.
 constexpr Duration kHeartbeat{100};
 constexpr Duration kShortestStall{250};
@@ -50,8 +49,8 @@ void Coordinator::noticed(const core::Device& device, const Use& use) {
   events_.noticed(device, use);
 }
 
-void Coordinator::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
-  calls_.granted(call_id, grant, only_witness);
+void Coordinator::granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) {
+  calls_.granted(call_id, grant, abandon_if_unheard);
 }
 
 void Coordinator::refused(core::CallId call_id, const core::Request& request,
@@ -174,24 +173,28 @@ void Coordinator::wake_by(std::optional<Instant> deadline) {
   }
 }
 
-// Time in which the daemon could not answer counts against no deadline, whether it was stopped, a
-// write was slow or a checkpoint held up the commits. Returns the time that deadlines may go by.
-Instant Coordinator::make_up_for_stall() {
+// Time in which the daemon could not answer counts against no lease, whether it was stopped, a
+// write was slow or a checkpoint held up the commits. A checkpoint is made up for when it is over.
+void Coordinator::make_up_for_stall() {
   const Instant present = now();
   if (store_.checkpointing() && last_heartbeat_ != core::kNever) {
-    return last_heartbeat_;
+    return;
   }
   if (present - kShortestStall > last_heartbeat_) {
     ledger_.postpone_deadlines(std::chrono::ceil<Duration>(present - last_heartbeat_));
   }
   last_heartbeat_ = ledger_.next_deadline() == core::kNever ? core::kNever : present;
-  return present;
 }
 
 void Coordinator::advance() {
-  ledger_.advance(make_up_for_stall());
+  make_up_for_stall();
+  const bool can_renew = !closed_ && !store_.checkpointing();
+  can_renew ? ledger_.advance(now()) : ledger_.serve(now());
   // Again, so that a first deadline has its heartbeat before the commit can stall.
   make_up_for_stall();
+  if (const Instant due = ledger_.next_deadline(); due != core::kNever) {
+    wake_by(std::min(can_renew ? due : core::kNever, now() + kHeartbeat));
+  }
 }
 
 // During a checkpoint the changes and their answers wait, and the loop goes on with other work.
@@ -206,9 +209,6 @@ void Coordinator::end_batch() {
     }
     if (may_commit) {
       commit_and_answer();
-    }
-    if (const Instant due = ledger_.next_deadline(); due != core::kNever) {
-      wake_by(std::min(may_commit ? due : core::kNever, now() + kHeartbeat));
     }
   }
   sampler_.send_samples();
@@ -245,29 +245,27 @@ void Coordinator::commit_and_answer() {
   }
 }
 
-// Returns whether there was anything to undo. An abandoned grant leaves its request id free.
+// Returns whether there was anything to undo. The calls go back to the ledger, which now knows that
+// the store is failing: it refuses them, or lets them wait.
 bool Coordinator::undo(const StateWriter::Unstored& unstored) {
-  if (unstored.empty()) {
-    return false;
-  }
-  const std::string message = core::unstorable({.message = printable(store_.problem())}).detail;
   for (const auto& [id, old_bytes] : unstored) {
     const core::Grant* grant = ledger_.grant(id);
-    const auto parts = grant == nullptr ? std::vector<core::GrantDevice>() : grant->devices;
-    if (!old_bytes) {
-      ledger_.end(id, {EndReason::kAbandoned});
+    auto calls = calls_.take_back(id);
+    if (grant != nullptr && !old_bytes) {
+      std::vector<core::Waiter::Call> waiting;
+      for (const auto& [call, bytes] : std::exchange(calls, {})) {
+        waiting.push_back(call);
+      }
+      ledger_.take_back(id, std::move(waiting), now());
     } else if (grant != nullptr && grant->bytes > *old_bytes) {
       ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
     }
     events_.retract(id);
-    core::DetailedRefusal refusal{{RefusalReason::kDeviceUnavailable, false, message}};
-    for (const core::GrantDevice& part : parts) {
-      refusal.devices.push_back(
-          core::Ledger::status(*ledger_.device(part.device), kUsesPerRefusal));
+    for (const auto& [call, bytes] : calls) {
+      ledger_.resize(call.id, id, bytes, now());
     }
-    calls_.refuse_unstored(id, refusal);
   }
-  return true;
+  return !unstored.empty();
 }
 
 void Coordinator::serve(CallPtr call, std::function<Status(const CallPtr&)> handler) {

@@ -44,7 +44,7 @@ class Coordinator : private core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override { store_.put(store::erasure_of(waiter)); }
   void noticed(const core::Device& device, const Use& use) override;
   void wants_sample(const core::Device& device) override { sampler_.want_sample(device.id); }
-  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
+  void granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) override;
   void refused(core::CallId call_id, const core::Request& request,
                const core::DetailedRefusal& refusal) override;
 
@@ -53,7 +53,7 @@ class Coordinator : private core::LedgerListener {
   void process_exited(core::ProcessId process);
   void tick();
   bool become_ready();
-  Instant make_up_for_stall();
+  void make_up_for_stall();
   void advance();
   void end_batch();
   void commit_and_answer();

@@ -19,7 +19,7 @@ std::optional<PendingCalls::Reply> PendingCalls::take(core::CallId call_id) {
 
 void PendingCalls::send(const Reply& reply, const core::DetailedRefusal* refusal,
                         Outbox::When when) {
-  // A call that was cancelled while it waited for the commit no longer has a response to fill.
+  // A call that was cancelled while it waited for the commit has been finished already.
   if (reply.call->answered) {
     return;
   }
@@ -33,19 +33,20 @@ void PendingCalls::send(const Reply& reply, const core::DetailedRefusal* refusal
   outbox_.send(reply.call, Done{}, when);
 }
 
-void PendingCalls::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
+void PendingCalls::granted(core::CallId call_id, const core::Grant& grant,
+                           bool abandon_if_unheard) {
   std::optional<Reply> reply = take(call_id);
   if (!reply) {
     return;
   }
-  v1::Grant& out = *reply->grant();
+  v1::Grant& out = *reply->grant() = {};
   fill(ledger_, grant, out);
   const auto& caller = reply->call->caller().process;
   out.set_bound_to_caller(caller && caller->id == grant.request.process);
   if (grant.request.dry_run) {
     send(*reply, nullptr, Outbox::When::kBeforeCommit);
   } else {
-    granted_.push_back({*std::move(reply), grant.id, only_witness});
+    granted_.push_back({call_id, *std::move(reply), grant.id, abandon_if_unheard});
   }
 }
 
@@ -55,13 +56,17 @@ void PendingCalls::refused(core::CallId call_id, const core::DetailedRefusal& re
   }
 }
 
-void PendingCalls::refuse_unstored(core::GrantId id, const core::DetailedRefusal& refusal) {
+std::vector<std::pair<core::Waiter::Call, Bytes>> PendingCalls::take_back(core::GrantId id) {
+  std::vector<std::pair<core::Waiter::Call, Bytes>> calls;
   std::erase_if(granted_, [&](const Granted& one) {
-    if (one.id == id) {
-      send(one.reply, &refusal, Outbox::When::kBeforeCommit);
+    if (const Reply& reply = one.reply; one.id == id && !reply.call->answered) {
+      calls.emplace_back(core::make_call(one.call_id, reply.wait, reply.call->began),
+                         reply.grant()->bytes());
+      undecided_.emplace(one.call_id, reply);
     }
     return one.id == id;
   });
+  return calls;
 }
 
 // A repeat of a request comes after the first answer in the list, and saves the grant.
@@ -70,7 +75,7 @@ std::set<core::GrantId> PendingCalls::send_granted() {
   for (const Granted& one : granted_) {
     if (!one.reply.call->answered && !one.reply.call->cancelled()) {
       abandoned.erase(one.id);
-    } else if (one.only_witness) {
+    } else if (one.abandon_if_unheard) {
       abandoned.insert(one.id);
     }
     send(one.reply, nullptr, Outbox::When::kAfterCommit);

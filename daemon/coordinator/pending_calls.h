@@ -17,6 +17,7 @@ class PendingCalls {
     CallPtr call;
     std::function<v1::Grant*()> grant;
     std::function<v1::Refusal*()> refusal;
+    Duration wait{};
   };
   // For a change that the daemon asks of the ledger itself, whose answer goes nowhere.
   static constexpr core::CallId kNoCall{};
@@ -27,21 +28,23 @@ class PendingCalls {
 
   core::CallId add(Reply reply);
   void forget(core::CallId call_id) { undecided_.erase(call_id); }
-  // With `only_witness`, nobody will know of the grant unless this answer arrives.
-  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness);
+  // With `abandon_if_unheard`, nobody will know of the grant unless this answer arrives.
+  void granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard);
   void refused(core::CallId call_id, const core::DetailedRefusal& refusal);
 
-  // Turns the answers that carry this grant into refusals, because it could not be stored.
-  void refuse_unstored(core::GrantId id, const core::DetailedRefusal& refusal);
+  // Makes the calls that were to be answered with this grant undecided again, because it could not
+  // be stored. Each comes with the size that it was to be told.
+  std::vector<std::pair<core::Waiter::Call, Bytes>> take_back(core::GrantId id);
   // Runs after the commit. Returns the grants of which nobody will hear, as their callers have
   // gone.
   std::set<core::GrantId> send_granted();
 
  private:
   struct Granted {
+    core::CallId call_id{};
     Reply reply;
     core::GrantId id{};
-    bool only_witness = false;
+    bool abandon_if_unheard = false;
   };
 
   std::optional<Reply> take(core::CallId call_id);

@@ -15,8 +15,6 @@ struct PublishedRecords {
   std::vector<std::shared_ptr<const core::Record>> records;
 };
 
-struct RecordBoard : Swappable<PublishedRecords> {
-  using Records = PublishedRecords;
-};
+using RecordBoard = Swappable<PublishedRecords>;
 
 }  // namespace gpuadmit::daemon

@@ -1,8 +1,6 @@
 // Looks up the process that a request names, on a thread of its own so that the ledger never waits.
 #pragma once
 
-#include <thread>
-
 #include "daemon/base/loop.h"
 #include "daemon/process/caller.h"
 
@@ -16,7 +14,6 @@ struct NamedProcess {
 class ProcessLookup {
  public:
   explicit ProcessLookup(Loop& loop) : loop_(loop) {}
-  ~ProcessLookup() { worker_.stop(); }
 
   // `on_found` runs on the loop that was given to the constructor, unless the returned task, which
   // cancels the lookup, has run there first.
@@ -26,7 +23,7 @@ class ProcessLookup {
  private:
   Loop& loop_;
   Loop worker_;
-  std::jthread thread_{[this] { worker_.run(); }};
+  LoopThread thread_{worker_};
 };
 
 }  // namespace gpuadmit::daemon

@@ -8,7 +8,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 // Empty stands for every device.
-Result<std::string> resolve(const std::string& device, const RecordBoard::Records& published) {
+Result<std::string> resolve(const std::string& device, const PublishedRecords& published) {
   if (device.empty()) {
     return device;
   }
@@ -19,7 +19,7 @@ Result<std::string> resolve(const std::string& device, const RecordBoard::Record
   return published.names[*index].uuid;
 }
 
-Status current_records(const RecordBoard::Records& published, const v1::ListRecordsRequest& in,
+Status current_records(const PublishedRecords& published, const v1::ListRecordsRequest& in,
                        v1::ListRecordsResponse& out) {
   GPUADMIT_ASSIGN(const std::string device, resolve(in.device(), published));
   GPUADMIT_ASSIGN(const std::int64_t skipped, store::parse_page_token(in.page_token()));

@@ -68,7 +68,8 @@ class Rig : core::LedgerListener {
   void dequeued(const core::Waiter& /*waiter*/) override {}
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& /*device*/) override {}
-  void granted(core::CallId /*call*/, const core::Grant& grant, bool /*only_witness*/) override {
+  void granted(core::CallId /*call*/, const core::Grant& grant,
+               bool /*abandon_if_unheard*/) override {
     granted_ = grant.id;
     if (on_grant) {
       on_grant(grant);

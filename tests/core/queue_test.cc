@@ -17,7 +17,7 @@ TEST_F(Waiters, AreServedByPriorityAndThenArrival) {
     ASSERT_TRUE(next->pending());
     release(*last);
     sample();
-    ASSERT_TRUE(next->grant && next->only_witness);
+    ASSERT_TRUE(next->grant && next->abandon_if_unheard);
     last = next;
   }
 }
@@ -143,6 +143,18 @@ TEST_F(Waiters, OutlastAFault) {
   EXPECT_TRUE(waiter.grant);
 }
 
+TEST_F(Waiters, OutlastAFullDiskAtTheCostOfOneWriteForEachPass) {
+  add();
+  set_health(Health::kDraining);
+  const std::vector<const Answer*> all = {&wait(1, kGiB), &wait(2, kGiB), &wait(3, kGiB)};
+  disk_is_full = true;
+  set_health(Health::kHealthy);
+  EXPECT_EQ(failed_writes, 1);
+  disk_is_full = false;
+  pass(kStoreRetry);
+  EXPECT_TRUE(all[0]->grant && all[1]->grant && all[2]->grant);
+}
+
 TEST_F(Waiters, AreBoundedForAllAndForEachUser) {
   start({.waiters = 2, .waiters_per_user = 1});
   add();
@@ -174,7 +186,7 @@ TEST_F(Waiters, ThatRepeatTheirRequestIdShareOnePlaceAndOneGrant) {
   release(held);
   sample();
   EXPECT_EQ(first.id(), again.id());
-  EXPECT_FALSE(first.only_witness);
+  EXPECT_FALSE(first.abandon_if_unheard);
 }
 
 TEST_F(Waiters, ThatRetryAfterARestartKeepTheirOrder) {

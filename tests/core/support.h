@@ -83,7 +83,7 @@ struct Answer {
   CallId call_id{};
   std::optional<Grant> grant;
   std::optional<DetailedRefusal> refusal;
-  bool only_witness = false;
+  bool abandon_if_unheard = false;
 
   [[nodiscard]] bool pending() const { return !grant && !refusal; }
   [[nodiscard]] GrantId id() const { return grant.value().id; }
@@ -198,6 +198,7 @@ class LedgerFixture : public testing::Test, public LedgerListener {
 
   Status store(const Grant& grant, bool /*is_new*/) override {
     if (disk_is_full) {
+      ++failed_writes;
       return failure(ErrorCode::kInternal, "the disk is full");
     }
     stored_grants[grant.id] = grant;
@@ -209,10 +210,10 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   void dequeued(const Waiter& waiter) override { stored_waiters.erase(waiter.arrival); }
   void noticed(const Device& /*device*/, const Use& use) override { news.push_back(use); }
   void wants_sample(const Device& device) override { wanted.insert(device.id); }
-  void granted(CallId call_id, const Grant& grant, bool only_witness) override {
+  void granted(CallId call_id, const Grant& grant, bool abandon_if_unheard) override {
     Answer& answer = unanswered(call_id);
     answer.grant = grant;
-    answer.only_witness = only_witness;
+    answer.abandon_if_unheard = abandon_if_unheard;
   }
   void refused(CallId call_id, const Request& /*request*/,
                const DetailedRefusal& refusal) override {
@@ -225,6 +226,7 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   std::vector<std::shared_ptr<const Record>> records;
   Status last_status = Done{};
   bool disk_is_full = false;
+  int failed_writes = 0;
   std::map<GrantId, Grant> stored_grants;
   std::map<Arrival, Waiter> stored_waiters;
   std::vector<GrantId> forgotten_ids;

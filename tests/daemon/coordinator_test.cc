@@ -36,8 +36,10 @@ struct CoordinatorTest : testing::Test {
     });
     return exchange;
   }
-  auto acquire(Bytes bytes, const std::string& request_id = "", std::int32_t priority = 0) {
+  auto acquire(Bytes bytes, const std::string& request_id = "", std::int32_t priority = 0,
+               std::uint64_t wait_ms = 0) {
     v1::AcquireRequest in;
+    in.set_wait_ms(wait_ms);
     in.set_bytes(bytes);
     in.set_lease_only(true);
     in.set_ttl_ms(3'600'000);
@@ -93,6 +95,24 @@ TEST_F(CoordinatorTest, ABatchThatCannotBeStoredIsRefusedAndUndone) {
   EXPECT_EQ(grants[0].bytes, kGiB);
   EXPECT_EQ(folder.count_events(v1::Event::GRANTED), 2);
   EXPECT_EQ(folder.count_events(v1::Event::RESIZED) + folder.count_events(v1::Event::ENDED), 0);
+}
+
+TEST_F(CoordinatorTest, AWaiterWhoseGrantCannotBeStoredKeepsItsPlace) {
+  loop.post(
+      [this] { coordinator.swap_settings(settings_of("[access]\ndefault_quota = '50GiB'")); });
+  answer(acquire(30 * kGiB));
+  const auto first = acquire(40 * kGiB, "first", 0, 3'600'000);
+  const auto second = acquire(40 * kGiB, "second", 0, 3'600'000);
+  answer(acquire(1));
+  {
+    // A higher quota lets the first one in, and its grant is the first write to fail.
+    const FailingDisk disk;
+    loop.post([this] { coordinator.swap_settings(settings_of("")); });
+    loop.run_until([&] { return !store->problem().empty(); });
+    EXPECT_TRUE(first->endings.empty());
+  }
+  EXPECT_EQ(answer(first).grant().devices_size(), 1);
+  EXPECT_TRUE(second->endings.empty());
 }
 
 TEST_F(CoordinatorTest, TheNextCallIsJudgedBySwappedSettings) {

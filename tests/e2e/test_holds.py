@@ -93,13 +93,17 @@ def test_a_thousand_waiters_that_leave_at_once_stall_nothing(host):
     host.start("8xh100", interval="1s")
     held = [host.api.Acquire(bytes=40 * GiB, **LEASE).grant for _ in range(8)]
     crowd, calls = Api(host.socket), []
+
+    def all_wait():
+        return host.api.GetStatus().waiter_count == len(calls)
+
     ahead = [(40, ["0"])] * 500 + [(74, [str(gpu)]) for gpu in range(8)]
     for phase in (ahead, [(8, [])] * 492):
         calls += [
             crowd.future("Acquire", bytes=size * GiB, devices=devices, wait_ms=600_000, **LEASE)
             for size, devices in phase
         ]
-        eventually(lambda: host.api.GetStatus().waiter_count == len(calls))
+        eventually(all_wait)
     assert host.api.Resize(grant_id=held[0].id, bytes=39 * GiB).grant.bytes == 39 * GiB
 
     began = time.monotonic()

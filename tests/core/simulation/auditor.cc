@@ -217,7 +217,7 @@ void Auditor::stall(Time length) {
   for (Waiter& waiter : queue_) {
     waiter.holds_until += length;
     for (Call& call : waiter.calls) {
-      call.deadline += length;
+      call.deadline += call.waits ? 0 : length;
     }
   }
   for (auto& [call, resize] : resizes_) {

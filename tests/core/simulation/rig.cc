@@ -351,7 +351,7 @@ void Rig::wants_sample(const core::Device& device) {
   probes[device.record->device_ordinal].wanted = true;
 }
 
-void Rig::granted(core::CallId call_id, const core::Grant& grant, bool only_witness) {
+void Rig::granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) {
   report_holds();
   std::vector<std::uint32_t> lanes(probes.size());
   for (const core::GrantDevice& part : grant.devices) {
@@ -366,7 +366,7 @@ void Rig::granted(core::CallId call_id, const core::Grant& grant, bool only_witn
   }
   const core::Waiters& queue = ledger_->queue();
   ++tally_["grants and growths"];
-  tally_["grants from the queue"] += only_witness ? 1 : 0;
+  tally_["grants from the queue"] += abandon_if_unheard ? 1 : 0;
   tally_["grants past a waiter"] += !queue.empty() && queue.begin()->first < grant.rank() ? 1U : 0U;
   tally_["grants on several GPUs"] += grant.devices.size() > 1 ? 1U : 0U;
   tally_["grants kept at the gate"] += grant.state == core::GrantState::kAtGate ? 1 : 0;

@@ -64,7 +64,7 @@ class Rig : private core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override;
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& device) override;
-  void granted(core::CallId call_id, const core::Grant& grant, bool only_witness) override;
+  void granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) override;
   void refused(core::CallId call_id, const core::Request& request,
                const core::DetailedRefusal& refusal) override;
 
