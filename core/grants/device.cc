@@ -112,11 +112,15 @@ DeviceStatus Device::status(const Claim& claim, std::size_t most_uses) const {
     status.available_bytes = 0;
     status.limited_by_free = false;
   }
+  std::vector<const Grant*> oldest_first;
   for (const auto& [holder, grants] : holders) {
-    for (const Grant* grant : grants) {
-      status.uses.push_back(grant->use());
-    }
-    if (account.overrun(holder) > 0) {
+    oldest_first.insert(oldest_first.end(), grants.begin(), grants.end());
+  }
+  std::ranges::sort(oldest_first, {}, &Grant::id);
+  for (const Grant* grant : oldest_first) {
+    status.uses.push_back(grant->use());
+    if (const Holder holder = grant->holder();
+        account.overrun(holder) > 0 && first_grant_of(holder) == grant) {
       status.uses.push_back(overrun_of(holder));
     }
   }

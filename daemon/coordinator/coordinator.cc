@@ -145,6 +145,7 @@ void Coordinator::tick() {
   processes_.keep_only(watched_processes());
   if (registry_.serving && !store_.checkpointing()) {
     writer_.commit_everything();
+    events_.trim(1);
   }
 }
 

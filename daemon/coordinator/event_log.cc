@@ -167,11 +167,13 @@ void EventLog::retract(core::GrantId id) {
 
 void EventLog::end_batch() {
   retractable_.clear();
-  const std::int64_t most = settings_.read()->most_events;
-  if (store_.problem().empty() &&
-      last_event_ - trimmed_at_ >= std::min(store::kRowsPerErasure, most)) {
-    trimmed_at_ = last_event_;
-    store_.forget_events_up_to(last_event_ - most);
+  trim(store::kRowsPerErasure);
+}
+
+void EventLog::trim(std::int64_t least) {
+  const std::int64_t newest_to_go = last_event_ - settings_.read()->most_events;
+  if (store_.problem().empty() && newest_to_go - trimmed_at_ >= least) {
+    store_.forget_events_up_to(trimmed_at_ = newest_to_go);
   }
 }
 

@@ -28,8 +28,10 @@ class EventLog {
 
   // Removes this batch's events about a grant or a growth that has been undone.
   void retract(core::GrantId id);
-  // Runs after the batch's commit. It erases the oldest events beyond the limit.
+  // Runs after the batch's commit.
   void end_batch();
+  // Erases the oldest events beyond the limit, if there are at least so many.
+  void trim(std::int64_t least);
 
  private:
   v1::Event about(const core::Grant& grant, v1::Event::Kind kind, std::string_view what) const;

@@ -42,9 +42,9 @@ class Api:
 
         return call
 
-    def future(self, name, **fields):
+    def future(self, name, timeout=2 * PATIENCE_S, **fields):
         stub, request = self._prepare(name, fields)
-        return stub.future(request, timeout=2 * PATIENCE_S)
+        return stub.future(request, timeout=timeout)
 
     def close(self):
         self.channel.close()
