@@ -70,8 +70,7 @@ def with_ports(text, ports):
 
 def test_every_example_has_a_test():
     others = {("PyTorch", "python"), ("Docker", "sh"), ("systemd", "ini")}
-    about_the_tests = {("What has been run", "console")}
-    assert set(examples()) == {(heading, "sh") for heading in SHELL} | others | about_the_tests
+    assert set(examples()) == {(heading, "sh") for heading in SHELL} | others
 
 
 @pytest.mark.parametrize("heading", SHELL)
