@@ -29,7 +29,7 @@ struct CoordinatorTest : testing::Test {
 
   template <class In, class Out>
   auto call(Status (Admission::*handler)(const In&, Out&, const CallPtr&), const In& in) {
-    const auto exchange = std::make_shared<Exchange<In, Out>>();
+    auto exchange = std::make_shared<Exchange<In, Out>>();
     exchange->in = in;
     coordinator.serve(exchange, [=, this](const CallPtr& same) {
       return (coordinator.admission().*handler)(exchange->in, exchange->out, same);

@@ -101,7 +101,7 @@ class Auditor {
   void ended(Id grant, End why);
   void left_the_queue(Id request_id);
   // How a waiter stands now. It goes by its first call.
-  void hold_is(Id waiter, bool stepped_aside, std::uint32_t doublings);
+  void hold_is(Id id, bool stepped_aside, std::uint32_t doublings);
 
   // Checks between events: judgement.cc.
   void check_state(const std::vector<Shown>& grants, std::size_t waiters);
