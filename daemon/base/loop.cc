@@ -1,5 +1,7 @@
 #include "daemon/base/loop.h"
 
+#include <atomic>
+#include <mutex>
 #include <utility>  // Boost 1.74 uses std::exchange without it
 
 // clang-format off
@@ -16,34 +18,119 @@ namespace gpuadmit::daemon {
 namespace asio = boost::asio;
 using boost::system::error_code;
 
-struct Loop::Impl {
-  // The epilogue queues up behind all that is ready now, and that makes a batch.
-  void perform(const Task& task) {
-    task();
-    if (epilogue && !std::exchange(epilogue_is_queued, true)) {
-      asio::post(io, [this] {
-        epilogue_is_queued = false;
-        if (epilogue) {
-          epilogue();
-        }
-      });
+// So that a flood of events still lets batches end.
+constexpr int kMostEventsPerBatch = 1024;
+constexpr std::chrono::milliseconds kStandInDelay{10};
+
+// It is also the source of a loop that has no other.
+struct Loop::Impl : Source {
+  bool take_event(bool wait) override { return (wait ? io.run_one() : io.poll_one()) > 0; }
+  void wake() override {
+    asio::post(io, [] {});
+  }
+
+  void post(Task task) {
+    const std::scoped_lock lock(mutex);
+    if (posted.empty() && source != nullptr && std::this_thread::get_id() != owner) {
+      source->wake();
     }
+    posted.push_back(std::move(task));
+  }
+
+  // A handler for Asio, which may call it on another thread.
+  auto posting(Task task) {
+    return [this, task = std::move(task)](error_code error) mutable {
+      if (!error) {
+        post(std::move(task));
+      }
+    };
+  }
+
+  bool is_idle() {
+    const std::scoped_lock lock(mutex);
+    return posted.empty();
+  }
+
+  void run_batch() {
+    std::vector<Task> batch;
+    {
+      const std::scoped_lock lock(mutex);
+      batch.swap(posted);
+    }
+    for (auto task = batch.begin(); task != batch.end() && !stopped; ++task) {
+      std::exchange(*task, nullptr)();
+    }
+    if (epilogue && !batch.empty() && !stopped) {
+      epilogue();
+    }
+  }
+
+  void set_source(Source* next) {
+    const std::scoped_lock lock(mutex);
+    source = next;
+    owner = std::this_thread::get_id();
+  }
+
+  void take_events(Source& events, bool may_wait) {
+    int left = kMostEventsPerBatch;
+    while (left-- > 0 && events.take_event(may_wait && is_idle())) {
+    }
+  }
+
+  // Soon, and for as long as a batch is under way, Asio's thread takes the events instead.
+  void schedule_stand_in(Source& events) {
+    if (stand_in_is_scheduled.exchange(true)) {
+      return;
+    }
+    const auto timer = std::make_shared<asio::steady_timer>(io, kStandInDelay);
+    timer->async_wait([this, timer, &events](error_code /*error*/) {
+      stand_in_is_scheduled = false;
+      if (const std::unique_lock lock(taking, std::try_to_lock); lock) {
+        take_events(events, false);
+        schedule_stand_in(events);
+      }
+    });
+  }
+
+  void serve(Source& events) {
+    set_source(&events);
+    while (!stopped) {
+      {
+        const std::scoped_lock lock(taking);
+        take_events(events, true);
+      }
+      if (&events != this) {
+        schedule_stand_in(events);
+      }
+      run_batch();
+    }
+    set_source(nullptr);
   }
 
   void await_signal() {
     signals->async_wait([this](error_code error, int number) {
       if (!error) {
-        perform([&] { on_signal(number); });
-        await_signal();
+        post([this, number] {
+          on_signal(number);
+          await_signal();
+        });
       }
     });
   }
 
   asio::io_context io;
+  asio::executor_work_guard<asio::io_context::executor_type> work{io.get_executor()};
   Task epilogue;
-  bool epilogue_is_queued = false;
   std::optional<asio::signal_set> signals;
   std::function<void(int)> on_signal;
+  std::atomic<bool> stopped{false};
+  std::atomic<bool> stand_in_is_scheduled{false};
+  std::mutex taking;  // held by the thread that takes events
+
+  std::mutex mutex;
+  std::vector<Task> posted;
+  Source* source = nullptr;  // while the loop runs
+  std::thread::id owner;
 };
 
 // Reader and Alarm share their task with the handler that runs it, because the task may destroy
@@ -60,14 +147,14 @@ class Loop::Reader : public Watch {
  private:
   void await_input() {
     descriptor_.async_wait(asio::posix::descriptor_base::wait_read,
-                           [this, weak = std::weak_ptr(task_)](error_code error) {
-                             if (!error && !weak.expired()) {
-                               loop_.perform(*weak.lock());
-                               if (!weak.expired()) {
-                                 await_input();
-                               }
+                           loop_.posting([this, weak = std::weak_ptr(task_)] {
+                             if (!weak.expired()) {
+                               (*weak.lock())();
                              }
-                           });
+                             if (!weak.expired()) {
+                               await_input();
+                             }
+                           }));
   }
 
   Impl& loop_;
@@ -86,12 +173,12 @@ class Loop::Alarm : public Timer {
     }
     due_ = when;
     timer_.expires_at(when);
-    timer_.async_wait([this, weak = std::weak_ptr(task_), when](error_code error) {
-      if (const auto task = weak.lock(); task && !error && due_ == when) {
+    timer_.async_wait(loop_.posting([this, weak = std::weak_ptr(task_), when] {
+      if (const auto task = weak.lock(); task && due_ == when) {
         due_.reset();
-        loop_.perform(*task);
+        (*task)();
       }
-    });
+    }));
   }
 
  private:
@@ -106,9 +193,7 @@ Loop::~Loop() = default;
 
 void Loop::after_each_batch(Task epilogue) { impl_->epilogue = std::move(epilogue); }
 
-void Loop::post(Task task) {
-  asio::post(impl_->io, [&loop = *impl_, task = std::move(task)] { loop.perform(task); });
-}
+void Loop::post(Task task) { impl_->post(std::move(task)); }
 
 std::unique_ptr<Loop::Watch> Loop::watch(os::Fd fd, Task task) {
   return std::make_unique<Reader>(*impl_, std::move(fd), std::move(task));
@@ -129,11 +214,17 @@ void Loop::on_signals(const std::vector<int>& numbers, std::function<void(int)> 
 
 asio::io_context& Loop::io() { return impl_->io; }
 
-void Loop::run() noexcept {
-  const auto work = asio::make_work_guard(impl_->io);
-  impl_->io.run();
+void Loop::run() noexcept { impl_->serve(*impl_); }
+
+void Loop::run(Source& source) noexcept {
+  const std::jthread waiter([this] { impl_->io.run(); });
+  impl_->serve(source);
+  impl_->io.stop();
 }
 
-void Loop::stop() { impl_->io.stop(); }
+void Loop::stop() {
+  impl_->stopped = true;
+  post([] {});
+}
 
 }  // namespace gpuadmit::daemon

@@ -37,10 +37,20 @@ class Loop {
     virtual void wake_by(Instant when) = 0;
   };
 
+  // A library's events, such as gRPC's, which the loop's thread can wait for and take itself.
+  class Source {
+   public:
+    virtual ~Source() = default;
+    // Handles one event, and says whether there was one. The handler may post tasks.
+    virtual bool take_event(bool wait) = 0;
+    // From any thread. It causes an event.
+    virtual void wake() = 0;
+  };
+
   Loop();
   ~Loop();
 
-  // Runs after each batch: a task, and the others that are ready by the time it ends.
+  // Runs after each batch: the tasks that were ready together.
   void after_each_batch(Task epilogue);
   // From any thread. The task runs later, after those that were posted before it.
   void post(Task task);
@@ -49,11 +59,14 @@ class Loop {
   std::unique_ptr<Watch> watch(os::Fd fd, Task task);
   std::unique_ptr<Timer> timer(Task task);
   void on_signals(const std::vector<int>& numbers, std::function<void(int)> handler);
-  // For Asio's other operations. Their handlers run on the loop's thread, without the epilogue.
+  // For Asio's other operations. Without a source, their handlers run on the loop's thread.
   boost::asio::io_context& io();
 
   // Serves on this thread until stop(). An exception that escapes a task ends the program.
   void run() noexcept;
+  // The same, waiting for the source. A second thread then waits for the timers and descriptors,
+  // and takes the source's events while a batch is slow. Two events are never handled at once.
+  void run(Source& source) noexcept;
   void stop();
 
  private:

@@ -167,7 +167,7 @@ void EventLog::retract(core::GrantId id) {
 
 void EventLog::end_batch() {
   retractable_.clear();
-  trim(store::kRowsPerErasure);
+  trim(std::min<std::int64_t>(store::kRowsPerErasure, settings_.read()->most_events));
 }
 
 void EventLog::trim(std::int64_t least) {

@@ -25,7 +25,8 @@ struct Rpc {
   In request;
   Writer writer{&context};
   std::atomic<bool> cancelled{false};
-  // Runs on the queue's thread when the call has been answered or cancelled.
+  // Runs when the call has been answered or cancelled. Like every event, it may not touch the
+  // state.
   std::function<void()> on_end = [] {};
 };
 

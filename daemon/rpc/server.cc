@@ -1,5 +1,6 @@
 #include "daemon/rpc/server.h"
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/server_posix.h>
 
@@ -31,11 +32,20 @@ struct WatchGrantCall : StreamCall<v1::WatchGrantRequest, v1::WatchGrantResponse
 
 }  // namespace
 
-struct Server::Impl {
+struct Server::Impl : Loop::Source {
   Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir);
-  ~Impl() {
+  ~Impl() override {
     server->Shutdown();
     queue->Shutdown();
+    Completion::run_all(*queue);
+  }
+
+  bool take_event(bool wait) override { return Completion::run_next(*queue, wait); }
+
+  void wake() override {
+    const auto alarm = std::make_shared<grpc::Alarm>();
+    alarm->Set(queue.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC),
+               new Completion([alarm](bool /*ok*/) {}));
   }
 
   // Waits for the method's next call, finds out who makes it, and gives it to `begin`.
@@ -75,7 +85,7 @@ struct Server::Impl {
     });
   }
 
-  // One that returns nothing runs on the queue's thread, and finishes the call itself.
+  // One that returns nothing needs no state, and finishes the call itself.
   template <class Service, class Method, class Part, class In, class Out>
   void route(Service& service, Method method, Part& part,
              void (Part::*handler)(const In&, Out&, const CallPtr&)) {
@@ -113,7 +123,6 @@ struct Server::Impl {
   HealthService health{{"", v1::Admission::service_full_name(), v1::Devices::service_full_name()}};
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   std::unique_ptr<grpc::Server> server;
-  std::jthread queue_thread;
 };
 
 Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir)
@@ -149,13 +158,14 @@ Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::stri
   route(health, &HealthService::RequestCheck, health, &HealthService::check);
   await_call<HealthService::WatchCall>(health, &HealthService::RequestWatch,
                                        [this](const auto& call) { health.watch(call); });
-  queue_thread = std::jthread([this] { Completion::run_all(*queue); });
 }
 
 Server::Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
     : impl_(std::make_unique<Impl>(coordinator, settings, state_dir)) {}
 
 Server::~Server() = default;
+
+Loop::Source& Server::events() { return *impl_; }
 
 void Server::start(os::Fd listener) {
   impl_->connections.start(std::move(listener), [&server = *impl_->server](int fd) {

@@ -1,10 +1,10 @@
-// The gRPC server: both services, health and reflection, on connections that it is handed. One
-// thread takes the calls from gRPC, and posts those that need the state to the coordinator.
+// The gRPC server: both services, health and reflection, on connections that it is handed.
 #pragma once
 
 #include <memory>
 #include <string>
 
+#include "daemon/base/loop.h"
 #include "os/files.h"
 
 namespace gpuadmit::daemon {
@@ -17,6 +17,8 @@ class Server {
   Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir);
   ~Server();
 
+  // The coordinator's loop must run on these. Its own thread then reads each call.
+  Loop::Source& events();
   void start(os::Fd listener);
   // Waits a short while for the calls under way, so it may not run on the coordinator's loop.
   void stop();

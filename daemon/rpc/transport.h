@@ -35,13 +35,23 @@ class Completion {
     handed_over_.store(true, std::memory_order_release);
   }
 
-  // Returns once the queue has been shut down. An exception that escapes ends the program.
-  static void run_all(grpc::CompletionQueue& queue) noexcept {
+  // Runs the next one, if there is one or comes one before the queue is shut down. An exception
+  // that escapes ends the program.
+  static bool run_next(grpc::CompletionQueue& queue, bool wait = true) noexcept {
     void* tag = nullptr;
-    for (bool ok = false; queue.Next(&tag, &ok);) {
-      const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
-      std::ignore = completion->handed_over_.load(std::memory_order_acquire);
-      completion->task_(ok);
+    bool ok = false;
+    const auto deadline = (wait ? gpr_inf_future : gpr_inf_past)(GPR_CLOCK_MONOTONIC);
+    if (queue.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) {
+      return false;
+    }
+    const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
+    std::ignore = completion->handed_over_.load(std::memory_order_acquire);
+    completion->task_(ok);
+    return true;
+  }
+
+  static void run_all(grpc::CompletionQueue& queue) {
+    while (run_next(queue)) {
     }
   }
 

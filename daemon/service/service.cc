@@ -35,7 +35,7 @@ class Service {
       GPUADMIT_ASSIGN(metrics_, serve_metrics(settings->metrics_address, loop_, coordinator_));
       coordinator_.set_observer(metrics_.get());
     }
-    loop_.run();
+    loop_.run(server_->events());
     stopper_.join();
     return outcome_;
   }

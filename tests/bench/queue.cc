@@ -15,11 +15,12 @@ core::Request next_waiter(Rig& rig, const std::string& shape, int waiters,
     return rig.request(40 * kGiB + index * kMiB);
   }
   if (shape == "blocked") {
-    // Half wait for GPU 0, one for nearly all of each GPU, and the rest fit but may not pass those.
-    const bool is_small = index >= half + Rig::kDevices;
-    core::Request request = rig.request((is_small ? 8 : index < half ? 40 : 74) * kGiB);
-    if (!is_small) {
-      request.devices = {Rig::device(index < half ? 0 : index - half)};
+    // The first half waits for GPU 0, but for its last eight, which each want nearly all of a GPU.
+    // The second half would fit, but may not pass those.
+    const bool is_large = index + Rig::kDevices >= half;
+    core::Request request = rig.request((index >= half ? 8 : is_large ? 74 : 40) * kGiB);
+    if (index < half) {
+      request.devices = {Rig::device(is_large ? index % Rig::kDevices : 0)};
     }
     return request;
   }

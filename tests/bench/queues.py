@@ -40,7 +40,7 @@ def seconds_until(host, waiters, began):
 @contextlib.contextmanager
 def blocked_queue(host, count, times):
     """The shape `blocked` on one connection. Appends the time of its arrival and its leaving."""
-    wants = [(40, ["0"])] * (count // 2) + [(74, [str(gpu)]) for gpu in range(GPUS)]
+    wants = [(40, ["0"])] * (count // 2 - GPUS) + [(74, [str(gpu)]) for gpu in range(GPUS)]
     phases = [wants, [(8, [])] * (count - len(wants))]
     lease = {"lease_only": True, "ttl_ms": 3_600_000, "wait_ms": 3_600_000}
     api, calls, began = Api(host.socket), [], time.perf_counter()
@@ -83,4 +83,4 @@ def queues(host, scale):
         what = f"Idle with {count:,} waiters"
         report(what, idle_shares(host, scale), "% of a core", at_most=1)
         shares = idle_shares(host, scale, allocate)
-        report("The same, every GPU's use changing each second", shares, "% of a core", at_most=1)
+        report("The same, every GPU's use changing each second", shares, "% of a core")

@@ -4,8 +4,10 @@
 #include <gtest/gtest.h>
 #include <sys/un.h>
 
+#include <condition_variable>
 #include <csignal>
 #include <future>
+#include <queue>
 
 #include "daemon/base/log.h"
 #include "daemon/rpc/socket_relay.h"
@@ -84,6 +86,69 @@ TEST(Loop, EndsABatchOnceAfterTheTasksThatWereReady) {
   loop.post([&] { order += 'b'; });
   loop.run();
   EXPECT_EQ(order, "ab|c|");
+}
+
+// Events that the test raises, each of which runs a handler.
+class Events : public Loop::Source {
+ public:
+  void raise(Loop::Task handler) {
+    const std::scoped_lock lock(mutex_);
+    handlers_.push(std::move(handler));
+    ready_.notify_one();
+  }
+  void wake() override {
+    raise([] {});
+  }
+  bool take_event(bool wait) override {
+    std::unique_lock lock(mutex_);
+    ready_.wait(lock, [&] { return !wait || !handlers_.empty(); });
+    if (handlers_.empty()) {
+      return false;
+    }
+    const Loop::Task handler = std::move(handlers_.front());
+    handlers_.pop();
+    lock.unlock();
+    handler();
+    return true;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable ready_;
+  std::queue<Loop::Task> handlers_;
+};
+
+TEST(Loop, RunsTimersOnItsOwnThreadWhileItWaitsForASource) {
+  Loop loop;
+  Events events;
+  std::thread::id ran_on;
+  const auto timer = loop.timer([&] {
+    ran_on = std::this_thread::get_id();
+    loop.stop();
+  });
+  timer->wake_by(now() + std::chrono::milliseconds(30));
+  loop.run(events);
+  EXPECT_EQ(ran_on, std::this_thread::get_id());
+}
+
+TEST(Loop, TakesEventsDuringASlowTaskButLeavesTheirTasksForLater) {
+  Loop loop;
+  Events events;
+  std::string order;
+  std::array<std::promise<void>, 3> taken;
+  loop.post([&] {
+    for (std::promise<void>& one : taken) {
+      events.raise([&] {
+        loop.post([&] { order += 'b'; });
+        one.set_value();
+      });
+      EXPECT_EQ(one.get_future().wait_for(std::chrono::seconds(30)), std::future_status::ready);
+    }
+    order += 'a';
+    loop.post([&] { loop.stop(); });
+  });
+  loop.run(events);
+  EXPECT_EQ(order, "abbb");
 }
 
 class RelayTest : public testing::Test {
