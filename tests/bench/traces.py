@@ -11,6 +11,7 @@ from pathlib import Path
 from servers import measure
 
 NUMBERS = {"num_gpu": 8, "gpu_milli": 1000, "creation_time": 10**9, "deletion_time": 10**9}
+PRIORITIES = {"be": -1, "ls": 0, "burstable": 0, "guaranteed": 0}
 HOUR = 3600
 
 
@@ -25,7 +26,9 @@ def job_of(row):
     gpus, share, start, end = (int(row[column]) for column in NUMBERS)
     if end < start:
         raise ValueError("deletion_time is before creation_time")
-    return start, end - start, gpus, share, -1 if row["qos"].strip().upper() == "BE" else 0
+    if (priority := PRIORITIES.get(row["qos"].strip().lower())) is None:
+        raise ValueError(f"qos: {row['qos']!r} is not BE, LS, Burstable or Guaranteed")
+    return start, end - start, gpus, share, priority
 
 
 def read_jobs(path):
@@ -33,6 +36,7 @@ def read_jobs(path):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         rows = csv.DictReader(file, skipinitialspace=True)
         try:
+            rows.fieldnames = [name.strip().lower() for name in rows.fieldnames or ()]
             jobs = [job_of(row) for row in rows if any(row.values())]
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}:{rows.line_num}: {error}") from None
