@@ -1,7 +1,8 @@
 find_package(GTest REQUIRED)
 
-# core/ under ASan and UBSan, whatever the rest is built with. One translation unit keeps it cheap.
-if(GPUADMIT_SANITIZE)
+# core/ under ASan and UBSan, unless the whole build has a sanitizer.
+# One translation unit keeps it cheap.
+if(GPUADMIT_SANITIZE OR GPUADMIT_SANITIZE_THREADS)
   add_library(sanitized_core INTERFACE)
   target_link_libraries(sanitized_core INTERFACE
     gpuadmit_core gpuadmit_values $<TARGET_OBJECTS:gpuadmit_values>)
