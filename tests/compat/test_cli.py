@@ -14,6 +14,7 @@ from harness.paths import put_on_path
 # Wordings, times, and what differs from one run of the release to the next.
 FREE = {"message", "arithmetic", "advice", "cause", "version", "config_file", "pid", "request_id"}
 FREE |= {"created_unix_ms", "time_unix_ms", "expires_in_ms", "waited_ms", "GPUADMIT_SOCKET"}
+FREE |= {"sequence"}  # only one refusal a second is recorded
 
 EVERY_OPTION = (
     "--mem 1GiB..2GiB --device 0 --device 1 --gpus 2 --min-capability 8.0 --pack --wait 1m"
