@@ -25,6 +25,10 @@ target_link_options(gpuadmit_client PRIVATE LINKER:--version-script=${CMAKE_CURR
 
 gpuadmit_protos(gpuadmit_cli_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/cli/output.proto)
 target_link_libraries(gpuadmit_cli_messages PUBLIC gpuadmit_messages)
+if(GPUADMIT_SANITIZE_THREADS)
+  # That macro gives protobuf's maps another layout than its library has.
+  target_compile_options(gpuadmit_cli_messages PUBLIC -U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1)
+endif()
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(gpuadmit ${cli_sources})
