@@ -20,7 +20,7 @@ using boost::system::error_code;
 
 // So that a flood of events still lets batches end.
 constexpr int kMostEventsPerBatch = 1024;
-constexpr std::chrono::milliseconds kStandInDelay{10};
+constexpr std::chrono::milliseconds kTakeoverDelay{10};
 
 // It is also the source of a loop that has no other.
 struct Loop::Impl : Source {
@@ -78,16 +78,16 @@ struct Loop::Impl : Source {
   }
 
   // Soon, and for as long as a batch is under way, Asio's thread takes the events instead.
-  void schedule_stand_in(Source& events) {
-    if (stand_in_is_scheduled.exchange(true)) {
+  void schedule_takeover(Source& events) {
+    if (takeover_is_scheduled.exchange(true)) {
       return;
     }
-    const auto timer = std::make_shared<asio::steady_timer>(io, kStandInDelay);
+    const auto timer = std::make_shared<asio::steady_timer>(io, kTakeoverDelay);
     timer->async_wait([this, timer, &events](error_code /*error*/) {
-      stand_in_is_scheduled = false;
+      takeover_is_scheduled = false;
       if (const std::unique_lock lock(taking, std::try_to_lock); lock) {
         take_events(events, false);
-        schedule_stand_in(events);
+        schedule_takeover(events);
       }
     });
   }
@@ -100,7 +100,7 @@ struct Loop::Impl : Source {
         take_events(events, true);
       }
       if (&events != this) {
-        schedule_stand_in(events);
+        schedule_takeover(events);
       }
       run_batch();
     }
@@ -124,7 +124,7 @@ struct Loop::Impl : Source {
   std::optional<asio::signal_set> signals;
   std::function<void(int)> on_signal;
   std::atomic<bool> stopped{false};
-  std::atomic<bool> stand_in_is_scheduled{false};
+  std::atomic<bool> takeover_is_scheduled{false};
   std::mutex taking;  // held by the thread that takes events
 
   std::mutex mutex;

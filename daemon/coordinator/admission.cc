@@ -114,12 +114,13 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
 
 Result<std::optional<core::GrantId>> Admission::withdraw(const std::string& request_id,
                                                          const Caller& caller) {
-  const core::RequestLog::Entry* entry = ledger_.requests().find(caller.owner.uid, request_id);
-  const auto* rank = entry == nullptr ? nullptr : std::get_if<core::Rank>(&entry->outcome);
-  if (const core::Request* request = rank == nullptr ? nullptr : &ledger_.queue().at(*rank).request;
-      request != nullptr && caller.owner.contained &&
-      (!request->owner.contained || request->admin_uid)) {
-    return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
+  const core::RequestLog::Entry* entry =
+      caller.owner.contained ? ledger_.requests().find(caller.owner.uid, request_id) : nullptr;
+  if (entry != nullptr && std::holds_alternative<core::Rank>(entry->outcome)) {
+    const core::Request& request = ledger_.queue().at(std::get<core::Rank>(entry->outcome)).request;
+    if (!request.owner.contained || request.admin_uid) {
+      return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
+    }
   }
   return ledger_.withdraw(caller.owner.uid, request_id);
 }
