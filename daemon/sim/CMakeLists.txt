@@ -8,7 +8,8 @@ add_library(nvml_stand_in_code OBJECT nvml_stand_in.cc)
 target_link_libraries(nvml_stand_in_code PUBLIC gpuadmit_machine nvidia_headers)
 add_library(nvml_stand_in MODULE)
 target_link_libraries(nvml_stand_in PRIVATE nvml_stand_in_code)
-add_library(cuda_stand_in MODULE cuda_stand_in.cc)
+add_library(cuda_stand_in MODULE
+  cuda_contexts.cc cuda_devices.cc cuda_lookup.cc cuda_memory.cc cuda_pools.cc)
 target_link_libraries(cuda_stand_in PRIVATE gpuadmit_machine nvidia_headers)
 add_executable(smi_stand_in smi_stand_in.cc)
 target_link_libraries(smi_stand_in PRIVATE gpuadmit_machine)
@@ -18,6 +19,9 @@ set_target_properties(nvml_stand_in cuda_stand_in PROPERTIES
                       SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${stand_ins})
 set_target_properties(nvml_stand_in PROPERTIES OUTPUT_NAME nvidia-ml)
 set_target_properties(cuda_stand_in PROPERTIES OUTPUT_NAME cuda)
+# As NVIDIA's own, they are known by these names, and call their own functions directly.
+target_link_options(nvml_stand_in PRIVATE LINKER:-soname,libnvidia-ml.so.1,-Bsymbolic-functions)
+target_link_options(cuda_stand_in PRIVATE LINKER:-soname,libcuda.so.1,-Bsymbolic-functions)
 set_target_properties(smi_stand_in PROPERTIES
                       OUTPUT_NAME nvidia-smi RUNTIME_OUTPUT_DIRECTORY ${stand_ins})
 
