@@ -47,6 +47,7 @@ class Ledger {
   void end(GrantId id, const EndCause& cause);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now) { grants_.renew(id, ttl, now); }
   void mark_ready(GrantId id) { grants_.mark_ready(id); }
+  void report_limit(GrantId id, ReportedLimit limit) { grants_.report_limit(id, limit); }
   void process_exited(ProcessId process);
 
   // Acts on the deadlines that have come, moves the gate on, and serves the queue.

@@ -61,6 +61,14 @@ inline Holder holder_of(const Request& request, GrantId id) {
                          : Lease{static_cast<std::uint64_t>(id)};
 }
 
+// The limit that a holder keeps in its own processes, as it has reported it. No decision rests on
+// it.
+struct ReportedLimit {
+  Bytes bytes = 0;  // 0: none
+  bool attached = false;
+  friend bool operator==(const ReportedLimit&, const ReportedLimit&) = default;
+};
+
 struct Grant {
   GrantId id{};
   Request request;
@@ -72,6 +80,7 @@ struct Grant {
   Instant state_deadline = kNever;
   Instant lease_deadline = kNever;
   EndCause end_cause;  // in the state kEnded
+  ReportedLimit limit;
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
   [[nodiscard]] Holder holder() const { return holder_of(request, id); }

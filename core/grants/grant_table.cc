@@ -155,6 +155,15 @@ void GrantTable::mark_ready(GrantId id) {
   }
 }
 
+void GrantTable::report_limit(GrantId id, ReportedLimit limit) {
+  if (const auto found = grants_.find(id); found != grants_.end()) {
+    limit.attached = limit.attached || found->second.limit.attached;
+    if (std::exchange(found->second.limit, limit) != limit) {
+      listener_.changed(found->second, Change::kLimit);
+    }
+  }
+}
+
 void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
   if (const auto next = next_state(grant.state, event)) {
     grant.state = *next;
@@ -192,6 +201,7 @@ void GrantTable::note_use(Device& device) {
       overrunning.insert(holder);
       if (!device.overrunning.contains(holder)) {
         listener_.noticed(device, device.overrun_of(holder));
+        listener_.changed(*grants.front(), Change::kOverrun);
       }
     }
   }

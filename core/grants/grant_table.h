@@ -7,7 +7,7 @@
 
 namespace gpuadmit::core {
 
-enum class Change { kResized, kGate, kLease, kOverdue, kPeak, kEnded };
+enum class Change { kResized, kGate, kLease, kOverdue, kLimit, kPeak, kOverrun, kEnded };
 
 class GrantListener {
  public:
@@ -38,6 +38,7 @@ class GrantTable {
   void end(GrantId id, const EndCause& cause);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id);
+  void report_limit(GrantId id, ReportedLimit limit);
   void end_all_of(ProcessId process);
   // Brings the use and the peaks of a device's grants up to its last sample.
   void note_use(Device& device);

@@ -172,6 +172,16 @@ Status Admission::mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyRespon
   return answer_with(id, out);
 }
 
+Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
+                               const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  if (in.bytes() == 0) {
+    return invalid("bytes: must be above 0");
+  }
+  ledger_.report_limit(id, {in.bytes(), in.attached()});
+  return answer_with(id, out);
+}
+
 Status Admission::watch(const v1::WatchGrantRequest& in, const CallPtr& call) {
   GPUADMIT_ASSIGN(const core::GrantId id, known(in.grant_id()));
   watchers_.add(id, call);

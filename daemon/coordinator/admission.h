@@ -31,6 +31,8 @@ class Admission {
   Status resize(const v1::ResizeRequest& in, v1::ResizeResponse& out, const CallPtr& call);
   Status mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyResponse& out,
                     const CallPtr& call);
+  Status report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
+                      const CallPtr& call);
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
  private:

@@ -62,6 +62,7 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
     } else {
       device.set_used_bytes(part.used_bytes);
       device.set_peak_bytes(part.peak_bytes);
+      device.set_overrun_bytes(ledger.device(part.device)->account.overrun(grant.holder()));
     }
     const core::Record& record = *ledger.device(part.device)->record;
     device.set_device_ordinal(record.device_ordinal);
@@ -76,6 +77,10 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
         grant.lease_deadline == core::kNever ? 0 : whole_ms(grant.lease_deadline - now()));
   }
   out.set_overdue(grant.overdue());
+  if (grant.limit.bytes > 0) {
+    out.set_limit_bytes(grant.limit.bytes);
+  }
+  out.set_enforced(grant.limit.attached);
   if (grant.ended()) {
     *out.mutable_ending() = to_api(ending_of(grant.end_cause));
   } else {

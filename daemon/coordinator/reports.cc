@@ -42,7 +42,13 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   DeviceStatus status = core::Ledger::status(device, kUsesPerStatus);
   status.blocked_bytes = status.available_bytes - ledger.within_reach(status);
   status.available_bytes -= status.blocked_bytes;
-  return to_api(status);
+  v1::DeviceStatus out = to_api(status);
+  for (v1::Use& use : *out.mutable_uses()) {
+    if (use.kind() == v1::Use::GRANTED) {
+      use.set_enforced(ledger.grant(*core::parse_grant_id(use.grant_id()))->limit.attached);
+    }
+  }
+  return out;
 }
 
 void Reports::fill_status(v1::GetStatusResponse& out) const {
@@ -72,6 +78,7 @@ void Reports::fill_status(v1::GetStatusResponse& out) const {
   for (std::string& warning : settings->unmatched(registry_.names())) {
     out.add_warnings(std::move(warning));
   }
+  out.set_enforce_by_default(settings->enforce_by_default);
   out.set_config_file(printable(settings->file));
 }
 

@@ -15,6 +15,9 @@ Status StateWriter::store_grant(const core::Grant& grant, std::optional<Bytes> o
 
 // A peak can rise with every sample, and no answer rests on it.
 void StateWriter::changed(const core::Grant& grant, core::Change change) {
+  if (change == core::Change::kOverrun) {
+    return;
+  }
   store_.put(store::row_of(grant),
              change == core::Change::kPeak ? store::Urgency::kLater : store::Urgency::kSoon);
 }

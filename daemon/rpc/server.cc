@@ -144,6 +144,7 @@ Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::stri
   route(admission, &AdmissionApi::RequestRenew, owner.admission(), &Admission::renew);
   route(admission, &AdmissionApi::RequestResize, owner.admission(), &Admission::resize);
   route(admission, &AdmissionApi::RequestMarkReady, owner.admission(), &Admission::mark_ready);
+  route(admission, &AdmissionApi::RequestReportLimit, owner.admission(), &Admission::report_limit);
   await_call<WatchGrantCall>(admission, &AdmissionApi::RequestWatchGrant,
                              [this](const auto& call) { watch_grant(call); });
   using DevicesApi = v1::Devices::AsyncService;

@@ -180,6 +180,7 @@ void check_keys(const TomlTable& root, Settings& settings) {
       {"access",
        {"priority_ceiling", "admin_group", "default_quota", "quotas", "max_gate_timeout"}},
       {"queue", {"hold"}},
+      {"run", {"enforce"}},
       {"metrics", {"listen"}},
       {"health", {"fatal_xids", "application_xids"}}};
   sections["device"].emplace_back("match");
@@ -215,6 +216,7 @@ Result<Settings> parse_settings(const std::string& file, std::string_view text) 
   }
   read_access(root.table("access"), settings);
   read_span(root.table("queue"), "hold", settings.limits.hold);
+  settings.enforce_by_default = root.table("run").boolean("enforce").value_or(false);
   read_metrics(root.table("metrics"), settings);
   read_health(root.table("health"), settings.xids);
   read_limits(root.table("limits"), settings);

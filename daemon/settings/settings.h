@@ -37,7 +37,8 @@ struct Settings {
   std::int32_t priority_ceiling = 0;
   Duration max_gate_timeout = std::chrono::hours(1);  // of a user who is no admin
   std::optional<std::uint32_t> admin_gid;
-  std::string metrics_address;  // empty: no metrics
+  bool enforce_by_default = false;  // for `gpuadmit run`
+  std::string metrics_address;      // empty: no metrics
   core::XidClasses xids;
   core::Limits limits;
   SharedLimit connections{4096, 1024};

@@ -151,6 +151,7 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                                             .bytes = in.bytes(),
                                             .created = instant_of(in.created_ms()),
                                             .state = static_cast<core::GrantState>(in.gate())});
+  out.limit = {in.limit_bytes(), in.enforced()};
   for (const state::Grant::GrantDevice& part : in.devices()) {
     get(part, out.devices.emplace_back());
   }
@@ -255,6 +256,8 @@ Row row_of(const core::Grant& grant) {
     }
     out.set_created_ms(ms_of(grant.created));
     out.set_overdue(grant.overdue());
+    out.set_limit_bytes(grant.limit.bytes);
+    out.set_enforced(grant.limit.attached);
     out.set_gate(static_cast<std::uint32_t>(grant.state));
     if (grant.state_deadline != core::kNever) {
       out.set_gate_deadline_ms(ms_of(grant.state_deadline));

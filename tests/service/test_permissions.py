@@ -43,10 +43,11 @@ def test_another_user_may_read_my_grant_but_not_change_it(shared):
 def test_the_api_answers_another_user_with_permission_denied(h100):
     mine = {"grant_id": h100.grant("1GiB")["id"]}
     calls = [(name, mine) for name in ("Release", "Renew", "MarkReady")]
-    calls += [("Resize", mine | {"bytes": 1}), ("Detach", {}), ("Attach", {})]
+    calls += [(name, mine | {"bytes": 1}) for name in ("Resize", "ReportLimit")]
+    calls += [("Detach", {}), ("Attach", {})]
     calls += [(name, {"device": "0"}) for name in ("Drain", "Resume")]
     calls += [("Acquire", {"bytes": 1} | more) for more in ({"pid": os.getpid()}, {"priority": 1})]
-    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 10
+    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 11
 
 
 def test_request_ids_belong_to_their_user(shared):

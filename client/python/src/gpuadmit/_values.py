@@ -63,6 +63,7 @@ class Use:
     user: str
     name: str
     grant_id: str
+    enforced: bool = False
 
 
 @dataclass(frozen=True)
