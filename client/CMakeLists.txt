@@ -1,3 +1,5 @@
+add_subdirectory(limit)
+
 add_library(gpuadmit_connection STATIC connection.cc connection_grants.cc reachable.cc requests.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)
 
@@ -30,16 +32,30 @@ if(GPUADMIT_SANITIZE_THREADS)
   target_compile_options(gpuadmit_cli_messages PUBLIC -U__SANITIZE_THREAD__ -D_GLIBCXX_TSAN=1)
 endif()
 
+# The table of engines is built in.
+set(engines ${PROJECT_SOURCE_DIR}/config/engines.toml)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${engines})
+file(READ ${engines} text)
+file(CONFIGURE OUTPUT ${GPUADMIT_GENERATED}/shipped_engines.cc CONTENT [[
+#include "client/cli/engines/table.h"
+std::string_view gpuadmit::cli::shipped_engines() { return R"toml(@text@)toml"; }
+]] @ONLY)
+
+# toml++ has no static library, so the reader is compiled again, with that as headers.
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
-add_executable(gpuadmit ${cli_sources})
+add_executable(gpuadmit ${cli_sources} ${GPUADMIT_GENERATED}/shipped_engines.cc
+               ${PROJECT_SOURCE_DIR}/core/base/toml_reader.cc)
+add_dependencies(gpuadmit gpuadmit_limit)
 target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.
 if(GPUADMIT_SANITIZE OR GPUADMIT_SANITIZE_THREADS OR NOT GPUADMIT_STATIC_CLI)
-  target_link_libraries(gpuadmit PRIVATE PkgConfig::GRPC PkgConfig::PROTOBUF Threads::Threads)
+  target_link_libraries(gpuadmit PRIVATE
+    PkgConfig::GRPC PkgConfig::PROTOBUF PkgConfig::YAML Threads::Threads)
 else()
   # It needs no TLS. The .pc file for that leaves out most libraries, so the list is the usual one.
-  set(archives ${GRPC_STATIC_LIBRARIES} ${PROTOBUF_STATIC_LIBRARIES} upb re2 address_sorting z)
+  set(archives ${GRPC_STATIC_LIBRARIES} ${PROTOBUF_STATIC_LIBRARIES} upb re2 address_sorting z
+               ${YAML_STATIC_LIBRARIES})
   list(REMOVE_ITEM archives grpc++ grpc ssl crypto cares)
   list(REMOVE_DUPLICATES archives)
   list(TRANSFORM archives PREPEND -l)

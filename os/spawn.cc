@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 
@@ -40,6 +41,22 @@ std::vector<std::string> environment_of(const Command& command) {
   return entries;
 }
 
+std::vector<std::string> candidates_for(const std::string& program) {
+  std::vector<std::string> paths = {program};
+  if (program.find('/') == std::string::npos) {
+    paths.clear();
+    const char* set = std::getenv("PATH");
+    const std::string folders = set == nullptr ? "/bin:/usr/bin" : set;
+    for (const std::string_view folder : split(folders, ":")) {
+      paths.push_back(cat(folder, "/", program));
+    }
+    if (cat(":", folders, ":").find("::") != std::string::npos) {
+      paths.push_back(program);  // an empty entry is the working directory
+    }
+  }
+  return paths;
+}
+
 }  // namespace
 
 Result<pid_t> spawn(const Command& command) {
@@ -70,27 +87,21 @@ Result<pid_t> spawn(const Command& command) {
   return pid;
 }
 
-Status check_runnable(const std::string& program) {
-  std::vector<std::string> paths = {program};
-  if (program.find('/') == std::string::npos) {
-    paths.clear();
-    const char* set = std::getenv("PATH");
-    const std::string folders = set == nullptr ? "/bin:/usr/bin" : set;
-    for (const std::string_view folder : split(folders, ":")) {
-      paths.push_back(cat(folder, "/", program));
-    }
-    if (cat(":", folders, ":").find("::") != std::string::npos) {
-      paths.push_back(program);  // an empty entry is the working directory
-    }
-  }
-  int error = ENOENT;
-  for (const std::string& path : paths) {
+std::string find_program(const std::string& program) {
+  for (const std::string& path : candidates_for(program)) {
     if (access(path.c_str(), X_OK) == 0 && !is_directory(path)) {
-      return Done{};
+      return path;
     }
-    error = exists(path) && !program.empty() ? EACCES : error;
   }
-  return system_error(cat("cannot run ", program), error);
+  return "";
+}
+
+Status check_runnable(const std::string& program) {
+  if (!find_program(program).empty()) {
+    return Done{};
+  }
+  const bool is_there = !program.empty() && std::ranges::any_of(candidates_for(program), exists);
+  return system_error(cat("cannot run ", program), is_there ? EACCES : ENOENT);
 }
 
 Result<Output> run_to_end(Command command) {

@@ -22,6 +22,8 @@ struct Command {
 
 // The child starts with no signal blocked. A failure's code tells a missing program (kNotFound).
 Result<pid_t> spawn(const Command& command);
+// The file that spawn() would run, or empty.
+std::string find_program(const std::string& program);
 // Fails as spawn() would for a program that is missing or may not be run.
 Status check_runnable(const std::string& program);
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <thread>
 
 #include "client/cli/commands.h"
 #include "client/cli/phrases.h"
@@ -12,6 +13,7 @@
 #include "core/base/check.h"
 #include "os/files.h"
 #include "os/procfs.h"
+#include "os/sleep.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -55,12 +57,33 @@ std::string summary_of(const v1::Grant& grant) {
   return text;
 }
 
+// A script that has grown its grant allocates next, so its `run` must have moved the limit by then.
+void await_limit(Console& console, v1::Grant& grant) {
+  std::stop_source late;
+  const std::jthread timer([&](const std::stop_token& done) {
+    os::sleep_for(std::chrono::seconds(2), done);
+    late.request_stop();
+  });
+  const auto moved = console.daemon.watch(grant.id(), late.get_token(), [](const v1::Grant& now) {
+    return now.limit_bytes() == now.bytes();
+  });
+  if (moved) {
+    grant.set_limit_bytes(moved->limit_bytes());
+  } else {
+    say("gpuadmit: the grant's `run` has not moved its limit yet; is it stopped?");
+  }
+}
+
 template <class Request>
 Result<int> change_grant(Request request, const Arguments& arguments, Console& console) {
   request.set_grant_id(arguments.grant_id);
-  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  GPUADMIT_ASSIGN(auto response, console.daemon.call(request));
   if (response.has_refusal()) {
     return console.refuse(response, response.refusal());
+  }
+  if (v1::Grant& grant = *response.mutable_grant();
+      grant.has_limit_bytes() && grant.limit_bytes() != grant.bytes()) {
+    await_limit(console, grant);
   }
   console.show(response,
                cat("grant ", response.grant().id(), ": ", summary_of(response.grant()), "\n"));

@@ -5,7 +5,6 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
-#include "client/cli/run/engines.h"
 #include "core/base/check.h"
 #include "os/paths.h"
 #include "version.h"
@@ -164,8 +163,16 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   Subcommand wrap(app, arguments, "run", run,
                   "Run a command inside a grant: run --mem SIZE -- COMMAND...");
   add_request(wrap, arguments, "forever");
-  wrap.value("--engine", "NAME", arguments.engine, parse_engine_name,
-             cat(engine_names(), ". Default: recognised from the command"));
+  wrap.app().add_flag_callback(
+      "--enforce", [&arguments] { arguments.enforce = true; },
+      "Show the command a GPU the size of its grant, and hold it to that");
+  wrap.app()
+      .add_flag_callback(
+          "--no-enforce", [&arguments] { arguments.enforce = false; },
+          "Do not, though the daemon's config makes that the default")
+      ->excludes("--enforce");
+  wrap.value("--engine", "NAME", arguments.engine, parse_text,
+             "Such as vllm or llama.cpp, or none. Default: recognised from the command");
   wrap.value("--ready-url", "URL", arguments.ready_url, parse_text,
              "Start through the gate, and leave it when this answers 2xx");
   wrap.flag("--ignore-faults", arguments.ignore_faults, "Send no SIGTERM when its GPU fails");

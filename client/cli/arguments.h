@@ -37,6 +37,7 @@ struct Arguments {
 
   std::vector<std::string> argv;  // the command to run
   std::string engine;
+  std::optional<bool> enforce;  // default: as the daemon's config says
   std::string ready_url;
   bool ignore_faults = false;
 };

@@ -2,13 +2,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <set>
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/engines/table.h"
 #include "client/cli/layout.h"
 #include "client/cli/output.pb.h"
 #include "client/cli/phrases.h"
+#include "client/cli/run/preload.h"
 #include "core/base/check.h"
 #include "os/paths.h"
 #include "os/spawn.h"
@@ -100,6 +103,32 @@ class Doctor {
           "use", cat("GPU ", gpu, ": ", format_size(unplanned), " is used without a grant"),
           "`gpuadmit status` says by whom. Start such jobs with `gpuadmit run`, or adopt them with "
           "`gpuadmit acquire --pid`.");
+    }
+  }
+
+  void check_limits(const v1::GetStatusResponse& status, const v1::ListGrantsResponse& list) {
+    if (const auto library = find_limit_library(); status.enforce_by_default() && !library) {
+      warn("limit", library.error().message, "Until it is there, `gpuadmit run` enforces nothing.");
+    }
+    for (const v1::Grant& grant : list.grants()) {
+      const auto escapes = [&](const v1::GrantDevice& device) {
+        return (grant.enforced() ? device.overrun_bytes() : device.used_bytes()) > 0;
+      };
+      if (grant.has_limit_bytes() && std::ranges::any_of(grant.devices(), escapes)) {
+        warn("limit",
+             cat("grant ", grant.id(), " of ", holder_of(grant),
+                 grant.enforced() ? " is enforced, but overruns"
+                                  : " asked for a limit, and uses the GPU without it"),
+             "See what escapes the limit, in docs/limit.md.");
+      }
+    }
+  }
+
+  void check_engines() {
+    if (const Result<EngineTable> table = load_engines(); !table) {
+      problem("engines", table.error().message, "Correct it, or `gpuadmit run` starts nothing.");
+    } else if (!table->file.empty()) {
+      ok("engines", cat(table->file, " is in use"));
     }
   }
 
@@ -216,7 +245,10 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
     }
     GPUADMIT_ASSIGN(const v1::ListRecordsResponse records, console.list(v1::ListRecordsRequest()));
     doctor.check_records(records);
+    GPUADMIT_ASSIGN(const v1::ListGrantsResponse grants, console.list(v1::ListGrantsRequest()));
+    doctor.check_limits(*status, grants);
   }
+  doctor.check_engines();
   doctor.check_config(arguments.config, status);
   console.show(doctor.output, doctor.text());
   if (!status) {

@@ -26,6 +26,9 @@ std::uint64_t unix_ms_now() {
 
 std::string notes_on(const v1::Grant& grant) {
   std::vector<std::string> notes;
+  if (grant.has_limit_bytes()) {
+    notes.emplace_back(grant.enforced() ? "enforced" : "enforce:pending");
+  }
   if (grant.gate() != v1::Grant::NONE && grant.gate() != v1::Grant::READY) {
     notes.push_back("gate:" + lowercase(v1::Grant::Gate_Name(grant.gate())));
   }

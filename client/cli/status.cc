@@ -87,7 +87,8 @@ std::string padded(const std::string& text, std::size_t width) {
 std::string line_of(const v1::Use& use) {
   return cat(padded(format_size(use.bytes()), 10), "  ",
              padded(lowercase(v1::Use::Kind_Name(use.kind())), 7), "  ", use.grant_id(),
-             use.grant_id().empty() ? "" : "  ", describe(from_api(use)));
+             use.grant_id().empty() ? "" : "  ", use.enforced() ? "enforced  " : "",
+             describe(from_api(use)));
 }
 
 std::string draw_device(const v1::DeviceStatus& device, bool one_line) {

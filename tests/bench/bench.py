@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import footprint
+import limit
 import queues
 import replay
 import speed
@@ -20,6 +21,7 @@ PARTS = {
     "run": speed.run,
     "idle": footprint.idle,
     "soak": footprint.soak,
+    "limit": limit.costs,
     "replay": replay.compare_policies,
 }
 

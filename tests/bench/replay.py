@@ -1,4 +1,4 @@
-"""Replays one seeded mix of jobs on the simulated H100, under three ways of sharing it."""
+"""Replays one seeded mix of jobs on the simulated H100, under several ways of sharing it."""
 
 import contextlib
 import ctypes
@@ -9,9 +9,11 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from harness import BUILD, GiB, MiB
+from harness.limit import LINKED, enforced
 
 SEED = 1
 SPEED_UP = 100  # simulated seconds in a real one
@@ -28,6 +30,7 @@ class Job:
     runs_s: float
     is_stranger: bool  # asks nobody, under any policy
     crashes: bool  # while it loads
+    is_greedy: bool = False  # tries to take twice its size
 
 
 def make_jobs(count):
@@ -107,17 +110,37 @@ class Replay:
             self.host.end(process)
         return waited, fits
 
-    def play(self, jobs, policy):
+    def perform_under_run(self, job, words):
+        """The same for a CUDA program that `gpuadmit run` starts."""
+        if job.is_stranger:
+            return self.perform(job, None)
+        arrived = time.monotonic()
+        command = enforced(LINKED, "steps", mem=job.size, words=words)
+        process = self.host.spawn(*command, stderr=subprocess.DEVNULL)
+        process.line(timeout=600)
+        waited = (time.monotonic() - arrived) * SPEED_UP
+        steps, fits = LOADING_STEPS // 2 if job.crashes else LOADING_STEPS, True
+        for _ in range(steps):
+            if fits:
+                sleep(job.loads_s / LOADING_STEPS)
+                fits = process.ask(job.size * (1 + job.is_greedy) // LOADING_STEPS) == "ok"
+        sleep(job.runs_s if fits and not job.crashes else 0)
+        self.host.end(process)
+        return waited, fits
+
+    def play(self, jobs, perform):
         began, running, used = time.monotonic(), [], []
         with ThreadPoolExecutor(len(jobs)) as pool:
             while len(running) < len(jobs) or not all(future.done() for future in running):
                 clock = (time.monotonic() - began) * SPEED_UP
                 while len(running) < len(jobs) and jobs[len(running)].arrives_s <= clock:
-                    running.append(pool.submit(self.perform, jobs[len(running)], policy))
+                    running.append(pool.submit(perform, jobs[len(running)]))
                 used.append(self.idle_free - self.gauge.free())
                 sleep(0.5)
         pairs = zip(jobs, running, strict=True)
-        outcomes = [future.result() for job, future in pairs if not job.is_stranger]
+        outcomes = [
+            future.result() for job, future in pairs if not (job.is_stranger or job.is_greedy)
+        ]
         waits = [waited for waited, _ in outcomes]
         return (
             f"{sum(not fits for _, fits in outcomes)} of {len(outcomes)} failed to allocate; "
@@ -137,4 +160,15 @@ def compare_policies(host, scale):
         ("start when enough is free", replay.look_at_free_memory),
         ("one job per GPU", replay.take_turns),
     ):
-        print(f"  {name}: {replay.play(jobs, policy)}", flush=True)
+        print(f"  {name}: {replay.play(jobs, partial(replay.perform, policy=policy))}", flush=True)
+    compare_enforcement(replay, jobs)
+
+
+def compare_enforcement(replay, jobs):
+    for place in [place for place, job in enumerate(jobs) if not job.is_stranger][4::10]:
+        jobs[place] = replace(jobs[place], is_greedy=True)
+    greedy = sum(job.is_greedy for job in jobs)
+    print(f"The same mix, in which {greedy} jobs try to take twice their grants. Of the others:")
+    for name, words in (("with --enforce", ["--enforce"]), ("without", [])):
+        outcome = replay.play(jobs, partial(replay.perform_under_run, words=words))
+        print(f"  {name}: {outcome}", flush=True)

@@ -27,5 +27,8 @@ def test_the_benchmark_takes_every_kind_of_measurement(host):
         "Idle",
         "pairs",
         "per GPU",
+        "trivial system calls",
+        "Four engines",
+        "with --enforce: 0 of",
     ):
         assert row in done.stdout

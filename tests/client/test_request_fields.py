@@ -96,6 +96,7 @@ def test_the_command_line_sends_every_field_and_every_option_changes_one(host, d
     values |= {"X.Y": ["8.6"], "URL": ["http://127.0.0.1:1/"], "NAME": ["vllm"]}
     # These concern the command's own work, and not its request.
     local_options = {"--help", "--help-all", "--socket", "--json", "--ignore-faults"}
+    local_options |= {"--enforce", "--no-enforce"}
     sent = set()
 
     def request_of(command, *words):

@@ -2,13 +2,14 @@ option(GPUADMIT_FUZZ "Build the parsers' libFuzzer program, as scripts/fuzz does
 
 # The parsers outside core/, once more under the sanitizers.
 set(parsers
-    client/cli/run/engines.cc client/cli/run/size_setting.cc client/cli/run/readiness.cc
-    client/cli/run/argv.cc daemon/settings/device_settings.cc daemon/settings/settings.cc
+    client/cli/engines/argv.cc client/cli/engines/invocation.cc client/cli/engines/recognise.cc
+    client/cli/engines/size_setting.cc client/cli/engines/table.cc client/cli/run/readiness.cc
+    daemon/settings/device_settings.cc daemon/settings/settings.cc
     daemon/sim/description.cc daemon/store/generations.cc os/procfs.cc)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
-add_library(fuzz_targets STATIC targets.cc ${parsers})
+add_library(fuzz_targets STATIC targets.cc ${parsers} ${GPUADMIT_GENERATED}/shipped_engines.cc)
 target_link_libraries(fuzz_targets PUBLIC sanitized_core
-                      PRIVATE gpuadmit_machine Boost::headers Threads::Threads)
+                      PRIVATE gpuadmit_machine Boost::headers PkgConfig::YAML Threads::Threads)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_executable(seeded_fuzz seeded.cc)

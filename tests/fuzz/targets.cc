@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "client/cli/run/engines.h"
+#include "client/cli/engines/recognise.h"
 #include "client/cli/run/readiness.h"
 #include "core/base/check.h"
 #include "core/base/toml_reader.h"
@@ -198,20 +198,52 @@ bool url(std::string_view text) {
   return accepted(read);
 }
 
-// A command line, whose last word is also taken for the value of the engine's size setting.
+const cli::EngineTable& shipped_table() {
+  static const cli::EngineTable table = [] {
+    cli::EngineTable read;
+    invariant(cli::add_engines(read, "", cli::shipped_engines()).ok(),
+              "the shipped table is sound");
+    return read;
+  }();
+  return table;
+}
+
+// Whether the engine has a size setting that fits a grant of a tenth of the GPU.
+bool fits(const cli::Invocation& call) {
+  const std::vector<cli::GrantedGpu> gpus(2, {8 * kGiB, 80 * kGiB, 70 * kGiB, 0.99});
+  const auto& [kind, names] = *call.engine->settings.begin();
+  const std::optional<cli::Invocation::Value> given = call.value(names);
+  const bool is_kept =
+      given && accepted(cli::check_setting(kind, gpus, given->origin, given->text));
+  invariant(!is_kept || kind != cli::SizeSetting::kShareOfTotal ||
+                std::strtod(given->text.c_str(), nullptr) <= 0.1,
+            "a size setting stays within the grant");
+  return is_kept;
+}
+
+// A command line, with "~" for a space within a word.
 bool engine(std::string_view text) {
-  const std::vector<std::string_view> words = split(text, " ");
-  const cli::Engine* found = cli::recognise({words.begin(), words.end()});
-  if (accepted(cli::parse_engine_name(text)) || found == nullptr) {
+  cli::Argv words;
+  for (const std::string_view word : split(text, " ")) {
+    std::ranges::replace(words.emplace_back(word), '~', ' ');
+  }
+  const cli::Invocation call =
+      words.empty() ? cli::Invocation() : cli::recognise(shipped_table(), words);
+  return call.engine != nullptr && fits(call);
+}
+
+bool engine_table(std::string_view text) {
+  cli::EngineTable table = shipped_table();
+  if (!accepted(cli::add_engines(table, "file", text))) {
     return false;
   }
-  const std::vector<cli::GrantedGpu> gpus(2, {8 * kGiB, 80 * kGiB, 70 * kGiB, 0.99});
-  const std::string value(words.back());
-  const bool fits = accepted(cli::check_setting(found->size_setting, gpus, "flag", value));
-  invariant(!fits || found->size_setting != cli::SizeSetting::kShareOfTotal ||
-                std::strtod(value.c_str(), nullptr) <= 0.1,
-            "a size setting stays within the grant");
-  return fits;
+  const cli::Invocation call = cli::recognise(table, {"mine", "serve", "--fit=off"});
+  return call.engine == nullptr || !call.any_of(call.engine->bypasses);
+}
+
+bool engine_config(std::string_view text) {
+  cli::Invocation call{.engine = *shipped_table().named("vllm")};
+  return accepted(call.parse_config("file", std::string(text))) && fits(call);
 }
 
 }  // namespace
@@ -254,7 +286,15 @@ const std::vector<Target>& targets() {
        engine,
        {"vllm serve m --gpu-memory-utilization 0.05",
         "env A=1 llama-server --fit-target 70000,70000",
-        "uv run python3 -u -m sglang.launch_server --mem-fraction-static 0.01"}},
+        "uv run python3 -u -m sglang.launch_server --mem-fraction-static 0.01",
+        "apptainer exec v.sif bash -lc cd~x;~vllm~serve~--gpu_mem=0.1"}},
+      {"engine_table",
+       engine_table,
+       {file("engines.toml"), "[mine]\ncommands = ['mine serve']\nbypasses = ['--fit=no|0']\n"}},
+      {"engine_config",
+       engine_config,
+       {"gpu-memory-utilization: 0.05 # a tenth\r\nport: '1'\n",
+        "a: &a {gpu_mem: 0.1}\n<<: [*a]\nb: [1, {c: no}]\n"}},
   };
   return all;
 }

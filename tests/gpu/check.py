@@ -323,12 +323,17 @@ def main() -> int:
     )
     parser.add_argument("--config", type=Path, help="for the daemon; default: an empty one")
     config = parser.parse_args().config
+    return conclude(lambda programs: verdict(programs, config))
+
+
+def conclude(check: Callable[[Path], tuple[int, str]]) -> int:
+    """Gives it the folder of programs, and prints its verdict."""
     is_packed = (HERE / "bin").is_dir()
     build = HERE if is_packed else Path(os.environ.get("BUILD_DIR", HERE / "../../build"))
     # So that the workers, in sessions of their own, are stopped too.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    status, text = verdict(build.resolve() / "bin", config)
+    status, text = check(build.resolve() / "bin")
     print(text)
     return status
 

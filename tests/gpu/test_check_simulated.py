@@ -136,3 +136,20 @@ def test_the_packed_folder_is_small_and_needs_only_the_hosts_c_and_cxx_runtimes(
     assert outside <= {"libc", "libm", "libstdc++", "libgcc_s"}
     printed = check(h100, status=SKIPPED, script=folder / "check.py", env={"BUILD_DIR": "/nowhere"})
     assert "1 of 1 GPUs were filled" in printed
+    script = folder.rename(h100.folder / "without-a-space") / "check_limit.py"
+    printed = check(h100, status=SKIPPED, script=script, env={"BUILD_DIR": "/nowhere"})
+    assert "skipped: 10 checks held, without runtime, " in printed
+
+
+@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized stand-in")
+def test_the_limits_check_fails_where_nothing_is_enforced(h100):
+    text = f'#!/bin/bash\nexec "{BIN}/gpuadmit" "${{@/--enforce/--no-enforce}}"\n'
+    programs = program(h100, "gpuadmit", text).parent
+    for name in ("cuda-worker", "gpuadmitd"):
+        (programs / name).symlink_to(BIN / name)
+    script, env = CHECK.with_name("check_limit.py"), {"BUILD_DIR": str(h100.folder)}
+    assert failures(check(h100, status=FAILED, script=script, env=env))[:3] == [
+        "driver is shown 85017755648 of 4294967296 bytes",
+        "it allocates 4563402752 bytes",
+        "its grant is shown as enforced",
+    ]

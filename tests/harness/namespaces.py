@@ -41,7 +41,7 @@ def own_pids(*flags):
     return unshare("--pid", "--fork", "--kill-child", *flags)
 
 
-def in_container(host, mounts, entry_point, files=None):
+def in_container(host, mounts, entry_point, files=None, has_proc=False):
     """The words that start `entry_point` in a root with only busybox, `files` and `mounts`."""
     if SANITIZED:
         pytest.skip("a build with sanitizers is not static")
@@ -59,5 +59,8 @@ def in_container(host, mounts, entry_point, files=None):
         else:
             inside.touch()
         steps.append(shlex.join(["mount", "--bind", str(source), str(inside)]))
+    if has_proc:
+        (root / "proc").mkdir()
+        steps.append(f"mount -t proc proc {root}/proc")
     steps.append(shlex.join(["exec", "unshare", f"--root={root}", entry_point]) + ' "$@"')
     return [*prefix, "sh", "-c", " && ".join(steps), "sh"]

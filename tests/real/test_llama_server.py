@@ -109,6 +109,26 @@ def test_two_servers_of_the_recipe_pass_the_gate_and_serve_side_by_side(h100, se
     assert h100.grants() == []
 
 
+def test_it_answers_undisturbed_with_the_limit_loaded(h100, serve):
+    server = serve(
+        8001, "gpuadmit run --enforce --mem 8GiB -- llama-server -m model.gguf --port 8001"
+    )
+    eventually(lambda: "listening" in server.log.read_text(), LOADING_S)
+    (grant,) = h100.grants()
+    children = Path(f"/proc/{grant['pid']}/task/{grant['pid']}/children").read_text()
+    assert "libgpuadmit-limit" in Path(f"/proc/{int(children)}/maps").read_text()
+    assert (grant["gate"], grant["limit_bytes"]) == ("NONE", 8 * GiB)
+    assert "Paris" in server.ask("What is the capital of France?")["text"]
+    server.stop()
+
+
+def test_the_gate_finds_it_behind_a_prefix_and_any_launcher(h100, serve):
+    engine = "setarch -R llama-server -m model.gguf --port 8001 --api_prefix /llm"
+    server = serve(8001, f"gpuadmit run --mem 8GiB -- {engine}")
+    eventually(lambda: [grant["gate"] for grant in h100.grants()] == ["READY"], LOADING_S)
+    server.stop()
+
+
 def test_its_parser_reads_the_variable_and_accepts_one_value_for_each_gpu(host, offline):
     host.start("8xh100")
     ours = dry_run(host, "--gpus", 2, "--", "llama-server")["environment"]["LLAMA_ARG_FIT_TARGET"]

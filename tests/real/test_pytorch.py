@@ -39,3 +39,19 @@ def test_a_script_takes_a_grant_with_the_python_package(h100, offline):
     assert done.stdout == "1000.0\n"
     assert "PyTorch sees no CUDA device" in done.stderr
     assert len(h100.events("GRANTED")) == 1
+
+
+WORKERS = """
+import os, torch
+from torch.utils.data import DataLoader
+fraction = os.environ["GPUADMIT_FRACTION"]
+assert "libgpuadmit-limit" in open("/proc/self/maps").read() and not torch.cuda.is_available()
+for start in ("fork", "spawn"):
+    assert sum(DataLoader(range(9), num_workers=2, multiprocessing_context=start)).item() == 36
+"""
+
+
+def test_a_script_with_workers_trains_undisturbed_with_the_limit_loaded(h100, offline):
+    command = ["gpuadmit", "run", "--enforce", "--mem", "20GiB", "--", "python", "-Wignore", "-c"]
+    done = output_of(h100, *offline, *command, WORKERS + TRAINING)
+    assert (done.stdout, done.stderr) == (f"3.0 1 {H100_UUID}\n", "")

@@ -30,6 +30,7 @@ def test_any_command_gets_the_grants_figures_as_variables(h100):
         "GPUADMIT_LANE": "1",
         "GPUADMIT_LANES": "1",
         "GPUADMIT_MIB": "8192",
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
         "XLA_CLIENT_MEM_FRACTION": "0.101",
     }
 
@@ -117,7 +118,8 @@ def test_an_engine_can_be_named_or_denied(h100):
     assert named["command"] == ["./serve.sh", "--gpu-memory-utilization", "0.101"]
     denied = dry_run(h100, "--engine", "none", "--", "vllm", "--gpu-memory-utilization", "0.9")
     assert denied["command"] == ["vllm", "--gpu-memory-utilization", "0.9"]
-    assert "vllm, sglang, llama.cpp, jax, or none" in refused(h100, "--engine", "x", "--", "true")
+    assert "is not vllm, sglang, llama.cpp, " in refused(h100, "--engine", "x", "--", "true")
+    assert dry_run(h100, "--engine", "llama", "--", "true")["engine"] == "llama.cpp"
 
 
 def test_sglang_gets_a_share_of_free_memory_with_a_margin(h100):
@@ -211,7 +213,9 @@ def test_an_engine_in_a_shell_script_needs_the_placeholder(h100):
 def test_an_inherited_jax_fraction_is_lowered_to_the_grant(h100):
     old, new = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
     found = environment(h100, env={old: "0.75"})
-    assert (found[old], found[new]) == ("", "0.101")
+    assert (found[old], found.get(new)) == ("0.101", None)
+    found = environment(h100, env={old: "0.75", new: "0.05"})
+    assert (found[old], found[new]) == ("", "0.05")
     found = environment(h100, env={old: "0.05"})
     assert (found[old], found.get(new)) == ("0.05", None)
     assert "allowed is 0.101" in refused(h100, "--engine", "jax", "--", "true", env={new: "0.75"})

@@ -11,6 +11,7 @@ import pytest
 
 from harness import BIN, H100_UUID, H100_VISIBLE, GiB, eventually
 from harness.commands import Health, program
+from harness.limit import LIBRARY
 from harness.namespaces import in_container
 from harness.recipes import examples
 
@@ -94,20 +95,23 @@ def test_the_pytorch_examples_cap_the_allocator(h100):
     assert done.stdout == "cap 0.2525 on 0\n"
 
 
-def test_the_docker_examples_mounts_and_entry_point_are_all_that_is_needed(h100, ports):
-    (text,) = examples()["Docker", "sh"]
+@pytest.mark.parametrize("with_limit", [False, True])
+def test_the_docker_examples_mounts_and_entry_point_are_all_that_is_needed(h100, ports, with_limit):
+    text = examples()["Docker", "sh"][with_limit]
     words = shlex.split(with_ports(text, ports).replace("\\\n", ""))[2:]
     image = words.index("vllm/vllm-openai")
     options = list(zip(words[:image:2], words[1:image:2], strict=True))
     sources = {"/run/gpuadmit": h100.folder / "run", "/usr/bin/gpuadmit": BIN / "gpuadmit"}
+    sources["/usr/lib/gpuadmit/libgpuadmit-limit.so"] = LIBRARY
     sources["/run/gpuadmit"].mkdir()
     os.link(h100.socket, h100.folder / "run/gpuadmit.sock")
     volumes = [value.split(":") for option, value in options if option == "-v"]
     mounts = {sources[source]: target for source, target, *_ in volumes}
-    mounts[program(h100, "vllm", STAND_IN)] = "/bin/vllm"
-    container = in_container(h100, mounts, dict(options)["--entrypoint"])
+    mounts[program(h100, "vllm", STAND_IN.replace('|"', '|" $LD_PRELOAD'))] = "/bin/vllm"
+    container = in_container(h100, mounts, dict(options)["--entrypoint"], has_proc=with_limit)
     done = h100.run(*container, *words[image + 1 :], env={"GPUADMIT_SOCKET": ""})
-    assert done.stdout.endswith("--gpu-memory-utilization 0.5051 |\n")
+    ending = "| /libgpuadmit-limit.so" if with_limit else "--gpu-memory-utilization 0.5051 |"
+    assert done.stdout == f"vllm serve Qwen/Qwen3-8B --port {ports['8001']} {ending}\n"
 
 
 def test_the_systemd_example_is_valid_and_stops_as_systemd_stops_it(h100, ports):

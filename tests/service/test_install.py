@@ -51,7 +51,7 @@ def use(host, prefix):
 
 def runs_a_job(host):
     script = 'echo "$CUDA_VISIBLE_DEVICES {bytes}"'
-    done = host.cli("run", "--mem", "20GiB", "--", "sh", "-c", script, cwd="/")
+    done = host.cli("run", "--enforce", "--mem", "20GiB", "--", "sh", "-c", script, cwd="/")
     return done.stdout.split() == [H100_UUID, str(20 * GiB)]
 
 

@@ -8,7 +8,11 @@
 #include <thread>
 
 #include "client/cli/commands.h"
+#include "client/cli/engines/sizing.h"
 #include "client/cli/output.pb.h"
+#include "client/cli/run/label.h"
+#include "client/cli/run/notices.h"
+#include "client/cli/run/preload.h"
 #include "client/cli/run/readiness.h"
 #include "client/cli/waiting.h"
 #include "core/base/check.h"
@@ -28,9 +32,16 @@ void detach_from_stdio() {
 
 }  // namespace
 
+Status Keeper::check_command(const Result<v1::GetStatusResponse>& status) {
+  GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
+  Argv repeated_warnings;
+  GPUADMIT_ASSIGN(call_, approach_.invocation(arguments_, arguments_.argv, repeated_warnings));
+  return Done{};
+}
+
 // A share of the total that is too large on every GPU is known to be so before the wait.
 Status Keeper::check_setting_early(const std::vector<std::string>& allowed) const {
-  if (engine_ == nullptr || engine_->size_setting != SizeSetting::kShareOfTotal) {
+  if (call_.engine == nullptr || !call_.engine->settings.contains(SizeSetting::kShareOfTotal)) {
     return Done{};
   }
   const AcquireRequest& request = arguments_.request;
@@ -48,16 +59,16 @@ Status Keeper::check_setting_early(const std::vector<std::string>& allowed) cons
     }
   }
   if (smallest) {
-    GPUADMIT_TRY(plan(arguments_, engine_, grant, {*smallest}));
+    GPUADMIT_TRY(plan(arguments_, approach_, call_, grant, {*smallest}));
   }
   return Done{};
 }
 
-Result<std::optional<v1::Grant>> Keeper::acquire() {
+Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusResponse>& status) {
   const std::stop_token stop = tree_.start_cancelled();
-  GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status(stop));
+  GPUADMIT_TRY(status);
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
-  const detail::Reachable& reachable = reachable_.emplace(std::move(records), status.simulated());
+  const detail::Reachable& reachable = reachable_.emplace(std::move(records), status->simulated());
 
   AcquireRequest request = arguments_.request;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
@@ -65,8 +76,8 @@ Result<std::optional<v1::Grant>> Keeper::acquire() {
   request.wait = kForever;
   request.encloses_command = true;
   request.refuse_deadlock = !arguments_.wait;
-  request.gate =
-      request.gate || !arguments_.ready_url.empty() || (engine_ != nullptr && engine_->gated);
+  request.gate = request.gate || !arguments_.ready_url.empty() ||
+                 (!approach_.library && !health_url(call_).empty());
   request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
   GPUADMIT_ASSIGN(const auto response, acquire_with_progress(console_, arguments_, request, stop));
   if (!response.has_refusal()) {
@@ -83,7 +94,7 @@ Result<std::optional<v1::Grant>> Keeper::acquire() {
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   // The wait may have been long, and engines size themselves from what is free now.
   v1::GetStatusResponse status;
-  if (engine_ != nullptr) {
+  if (call_.engine != nullptr) {
     GPUADMIT_ASSIGN(status, console_.fresh_status(tree_.start_cancelled()));
   }
   std::vector<GrantedGpu> gpus;
@@ -99,7 +110,7 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
       }
     }
   }
-  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, engine_, grant, gpus));
+  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, approach_, call_, grant, gpus));
   if (!arguments_.ready_url.empty()) {
     GPUADMIT_TRY(parse_url(launch.ready_url));
   }
@@ -108,17 +119,27 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
     return one.health() == v1::DeviceStatus::FAULTED || one.health() == v1::DeviceStatus::UNKNOWN;
   };
   const bool by_ordinal =
-      engine_ != nullptr && engine_->wants_ordinals &&
+      call_.engine != nullptr && call_.engine->wants_ordinals &&
       std::none_of(status.devices().begin(), status.devices().end(), is_in_trouble);
   auto& environment = launch.command.environment;
   environment["CUDA_VISIBLE_DEVICES"] = reachable_.value().visible_devices(grant, by_ordinal);
   environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
   environment["GPUADMIT_SOCKET"] = console_.daemon.socket();
+  // The limit of a `run` around this one is not this grant's.
+  if (limit_ != nullptr || !os::environment_variable(limit::kVariable).empty()) {
+    environment[limit::kVariable] = limit_ != nullptr ? limit_->variable() : "";
+  }
+  if (approach_.library) {
+    preload(*approach_.library, launch.command);
+  }
+  pass_into_apptainer(approach_.library, launch.command);
   return launch;
 }
 
 Result<int> Keeper::dry_run() {
-  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
+  const Result<v1::GetStatusResponse> status = console_.fresh_status();
+  GPUADMIT_TRY(check_command(status));
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire(status));
   if (!granted) {
     return kRunFailed;
   }
@@ -134,9 +155,10 @@ Result<int> Keeper::dry_run() {
     text += cat(output.command().empty() ? "" : " ", shell_quoted(word));
     output.add_command(word);
   }
-  if (engine_ != nullptr) {
-    output.set_engine(engine_->name);
+  if (call_.engine != nullptr && call_.place != Invocation::Place::kHidden) {
+    output.set_engine(call_.engine->name);
   }
+  output.set_enforce(approach_.library.has_value());
   if (!launch.ready_url.empty()) {
     output.set_ready_url(launch.ready_url);
   }
@@ -144,11 +166,29 @@ Result<int> Keeper::dry_run() {
   return kDone;
 }
 
+// The limit holds whether or not the daemon hears of it. After a restart the watch tells it again.
+void Keeper::report_limit(const std::string& grant_id) {
+  const std::scoped_lock lock(reporting_);
+  v1::ReportLimitRequest request;
+  request.set_grant_id(grant_id);
+  request.set_bytes(limit_->limit());
+  request.set_attached(limit_->attached());
+  std::ignore = console_.daemon.call(request, {finished_.get_token(), Duration::zero()});
+}
+
 // The threads end with the process, and all that they use lasts as long.
 void Keeper::watch_in_background(const v1::Grant& grant, const std::string& ready_url) {
   std::thread([this, id = grant.id()] {
+    Notices notices;
     const auto last = console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
       holds_gate_ = now.gate() == v1::Grant::STARTING;
+      if (limit_ != nullptr && !now.has_ending()) {
+        limit_->set_limit(now.bytes());
+        if (now.limit_bytes() != now.bytes() || now.enforced() != limit_->attached()) {
+          report_limit(id);
+        }
+      }
+      notices.update(now, limit_ != nullptr, limit_ != nullptr && limit_->attached());
       return false;
     });
     if (finished_.stop_requested()) {
@@ -166,6 +206,12 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
     }
   }).detach();
 
+  if (limit_ != nullptr) {
+    std::thread([this, id = grant.id()] {
+      limit_->serve([&] { std::thread([&] { report_limit(id); }).detach(); });
+    }).detach();
+  }
+
   if (const auto url = parse_url(ready_url); url && grant.gate() == v1::Grant::STARTING) {
     std::thread([this, id = grant.id(), url = *url] {
       while (!answers_ok(url)) {
@@ -181,9 +227,21 @@ void Keeper::watch_in_background(const v1::Grant& grant, const std::string& read
   }
 }
 
+int Keeper::fail_to_spawn(const Error& error) {
+  console_.fail(exit_status_of_spawn(error), error.message);
+  return exit_status_of_spawn(error);
+}
+
 // Returns kDone if the command runs, and otherwise the exit status.
 Result<int> Keeper::start(v1::Grant& grant) {
-  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
+  const Result<v1::GetStatusResponse> status = console_.fresh_status(tree_.start_cancelled());
+  GPUADMIT_TRY(check_command(status));
+  const std::string& program = arguments_.argv.front();
+  if (const Status found = os::check_runnable(program);
+      !found && program.find('{') == std::string::npos) {
+    return fail_to_spawn(found.error());
+  }
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire(status));
   if (!granted) {
     return kRunFailed;
   }
@@ -192,6 +250,10 @@ Result<int> Keeper::start(v1::Grant& grant) {
                    "that request id already runs a command, under grant ", granted->id());
   }
   grant = *granted;
+  if (approach_.library) {
+    GPUADMIT_ASSIGN(limit_, LimitServer::create(grant));
+    report_limit(grant.id());
+  }
   GPUADMIT_ASSIGN(Launch launch, prepare(grant));
   if (const auto url = parse_url(launch.ready_url);
       url && arguments_.ready_url.empty() && answers_ok(*url)) {
@@ -204,8 +266,7 @@ Result<int> Keeper::start(v1::Grant& grant) {
     if (started.error().code == ErrorCode::kCancelled) {
       return started.error();
     }
-    console_.fail(exit_status_of_spawn(started.error()), started.error().message);
-    return exit_status_of_spawn(started.error());
+    return fail_to_spawn(started.error());
   }
   watch_in_background(grant, launch.ready_url);
   return kDone;

@@ -7,6 +7,7 @@
 
 #include "client/cli/console.h"
 #include "client/cli/run/launch.h"
+#include "client/cli/run/limit_server.h"
 #include "client/cli/run/process_tree.h"
 #include "client/reachable.h"
 
@@ -14,8 +15,8 @@ namespace gpuadmit::cli {
 
 class Keeper {
  public:
-  Keeper(const Arguments& arguments, const Engine* engine, Console& console, ProcessTree& tree)
-      : arguments_(arguments), engine_(engine), console_(console), tree_(tree) {}
+  Keeper(const Arguments& arguments, Console& console, ProcessTree& tree)
+      : arguments_(arguments), console_(console), tree_(tree) {}
 
   // Prints what would be run, and returns the exit status.
   Result<int> dry_run();
@@ -24,18 +25,25 @@ class Keeper {
   void keep(const std::function<void(int)>& report);
 
  private:
+  // Also where there is no daemon, so that a wrong command is told first.
+  Status check_command(const Result<v1::GetStatusResponse>& status);
   // Nothing where it is refused, which the user is then told.
-  Result<std::optional<v1::Grant>> acquire();
+  Result<std::optional<v1::Grant>> acquire(const Result<v1::GetStatusResponse>& status);
   Status check_setting_early(const std::vector<std::string>& allowed) const;
   Result<Launch> prepare(const v1::Grant& grant);
   Result<int> start(v1::Grant& grant);
+  int fail_to_spawn(const Error& error);
+  void report_limit(const std::string& grant_id);
   void watch_in_background(const v1::Grant& grant, const std::string& ready_url);
   void release(const v1::Grant& grant);
 
   const Arguments& arguments_;
-  const Engine* const engine_;
   Console& console_;
   ProcessTree& tree_;
+  Approach approach_;
+  Invocation call_;
+  std::unique_ptr<LimitServer> limit_;
+  std::mutex reporting_;
   std::optional<detail::Reachable> reachable_;
   std::stop_source finished_;
   std::atomic<bool> holds_gate_ = true;

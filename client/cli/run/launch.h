@@ -1,8 +1,7 @@
-// Turns the user's command and a grant into what is really run. It reads the environment only.
+// Turns the user's command and a grant into what is really run.
 #pragma once
 
-#include "client/cli/arguments.h"
-#include "client/cli/run/engines.h"
+#include "client/cli/run/preflight.h"
 #include "gpuadmit/v1/types.pb.h"
 #include "os/spawn.h"
 
@@ -13,10 +12,7 @@ struct Launch {
   std::string ready_url;
 };
 
-// Names the job, as "vllm serve" or "train.py", where the user gave no --label.
-std::string default_label(const Argv& command);
-
-Result<Launch> plan(const Arguments& arguments, const Engine* engine, const v1::Grant& grant,
-                    const std::vector<GrantedGpu>& gpus);
+Result<Launch> plan(const Arguments& arguments, const Approach& approach, const Invocation& call,
+                    const v1::Grant& grant, std::vector<GrantedGpu> gpus);
 
 }  // namespace gpuadmit::cli

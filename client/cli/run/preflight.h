@@ -1,13 +1,22 @@
-// Checks a command before `gpuadmit run` asks for its grant.
+// Checks a command before `gpuadmit run` asks for its grant, and decides how to hold it to that.
 #pragma once
 
 #include "client/cli/arguments.h"
-#include "client/cli/run/engines.h"
+#include "client/cli/engines/invocation.h"
 
 namespace gpuadmit::cli {
 
-// The engine that the command is, or null. It fails for a command that no grant could hold, so
-// that nobody waits in the queue to hear that.
-Result<const Engine*> preflight(const Arguments& arguments);
+struct Approach {
+  EngineTable table;
+  std::optional<std::string> library;  // to preload; without it, engines are sized
+
+  // The engine that the command starts, if any, with its config file read.
+  [[nodiscard]] Result<Invocation> invocation(const Arguments& arguments, const Argv& command,
+                                              Argv& warnings) const;
+};
+
+// It prints its warnings, and fails for a command that no grant could hold, so that nobody waits
+// in the queue to hear that.
+Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default);
 
 }  // namespace gpuadmit::cli

@@ -13,7 +13,6 @@
 #include "client/cli/commands.h"
 #include "client/cli/run/forwarding.h"
 #include "client/cli/run/keeper.h"
-#include "client/cli/run/preflight.h"
 #include "client/cli/signals.h"
 #include "core/base/check.h"
 #include "os/unix_socket.h"
@@ -60,18 +59,10 @@ Result<int> be_wrapper(const sigset_t& signals, int channel, pid_t keeper) {
 }  // namespace
 
 Result<int> run(const Arguments& arguments, Console& console) {
-  GPUADMIT_ASSIGN(const Engine* const engine, preflight(arguments));
   if (arguments.dry_run) {
     ProcessTree unused(getppid());
-    return Keeper(arguments, engine, console, unused).dry_run();
+    return Keeper(arguments, console, unused).dry_run();
   }
-  const std::string& program = arguments.argv.front();
-  if (const Status found = os::check_runnable(program);
-      !found && program.find('{') == std::string::npos) {
-    console.fail(exit_status_of_spawn(found.error()), found.error().message);
-    return exit_status_of_spawn(found.error());
-  }
-
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
   const sigset_t signals = block_forwarded_signals();
@@ -88,7 +79,7 @@ Result<int> run(const Arguments& arguments, Console& console) {
     rename_to_keeper();
     ProcessTree tree(wrapper);
     forward_to_tree(signals, ends[1].get(), tree);
-    Keeper holder(arguments, engine, console, tree);
+    Keeper holder(arguments, console, tree);
     holder.keep([&](int status) { send(ends[1].get(), &status, sizeof(status), MSG_NOSIGNAL); });
     _exit(0);
   }

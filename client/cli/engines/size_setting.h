@@ -19,8 +19,13 @@ struct GrantedGpu {
 enum class SizeSetting {
   kShareOfTotal,
   kShareOfFree,
-  kMibToLeaveFree,
+  kShareWithNeighbours,  // of the total, for the engine and all that is there already
+  kBytesToLeave,
+  kMibToLeave,  // one figure for each GPU
+  kGibToLeave,
 };
+
+inline bool is_share(SizeSetting kind) { return kind < SizeSetting::kBytesToLeave; }
 
 // The value that keeps the engine inside the grant.
 std::string setting_value(SizeSetting kind, const std::vector<GrantedGpu>& gpus);

@@ -1,33 +1,11 @@
-#include "client/cli/run/argv.h"
+#include "client/cli/engines/argv.h"
 
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
 
 #include "core/base/text.h"
-#include "os/files.h"
 
 namespace gpuadmit::cli {
-namespace {
-
-// Each value that the command gives a flag, as "--flag value" or "--flag=value". Engines take
-// underscores for dashes.
-Argv values_of(const Argv& command, std::string_view flag) {
-  Argv values;
-  for (auto word = command.begin(); word != command.end(); ++word) {
-    const std::size_t equals = word->find('=');
-    std::string name = word->substr(0, equals);
-    std::ranges::replace(name, '_', '-');
-    if (name == flag) {
-      const bool is_last = word + 1 == command.end();
-      values.push_back(equals != std::string::npos ? word->substr(equals + 1)
-                       : is_last                   ? ""
-                                                   : word[1]);
-    }
-  }
-  return values;
-}
-
-}  // namespace
 
 bool is_launcher(std::string_view program) {
   static const Argv launchers = {"env",        "nice",    "nohup", "numactl", "taskset", "stdbuf",
@@ -48,12 +26,25 @@ bool is_python(const std::string& word) {
 
 Argv::const_iterator python_target(Argv::const_iterator word, Argv::const_iterator end) {
   for (; word != end && word->starts_with('-'); ++word) {
-    if (*word == "-c" || *word == "-") {
+    if (*word == "-" || (!word->starts_with("--") && word->ends_with('c'))) {
       return end;
     }
     word += (*word == "-X" || *word == "-W") && word + 1 != end ? 1 : 0;
   }
   return word;
+}
+
+Argv words_of(std::string_view script) {
+  Argv words;
+  for (const std::string_view line : split(script, "\r\n")) {
+    for (const std::string_view word : split(line, " \t;&|()\"'`\\")) {
+      if (word.starts_with('#')) {
+        break;
+      }
+      words.emplace_back(word);
+    }
+  }
+  return words;
 }
 
 std::optional<Argv> script_of(const Argv& command) {
@@ -63,8 +54,7 @@ std::optional<Argv> script_of(const Argv& command) {
   if (!is_one_of(command.front(), {"sh", "bash", "dash", "zsh"}) || command.end() - option < 2) {
     return std::nullopt;
   }
-  const std::vector<std::string_view> words = split(option[1], " \t\n;&|()\"'");
-  return Argv(words.begin(), words.end());
+  return words_of(option[1]);
 }
 
 Argv shell_words(const Argv& command) {
@@ -73,9 +63,9 @@ Argv shell_words(const Argv& command) {
   return script_of(command).value_or(launches ? command : Argv{command.front()});
 }
 
-std::optional<std::string> assigned(const Argv& command, const std::string& variable) {
+std::optional<std::string> assigned(const Argv& words, const std::string& variable) {
   std::optional<std::string> value;
-  for (const std::string& word : shell_words(command)) {
+  for (const std::string& word : words) {
     if (word.starts_with(variable + "=")) {
       value = word.substr(variable.size() + 1);
     }
@@ -83,13 +73,21 @@ std::optional<std::string> assigned(const Argv& command, const std::string& vari
   return value;
 }
 
-Argv settings_of(const Argv& command, const std::string& name) {
-  if (name.starts_with('-')) {
-    return values_of(script_of(command).value_or(command), name);
+std::string dropping_environment(const Argv& words) {
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    const auto options_end = std::find_if_not(word + 1, words.end(), is_flag);
+    const auto has = [&](const Argv& options) {
+      return std::find_first_of(word + 1, options_end, options.begin(), options.end()) !=
+             options_end;
+    };
+    if ((is_one_of(*word, {"sudo", "doas"}) && !has({"-E", "--preserve-env"})) ||
+        (is_one_of(*word, {"env"}) && has({"-", "-i", "--ignore-environment"})) ||
+        (is_one_of(*word, {"su", "runuser"}) && has({"-", "-l", "--login"})) ||
+        is_one_of(*word, {"ssh", "systemd-run"})) {
+      return base_name(*word);
+    }
   }
-  const std::string value =
-      assigned(command, name).value_or(os::environment_variable(name.c_str()));
-  return value.empty() ? Argv() : Argv{value};
+  return "";
 }
 
 std::string shell_quoted(const std::string& word) {

@@ -19,14 +19,19 @@ bool is_python(const std::string& word);
 // Among Python's arguments, the script or the module after -m. With -c or neither, `end`.
 Argv::const_iterator python_target(Argv::const_iterator word, Argv::const_iterator end);
 
-// The words of the script in `sh -c SCRIPT`, roughly, or nothing for another kind of command.
+// Whether the name is a flag's, and not a variable's.
+inline bool is_flag(const std::string& name) { return name.starts_with('-'); }
+
+// The words of a shell's script, roughly.
+Argv words_of(std::string_view script);
+// Those of the script in `sh -c SCRIPT`, or nothing for another kind of command.
 std::optional<Argv> script_of(const Argv& command);
 // The words among which the command may set a variable or start another program.
 Argv shell_words(const Argv& command);
-// As in `env NAME=VALUE program`.
-std::optional<std::string> assigned(const Argv& command, const std::string& variable);
-// Each value that an engine would see for one of its flags or variables.
-Argv settings_of(const Argv& command, const std::string& name);
+// The last value that one of the words gives it, as in `env NAME=VALUE program`.
+std::optional<std::string> assigned(const Argv& words, const std::string& variable);
+// The launcher among them that starts its command without our variables, as sudo does, or "".
+std::string dropping_environment(const Argv& words);
 
 // Puts each figure in the place of its {name}.
 std::string substitute(std::string text, const std::map<std::string, std::string>& figures);

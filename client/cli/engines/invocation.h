@@ -1,0 +1,43 @@
+// An engine as one command starts it, and the settings that it will see.
+#pragma once
+
+#include "client/cli/engines/table.h"
+
+namespace gpuadmit::cli {
+
+struct Invocation {
+  // Where the engine's own words stand.
+  enum class Place {
+    kCommand,  // so that a flag can be added at the end
+    kScript,   // in a shell's script that is one of the command's words
+    kFile,     // in a shell's script that is a file, and may never run that line
+    kHidden,   // it is only imported by a Python program, or is the name of an image
+  };
+  struct Value {
+    std::string origin;  // "--port", or "c.yaml: port"
+    std::string text;
+    bool is_from_file = false;
+  };
+
+  const Engine* engine = nullptr;
+  Place place = Place::kCommand;
+  std::string source;                   // for kFile and kHidden, the file or the image
+  Argv launcher;                        // the words before the engine's
+  Argv arguments;                       // and those after its name
+  std::map<std::string, Value> config;  // by flag
+
+  // Reads the YAML file that one of the arguments names. kNotFound where it cannot be seen here.
+  Status read_config();
+  Status parse_config(const std::string& file, const std::string& yaml);
+
+  // All that are given for these flags and variables, by falling precedence.
+  [[nodiscard]] std::vector<Value> values(const Argv& names) const;
+  [[nodiscard]] std::optional<Value> value(const Argv& names) const;
+  // The first that holds of conditions like "--flag", "VARIABLE" and "--flag=this|that".
+  [[nodiscard]] std::optional<Value> any_of(const Argv& conditions) const;
+
+ private:
+  [[nodiscard]] bool spells(std::string given, const std::string& flag) const;
+};
+
+}  // namespace gpuadmit::cli

@@ -1,0 +1,41 @@
+// The keeper's side of the limit: it owns the counter file, and hands it to the command's
+// processes.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "client/limit/counter_file.h"
+#include "gpuadmit/v1/types.pb.h"
+#include "os/files.h"
+
+namespace gpuadmit::cli {
+
+class LimitServer {
+ public:
+  static Result<std::unique_ptr<LimitServer>> create(const v1::Grant& grant);
+
+  // For limit::kVariable.
+  [[nodiscard]] const std::string& variable() const { return variable_; }
+  void set_limit(Bytes bytes);
+  Bytes limit();
+  bool attached();
+
+  // Never returns. It calls `on_attached` once, which must not block.
+  [[noreturn]] void serve(const std::function<void()>& on_attached);
+
+ private:
+  void repair();
+  void hand_over(int caller) const;
+
+  os::Fd file_;
+  os::Fd listener_;
+  limit::CounterFile* counters_ = nullptr;
+  std::string variable_;
+  std::mutex mutex_;
+  Bytes limit_ = 0;
+  bool attached_ = false;
+};
+
+}  // namespace gpuadmit::cli

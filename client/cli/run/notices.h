@@ -1,0 +1,19 @@
+// What `gpuadmit run` tells its user of the command's use of its grant.
+#pragma once
+
+#include "core/base/units.h"
+#include "gpuadmit/v1/types.pb.h"
+
+namespace gpuadmit::cli {
+
+class Notices {
+ public:
+  // Says each thing once, and of an overrun once for each size of the grant.
+  void update(const v1::Grant& grant, bool has_limit, bool limit_is_attached);
+
+ private:
+  Bytes overran_ = 0;
+  bool escaped_ = false;
+};
+
+}  // namespace gpuadmit::cli

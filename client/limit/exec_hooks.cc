@@ -1,0 +1,193 @@
+// Hooks that keep the limit in a child whose environment was replaced, as by `env -i` or a script's
+// own LD_PRELOAD. They may run between vfork and exec, and so allocate only on the stack.
+#include <alloca.h>
+#include <dlfcn.h>
+#include <spawn.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "client/limit/environment.h"
+
+namespace gpuadmit::limit {
+namespace {
+
+using Words = char* const*;
+constexpr std::string_view kPreload = "LD_PRELOAD=";
+
+enum Next { kExecve, kExecvpe, kFexecve, kSpawn, kSpawnp, kSystem, kPopen };
+constexpr std::array kNames = {"execve",       "execvpe", "fexecve", "posix_spawn",
+                               "posix_spawnp", "system",  "popen"};
+std::array<std::atomic<void*>, kNames.size()> functions;
+
+void* next(Next which) {
+  if (functions[which] == nullptr) {
+    functions[which] = dlsym(RTLD_NEXT, kNames[which]);
+  }
+  return functions[which];
+}
+
+// A forked child could find the loader's lock taken.
+[[gnu::constructor]] void find_functions() {
+  for (const Next which : {kExecve, kExecvpe, kFexecve}) {
+    next(which);
+  }
+}
+
+struct Lack {
+  std::size_t count = 0;          // of the entries that it has
+  bool variable = false;          // an empty one is no lack: it turns the limit off
+  const char* preload = nullptr;  // the value that lacks the library, perhaps ""
+};
+
+Lack lack_in(Words entries) {
+  Lack lack{.variable = true, .preload = ""};
+  const std::size_t name_length = std::strlen(kVariable);
+  bool is_off = environment().library == nullptr;
+  for (; entries != nullptr && entries[lack.count] != nullptr; ++lack.count) {
+    const std::string_view entry = entries[lack.count];
+    if (entry.starts_with(kVariable) && entry.data()[name_length] == '=') {
+      lack.variable = false;
+      is_off = is_off || entry.size() == name_length + 1;
+    } else if (entry.starts_with(kPreload)) {
+      lack.preload = std::strstr(entry.data(), kLibraryName) == nullptr
+                         ? entry.data() + kPreload.size()
+                         : nullptr;
+    }
+  }
+  return is_off ? Lack{} : lack;
+}
+
+// Gives `use` the entry for LD_PRELOAD, with the library after the program's own.
+auto with_preload(const char* own, const auto& use) {
+  const char* library = environment().library;
+  auto* entry =
+      static_cast<char*>(alloca(kPreload.size() + std::strlen(own) + std::strlen(library) + 2));
+  stpcpy(stpcpy(stpcpy(stpcpy(entry, kPreload.data()), own), *own == '\0' ? "" : ":"), library);
+  return use(entry);
+}
+
+int with_limit(Words given, const auto& start) {
+  const Lack lack = lack_in(given);
+  if (!lack.variable && lack.preload == nullptr) {
+    return start(given);
+  }
+  auto** entries = static_cast<char**>(alloca((lack.count + 3) * sizeof(char*)));
+  char** end = std::remove_copy_if(given, given + lack.count, entries, [&](std::string_view entry) {
+    return lack.preload != nullptr && entry.starts_with(kPreload);
+  });
+  if (lack.variable) {
+    *end++ = const_cast<char*>(environment().entry);
+  }
+  const auto finish = [&](char* preload) {
+    end[0] = preload;
+    end[1] = nullptr;
+    return start(entries);
+  };
+  return lack.preload == nullptr ? finish(nullptr) : with_preload(lack.preload, finish);
+}
+
+// For the calls that take no environment and start a shell.
+void mend_own_environment() {
+  const Lack lack = lack_in(environ);
+  if (lack.variable) {
+    setenv(kVariable, environment().entry + std::strlen(kVariable) + 1, 1);
+  }
+  if (lack.preload != nullptr) {
+    with_preload(lack.preload, [](const char* entry) {
+      return setenv("LD_PRELOAD", entry + kPreload.size(), 1);
+    });
+  }
+}
+
+// For execl and its kin. `rest` is left after the null that ends the words.
+int with_words(const char* first, va_list& rest, const auto& start) {
+  std::size_t count = 0;
+  va_list counted;
+  va_copy(counted, rest);
+  for (const char* word = first; word != nullptr; word = va_arg(counted, const char*)) {
+    ++count;
+  }
+  va_end(counted);
+  auto** words = static_cast<char**>(alloca((count + 1) * sizeof(char*)));
+  words[0] = const_cast<char*>(first);
+  for (std::size_t i = 1; i <= count; ++i) {
+    words[i] = va_arg(rest, char*);
+  }
+  const int result = start(words);
+  va_end(rest);
+  return result;
+}
+
+}  // namespace
+
+// libc's own calls between these functions do not come back to us, so each needs a hook.
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's names are reserved
+#define GPUADMIT_NEXT(function, which) reinterpret_cast<decltype(&(function))>(next(which))
+extern "C" {
+
+int execve(const char* path, Words words, Words given) noexcept {
+  return with_limit(given,
+                    [&](Words all) { return GPUADMIT_NEXT(execve, kExecve)(path, words, all); });
+}
+int execvpe(const char* name, Words words, Words given) noexcept {
+  return with_limit(given,
+                    [&](Words all) { return GPUADMIT_NEXT(execvpe, kExecvpe)(name, words, all); });
+}
+int fexecve(int fd, Words words, Words given) noexcept {
+  return with_limit(given,
+                    [&](Words all) { return GPUADMIT_NEXT(fexecve, kFexecve)(fd, words, all); });
+}
+// glibc has it from 2.34 on.
+int execveat(int fd, const char* path, Words words, Words given, int flags) noexcept {
+  return with_limit(given, [&](Words all) {
+    return static_cast<int>(syscall(SYS_execveat, fd, path, words, all, flags));
+  });
+}
+int execv(const char* path, Words words) noexcept { return execve(path, words, environ); }
+int execvp(const char* name, Words words) noexcept { return execvpe(name, words, environ); }
+int execl(const char* path, const char* first, ...) noexcept {
+  va_list rest;
+  va_start(rest, first);
+  return with_words(first, rest, [&](Words words) { return execv(path, words); });
+}
+int execlp(const char* name, const char* first, ...) noexcept {
+  va_list rest;
+  va_start(rest, first);
+  return with_words(first, rest, [&](Words words) { return execvp(name, words); });
+}
+int execle(const char* path, const char* first, ...) noexcept {
+  va_list rest;
+  va_start(rest, first);
+  return with_words(first, rest,
+                    [&](Words words) { return execve(path, words, va_arg(rest, Words)); });
+}
+int posix_spawn(pid_t* pid, const char* path, const posix_spawn_file_actions_t* actions,
+                const posix_spawnattr_t* attributes, Words words, Words given) {
+  return with_limit(given, [&](Words all) {
+    return GPUADMIT_NEXT(posix_spawn, kSpawn)(pid, path, actions, attributes, words, all);
+  });
+}
+int posix_spawnp(pid_t* pid, const char* name, const posix_spawn_file_actions_t* actions,
+                 const posix_spawnattr_t* attributes, Words words, Words given) {
+  return with_limit(given, [&](Words all) {
+    return GPUADMIT_NEXT(posix_spawnp, kSpawnp)(pid, name, actions, attributes, words, all);
+  });
+}
+int system(const char* script) {
+  mend_own_environment();
+  return GPUADMIT_NEXT(system, kSystem)(script);
+}
+FILE* popen(const char* script, const char* mode) {
+  mend_own_environment();
+  return GPUADMIT_NEXT(popen, kPopen)(script, mode);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace gpuadmit::limit
