@@ -61,8 +61,10 @@ void explain(std::size_t gpu, std::array<char, 256>& why) {
 }  // namespace
 
 void attach() {
-  const Lock lock(account.mutex);
-  account.counters.take_slot();
+  if (is_limited()) {
+    const Lock lock(account.mutex);
+    account.counters.take_slot();
+  }
 }
 
 bool charge(std::size_t gpu, Size size) {
@@ -80,6 +82,12 @@ bool charge(std::size_t gpu, Size size) {
   }
   own = after;
   return true;
+}
+
+void overcharge(std::size_t gpu, Bytes bytes) {
+  const Lock lock(account.mutex);
+  account.own[gpu].bytes += bytes;
+  account.counters.set(gpu, count_of(account.own[gpu]));
 }
 
 void uncharge(std::size_t gpu, Size size) {

@@ -15,6 +15,8 @@ void attach();
 
 // Nothing fits where the GPU is not granted, or the counter file is out of reach.
 bool charge(std::size_t gpu, Size size);
+// For what the driver has taken already, beyond a charge that succeeded.
+void overcharge(std::size_t gpu, Bytes bytes);
 void uncharge(std::size_t gpu, Size size);
 // Says why on stderr, the first time, and returns the driver's own status for it.
 CUresult refuse(std::size_t gpu, Bytes wanted);

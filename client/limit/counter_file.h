@@ -14,7 +14,6 @@ namespace gpuadmit::limit {
 // Its value is "GRANT,SOCKET,PATH,UUID[,UUID]...". PATH opens the counter file, and the abstract
 // socket hands it to those who cannot see that path. Where it is empty there is no limit.
 inline constexpr const char* kVariable = "GPUADMIT_LIMIT";
-inline constexpr const char* kLibraryName = "libgpuadmit-limit.so";
 
 inline constexpr std::size_t kMostGpus = 64;
 inline constexpr std::size_t kSlots = 1024;

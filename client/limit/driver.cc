@@ -18,40 +18,54 @@ constexpr std::array kNames = {GPUADMIT_HOOKS(GPUADMIT_NAME) GPUADMIT_HELPERS(GP
 
 // Threads that race here store the same values. A lock could deadlock with the loader's.
 std::array<std::atomic<void*>, kNames.size()> functions;
-std::atomic<bool> has_cuda, has_nvml;
+std::atomic<void*> cuda, nvml;  // our handles, which keep those functions loaded
 std::atomic<Dlsym> found_dlsym;
 
 bool is_nvml(const char* name) { return std::strncmp(name, "nvml", 4) == 0; }
 
-// All are found at once, so that none is looked up later under one of our locks. The library is
-// the program's choice, so it is never loaded here, only kept from being unloaded.
-void find_functions(bool of_nvml) {
-  std::atomic<bool>& is_done = of_nvml ? has_nvml : has_cuda;
-  if (is_done || &dlvsym == nullptr) {
-    return;
+// All are found at once, so that none is looked up later under one of our locks.
+void* find_function(Function function, int how) {
+  const std::atomic<void*>& found = functions[static_cast<std::size_t>(function)];
+  if (found != nullptr) {
+    return found;
   }
-  void* library = dlopen(of_nvml ? "libnvidia-ml.so.1" : "libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  for (std::size_t i = 0; library != nullptr && i < kNames.size(); ++i) {
-    if (is_nvml(kNames[i]) == of_nvml) {
-      functions[i] = libc_dlsym()(library, kNames[i]);
+  const bool of_nvml = is_nvml(name_of(function));
+  std::atomic<void*>& kept = of_nvml ? nvml : cuda;
+  if (kept == nullptr && &dlvsym != nullptr) {
+    void* library = dlopen(of_nvml ? "libnvidia-ml.so.1" : "libcuda.so.1", RTLD_LAZY | how);
+    for (std::size_t i = 0; library != nullptr && i < kNames.size(); ++i) {
+      if (is_nvml(kNames[i]) == of_nvml) {
+        functions[i] = libc_dlsym()(library, kNames[i]);
+      }
     }
+    void* none = nullptr;
+    kept.compare_exchange_strong(none, library);
+    dlerror();
   }
-  if (library != nullptr) {
-    is_done = true;
-  }
-  dlerror();
+  return found;
 }
 
 }  // namespace
 
 const char* name_of(Function function) { return kNames[static_cast<std::size_t>(function)]; }
 
-void* driver_function(Function function) {
-  const std::atomic<void*>& found = functions[static_cast<std::size_t>(function)];
-  if (found == nullptr) {
-    find_functions(is_nvml(name_of(function)));
+void* driver_function(Function function) { return find_function(function, RTLD_NOLOAD); }
+
+// One that only we have loaded must never be unloaded under another thread.
+void* load_driver_function(Function function) {
+  void* found = driver_function(function);
+  return found != nullptr ? found : find_function(function, RTLD_NODELETE);
+}
+
+void let_go_of_cuda() {
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    if (!is_nvml(kNames[i])) {
+      functions[i] = nullptr;
+    }
   }
-  return found;
+  if (void* library = cuda.exchange(nullptr)) {
+    dlclose(library);
+  }
 }
 
 Dlsym libc_dlsym() {

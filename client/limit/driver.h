@@ -56,7 +56,7 @@ CUresult cuMemGetMemPool(CUmemoryPool* pool, CUmemLocation* at, CUmemAllocationT
 
 // The driver's function of that name, as in GPUADMIT_REAL(cuMemFree_v2)(address).
 #define GPUADMIT_REAL(name) \
-  ::gpuadmit::limit::Real<decltype(::name)>(::gpuadmit::limit::Function::name)
+  Real<decltype(::name)> { Function::name }
 
 namespace gpuadmit::limit {
 
@@ -66,6 +66,10 @@ enum class Function { GPUADMIT_HOOKS(GPUADMIT_LISTED) GPUADMIT_HELPERS(GPUADMIT_
 
 // Null where its library is not loaded, or lacks it.
 void* driver_function(Function function);
+// For a call. Our exports hide those of stubs that would load the driver now, as TensorFlow's do.
+void* load_driver_function(Function function);
+// After a failed cuInit, the program may close that driver and try another.
+void let_go_of_cuda();
 const char* name_of(Function function);
 
 using Dlsym = void* (*)(void*, const char*);
@@ -79,7 +83,8 @@ class Real<Result(Parameters...)> {
   explicit Real(Function function) : function_(function) {}
 
   Result operator()(Parameters... arguments) const {
-    if (auto* found = reinterpret_cast<Result (*)(Parameters...)>(driver_function(function_))) {
+    if (auto* found =
+            reinterpret_cast<Result (*)(Parameters...)>(load_driver_function(function_))) {
       return found(arguments...);
     }
     if constexpr (std::is_same_v<Result, CUresult>) {

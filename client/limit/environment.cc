@@ -4,13 +4,15 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "client/limit/preload_order.h"
+
 namespace gpuadmit::limit {
 namespace {
 
 Environment found;
 bool is_read = false;
 // Copies, because a program may clear its environment or write its title over it.
-std::array<char, 4096> entry, fields, preloads;
+std::array<char, 4096> entry, fields, library;
 
 void read_variable(const char* value) {
   std::snprintf(entry.data(), entry.size(), "%s=%s", kVariable, value);
@@ -27,15 +29,9 @@ void read_variable(const char* value) {
 }
 
 void find_library(const char* preload) {
-  const char* name = std::strstr(preload, kLibraryName);
-  const char* start = name;
-  while (name != nullptr && start != preload && start[-1] != ':' && start[-1] != ' ') {
-    --start;
-  }
-  if (name != nullptr) {
-    std::snprintf(preloads.data(), preloads.size(), "%.*s%s", static_cast<int>(name - start), start,
-                  kLibraryName);
-    found.library = preloads.data();
+  const char* start = preload + entry_with(preload, kLibraryName);
+  if (const std::size_t length = std::strcspn(start, ": "); length > 0 && length < library.size()) {
+    found.library = std::strncpy(library.data(), start, length);
   }
 }
 

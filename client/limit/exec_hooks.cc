@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "client/limit/environment.h"
+#include "client/limit/preload_order.h"
 
 namespace gpuadmit::limit {
 namespace {
@@ -41,7 +42,7 @@ void* next(Next which) {
 struct Lack {
   std::size_t count = 0;          // of the entries that it has
   bool variable = false;          // an empty one is no lack: it turns the limit off
-  const char* preload = nullptr;  // the value that lacks the library, perhaps ""
+  const char* preload = nullptr;  // a value that lacks the library in its place, perhaps ""
 };
 
 Lack lack_in(Words entries) {
@@ -54,20 +55,23 @@ Lack lack_in(Words entries) {
       lack.variable = false;
       is_off = is_off || entry.size() == name_length + 1;
     } else if (entry.starts_with(kPreload)) {
-      lack.preload = std::strstr(entry.data(), kLibraryName) == nullptr
-                         ? entry.data() + kPreload.size()
-                         : nullptr;
+      const char* list = entry.data() + kPreload.size();
+      lack.preload = entry_with(list, kLibraryName) < place_in(list) ? nullptr : list;
     }
   }
   return is_off ? Lack{} : lack;
 }
 
-// Gives `use` the entry for LD_PRELOAD, with the library after the program's own.
+// Gives `use` the entry for LD_PRELOAD, with the library among the program's own.
 auto with_preload(const char* own, const auto& use) {
   const char* library = environment().library;
-  auto* entry =
-      static_cast<char*>(alloca(kPreload.size() + std::strlen(own) + std::strlen(library) + 2));
-  stpcpy(stpcpy(stpcpy(stpcpy(entry, kPreload.data()), own), *own == '\0' ? "" : ":"), library);
+  const std::size_t place = place_in(own);
+  const std::size_t size = kPreload.size() + std::strlen(own) + std::strlen(library) + 2;
+  const bool is_last = own[place] == '\0';
+  auto* entry = static_cast<char*>(alloca(size));
+  char* end = std::copy_n(own, place, stpcpy(entry, kPreload.data()));
+  end = stpcpy(stpcpy(end, is_last && place > 0 ? ":" : ""), library);
+  stpcpy(stpcpy(end, is_last ? "" : ":"), own + place);
   return use(entry);
 }
 

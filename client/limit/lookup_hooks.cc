@@ -45,15 +45,29 @@ CUresult with_hook(CUresult result, void** found) {
   return result;
 }
 
-// The caller's own lookup comes last, so that dlerror() tells of that. A program that looks for
+// Whether the library that has this address is linked to one that has the function.
+bool depends_on(const void* address, const char* name) {
+  Dl_info about{};
+  void* library =
+      dladdr(address, &about) == 0 ? nullptr : dlopen(about.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  const bool has_it = library != nullptr && libc_dlsym()(library, name) != nullptr;
+  return library != nullptr && dlclose(library) == 0 && has_it;
+}
+
+// The lookup that decides comes last, so that dlerror() tells of that. A program that looks for
 // the driver in its own process must not take our exports for it.
-[[gnu::noinline]] void* look_up(void* library, Function function) {
+[[gnu::noinline]] void* look_up(void* library, Function function, const void* caller) {
+  const char* name = name_of(function);
+  void* hook = hook_for(function);
   const void* real = driver_function(function);
-  void* found = libc_dlsym()(library, name_of(function));
-  if (found == hook_for(function) && real == nullptr) {
-    return libc_dlsym()(RTLD_NEXT, name_of(function));
+  void* found = libc_dlsym()(library, name);
+  if (found == hook) {
+    return (library == RTLD_DEFAULT && depends_on(caller, name)) ||
+                   libc_dlsym()(RTLD_NEXT, name) != nullptr
+               ? hook
+               : nullptr;
   }
-  return found != nullptr && found == real ? hook_for(function) : found;
+  return found != nullptr && found == real ? hook : found;
 }
 
 [[gnu::noinline]] Function named(const char* name) {
@@ -68,9 +82,13 @@ extern "C" {
 // this must end in a tail call. It is exported only under glibc's versions, which musl passes over.
 void* dlsym_hook(void* library, const char* name) {
   const Function function = library == RTLD_NEXT ? Function::kCount : named(name);
-  return function == Function::kCount ? libc_dlsym()(library, name) : look_up(library, function);
+  return function == Function::kCount ? libc_dlsym()(library, name)
+                                      : look_up(library, function, __builtin_return_address(0));
 }
 asm(".symver dlsym_hook, dlsym@" GPUADMIT_FIRST_GLIBC "\n.symver dlsym_hook, dlsym@GLIBC_2.34");
+
+// A program that is built with AddressSanitizer would abort, since a library comes before that one.
+const char* __asan_default_options() { return "verify_asan_link_order=0"; }
 
 CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion, cuuint64_t flags) {
   return with_hook(GPUADMIT_REAL(cuGetProcAddress)(symbol, pfn, cudaVersion, flags), pfn);

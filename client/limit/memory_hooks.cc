@@ -62,11 +62,15 @@ CUresult end_primary(auto real, CUdevice device, bool is_reset) {
 extern "C" {
 
 CUresult cuInit(unsigned Flags) {
-  GPUADMIT_CUDA_TRY(GPUADMIT_REAL(cuInit)(Flags));
-  if (is_limited()) {
+  static std::atomic<bool> has_succeeded = false;
+  const CUresult result = GPUADMIT_REAL(cuInit)(Flags);
+  if (result == CUDA_SUCCESS) {
+    has_succeeded = true;
     attach();
+  } else if (!has_succeeded) {
+    let_go_of_cuda();
   }
-  return CUDA_SUCCESS;
+  return result;
 }
 
 CUresult cuMemAlloc_v2(CUdeviceptr* dptr, std::size_t bytesize) {

@@ -90,9 +90,12 @@ CUresult from_named_pool(const Draw& draw) {
 // What came from cuMemAlloc is freed only when the stream is next synchronised, so that is done.
 CUresult free_async(CUdeviceptr address, CUstream stream) {
   Record* record = take(Kind::kAddress, address);
+  if (record != nullptr && record->pool != nullptr) {
+    note_free(*record->pool, stream);
+  }
   const CUresult result = GPUADMIT_REAL(cuMemFreeAsync)(address, stream);
   if (result == CUDA_SUCCESS && record != nullptr && record->pool == nullptr) {
-    GPUADMIT_REAL(cuStreamSynchronize)(stream);
+    synchronize(stream);
   }
   return finish_freeing(record, result);
 }

@@ -16,15 +16,14 @@ struct Pools {
 std::array<Pools, kUngranted + 1> pools;
 
 // While any thread captures a graph, a call that is not the program's must not spoil the capture.
-class Session {
+class BesideCapture {
  public:
-  explicit Session(std::size_t gpu) : lock_(pools[gpu].mutex) { exchange_mode(); }
-  ~Session() { exchange_mode(); }
+  BesideCapture() { exchange_mode(); }
+  ~BesideCapture() { exchange_mode(); }
 
  private:
   void exchange_mode() { GPUADMIT_REAL(cuThreadExchangeStreamCaptureMode)(&mode_); }
 
-  Lock lock_;
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
@@ -40,7 +39,7 @@ Bytes reserved_by(const Pool& pool) {
   return bytes;
 }
 
-// Graphs share their memory, so all of it may serve the next.
+// Graphs share their memory, so all of it may serve the next in the same stream.
 Bytes spare_in(const Pool& pool) {
   cuuint64_t used = pool.handle == nullptr ? 0 : pool.charged;
   if (pool.handle != nullptr) {
@@ -61,7 +60,8 @@ void remeasure(std::size_t gpu, bool after_trimming) {
   if (!pools[gpu].has_any) {
     return;
   }
-  const Session session(gpu);
+  const Lock lock(pools[gpu].mutex);
+  const BesideCapture beside;
   for (Pool* pool = pools[gpu].first; pool != nullptr; pool = pool->next) {
     if (after_trimming && pool->handle == nullptr) {
       GPUADMIT_REAL(cuDeviceGraphMemTrim)(pool->place.device);
@@ -76,9 +76,17 @@ void remeasure(std::size_t gpu, bool after_trimming) {
 // least is charged first, and the call is undone if the rest then does not fit.
 std::optional<CUresult> try_draw(Pool& pool, const Draw& draw, bool counts_on_spare) {
   {
-    const Session session(pool.place.gpu);
+    const Lock lock(pools[pool.place.gpu].mutex);
+    const BesideCapture beside;
     const Bytes before = pool.charged;
-    const Bytes growth = saturating_sub(draw.bytes, counts_on_spare ? spare_in(pool) : 0);
+    const Bytes spare = spare_in(pool);
+    if (spare == 0) {
+      pool.stream = draw.stream;
+    } else if (pool.handle == nullptr && pool.stream != draw.stream) {
+      pool.stream.reset();
+    }
+    const Bytes growth =
+        saturating_sub(draw.bytes, counts_on_spare && pool.stream == draw.stream ? spare : 0);
     if (!set_charge(pool, saturating_add(before, growth))) {
       return std::nullopt;
     }
@@ -86,15 +94,18 @@ std::optional<CUresult> try_draw(Pool& pool, const Draw& draw, bool counts_on_sp
       set_charge(pool, before);
       return result;
     }
-    if (set_charge(pool, reserved_by(pool))) {
+    const Bytes reserved = reserved_by(pool);
+    if (set_charge(pool, reserved)) {
       ++pool.holds;
       return CUDA_SUCCESS;
     }
+    overcharge(pool.place.gpu, reserved - std::exchange(pool.charged, reserved));
+    pool.stream.reset();
   }
   if (draw.undo != nullptr) {
     draw.undo(draw);
   }
-  GPUADMIT_REAL(cuStreamSynchronize)(draw.stream);
+  synchronize(draw.stream);
   return std::nullopt;
 }
 
@@ -133,6 +144,18 @@ void drop_hold(Pool& pool) {
     set_charge(pool, 0);
     std::free(&pool);
   }
+}
+
+void note_free(Pool& pool, CUstream stream) {
+  const Lock lock(pools[pool.place.gpu].mutex);
+  if (pool.stream != stream) {
+    pool.stream.reset();
+  }
+}
+
+void synchronize(CUstream stream) {
+  const BesideCapture beside;
+  GPUADMIT_REAL(cuStreamSynchronize)(stream);
 }
 
 // Its memory stays, and can no longer be measured, until its last allocation is freed.

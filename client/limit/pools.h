@@ -12,6 +12,8 @@ struct Pool {
   Bytes charged = 0;
   std::size_t holds = 1;  // its allocations, and one until it is destroyed
   bool is_destroyed = false;
+  // The one stream whose frees have left its spare memory, and which is so sure to get that again.
+  std::optional<CUstream> stream;
   Pool* next = nullptr;
 };
 
@@ -30,7 +32,11 @@ struct Draw {
 CUresult draw_from(Pool& pool, const Draw& draw);
 // An allocation that was drawn from it has been freed.
 void drop_hold(Pool& pool);
+void note_free(Pool& pool, CUstream stream);
 CUresult destroy(Pool& pool);
+
+// Waits for a stream, where the program did not ask for that.
+void synchronize(CUstream stream);
 
 // Has the GPU's pools give back what they do not use, as the driver does when memory runs out.
 void trim_pools(std::size_t gpu);

@@ -132,6 +132,8 @@ nvmlReturn_t nvmlInit_v2() {
   return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlInitWithFlags(unsigned /*flags*/) { return nvmlInit_v2(); }
+
 nvmlReturn_t nvmlShutdown() {
   return with_machine(__func__, [](Machine&) {
     if (--session().users == 0) {

@@ -227,9 +227,12 @@ bool engine(std::string_view text) {
   for (const std::string_view word : split(text, " ")) {
     std::ranges::replace(words.emplace_back(word), '~', ' ');
   }
-  const cli::Invocation call =
-      words.empty() ? cli::Invocation() : cli::recognise(shipped_table(), words);
-  return call.engine != nullptr && fits(call);
+  return std::ranges::any_of(cli::recognise(shipped_table(), words).calls, fits);
+}
+
+bool script(std::string_view text) {
+  return std::ranges::any_of(
+      cli::recognise(shipped_table(), {"sh", "-c", std::string(text), "sh", "m"}).calls, fits);
 }
 
 bool engine_table(std::string_view text) {
@@ -237,8 +240,9 @@ bool engine_table(std::string_view text) {
   if (!accepted(cli::add_engines(table, "file", text))) {
     return false;
   }
-  const cli::Invocation call = cli::recognise(table, {"mine", "serve", "--fit=off"});
-  return call.engine == nullptr || !call.any_of(call.engine->bypasses);
+  return std::ranges::none_of(
+      cli::recognise(table, {"mine", "serve", "--fit=off"}).calls,
+      [](const cli::Invocation& call) { return call.any_of(call.engine->bypasses).has_value(); });
 }
 
 bool engine_config(std::string_view text) {
@@ -288,6 +292,10 @@ const std::vector<Target>& targets() {
         "env A=1 llama-server --fit-target 70000,70000",
         "uv run python3 -u -m sglang.launch_server --mem-fraction-static 0.01",
         "apptainer exec v.sif bash -lc cd~x;~vllm~serve~--gpu_mem=0.1"}},
+      {"script",
+       script,
+       {"A=(--gpu-mem '0.1') # x\ncat <<E\nx\nE\n${V:-vllm} serve \"$1\" \"${A[@]}\" 2>&1",
+        "if [ $(id) ]; then cd x; vllm \\\n serve \"$@\" --gpu-mem=0.1 | tee >l; fi"}},
       {"engine_table",
        engine_table,
        {file("engines.toml"), "[mine]\ncommands = ['mine serve']\nbypasses = ['--fit=no|0']\n"}},

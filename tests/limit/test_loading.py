@@ -11,7 +11,8 @@ from harness.limit import LIBRARY, LINKED, enforced, needs_plain_build
 
 pytestmark = needs_plain_build
 INTERPOSER = BUILD / "tests/limit/libinterposer.so"
-OF_LIBC = {"dlsym", "fexecve", "popen", "posix_spawn", "posix_spawnp", "system"}
+OF_LIBC = {"__asan_default_options"}
+OF_LIBC |= {"dlsym", "fexecve", "popen", "posix_spawn", "posix_spawnp", "system"}
 OF_LIBC |= {f"exec{kind}" for kind in ("l", "le", "lp", "v", "ve", "veat", "vp", "vpe")}
 
 
@@ -65,6 +66,54 @@ def test_the_users_own_preload_wraps_the_driver_within_the_limit(h100):
     assert (done.stdout.split()[0], done.stderr.count("interposed")) == (str(4 << 20), 3)
 
 
+def test_a_driver_that_the_user_preloads_comes_after_the_limit(h100):
+    preload = f"libm.so.6 {BUILD}/lib/gpuadmit/sim/libcuda.so.1"
+    outside = h100.run(*enforced(LINKED, "fill"), env={"LD_PRELOAD": preload})
+    inside = h100.run(*enforced("env", f"LD_PRELOAD={preload} {LIBRARY}", LINKED, "fill"))
+    assert outside.stdout.split() == inside.stdout.split() == [str(10 * GiB)] * 3
+
+
+def library(host, name, text, *options):
+    path = host.folder / name
+    host.run("gcc", "-shared", "-fPIC", host.write("a.c", text), "-o", path, *options)
+    return path
+
+
+def test_a_stub_that_loads_the_driver_at_its_first_call_still_gets_it(h100):
+    stub = library(
+        h100, "stub.so", "int cuInit(int x) { return 9; } int go() { return cuInit(0); }"
+    )
+    assert python(h100, f"import ctypes; print(ctypes.CDLL('{stub}').go())").stdout == "0\n"
+
+
+def test_a_program_can_close_a_driver_that_fails_and_is_limited_on_the_next(h100):
+    bad = library(h100, "bad.so", "int cuInit() { return 34; }", "-Wl,-soname,libcuda.so.1")
+    code = f"""
+import _ctypes, ctypes
+for name in ("{bad}", "libcuda.so.1"):
+    driver, total = ctypes.CDLL(name), ctypes.c_size_t()
+    if driver.cuInit(0):
+        _ctypes.dlclose(driver._handle)
+print(driver.cuDeviceTotalMem_v2(ctypes.byref(total), 0), total.value)
+"""
+    assert python(h100, code).stdout == f"0 {10 * GiB}\n"
+
+
+def test_a_search_of_the_process_finds_the_driver_only_where_it_would_have(h100):
+    text = 'void* dlsym(void*, char*); int go() { return dlsym(0, "cuInit") != 0; }'
+    sim = BUILD / "lib/gpuadmit/sim"
+    apart = library(h100, "apart.so", text)
+    linked = library(h100, "linked.so", text, "-Wl,--no-as-needed", sim / "libcuda.so.1")
+    code = f"""
+from ctypes import *
+print(CDLL("{linked}").go(), CDLL("{apart}").go(), hasattr(CDLL(None), "cuInit"))
+CDLL("libcuda.so.1", RTLD_GLOBAL)
+print(CDLL("{apart}").go(), hasattr(CDLL(None), "cuInit"))
+"""
+    bare = h100.sim("exec", sys.executable, "-c", code).stdout
+    assert python(h100, code).stdout == bare == "1 0 False\n1 True\n"
+
+
 def test_without_a_grant_it_changes_nothing(h100):
     done = h100.sim("exec", LINKED, "fill", env={"LD_PRELOAD": str(LIBRARY)})
     assert min(map(int, done.stdout.split())) > 78 * GiB
@@ -83,5 +132,5 @@ def test_a_program_with_another_libc_or_with_address_sanitizer_runs(h100, compil
     if not shutil.which(compiler.split()[0]):
         pytest.skip(f"there is no {compiler}")
     h100.run(*compiler.split(), h100.write("a.c", C_PROGRAM), cwd=h100.folder)
-    done = h100.run(*enforced(h100.folder / "a.out"))
+    done = h100.run(*enforced("env", "-i", h100.folder / "a.out"))
     assert (done.stdout, done.stderr) == ("ran\n", "")

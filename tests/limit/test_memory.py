@@ -143,6 +143,15 @@ def test_a_pool_counts_what_it_keeps_once_and_yields_it_when_memory_runs_out(job
     assert job.really_allocated() == 9 * GiB
 
 
+def test_what_another_stream_freed_into_a_pool_is_not_counted_on(job, cuda):
+    cuda("p = keeping_pool(); a = get.MemAllocFromPoolAsync(8 * GiB, p, 0); None")
+    again = "a = get.MemAllocFromPoolAsync(6 * GiB, p, 0); info()[0]"
+    assert cuda(f"cu.MemFreeAsync(a, 0); {again}") == 2 * GiB
+    # The pool is trimmed, and then charged in full before the driver is asked.
+    assert cuda(f"cu.MemFreeAsync(a, get.StreamCreate(0)); {again}") == 4 * GiB
+    assert job.really_allocated() == 6 * GiB
+
+
 def test_a_pool_that_grows_by_more_than_fits_is_made_to_give_it_back(job, cuda):
     cuda("get.MemAlloc_v2(10 * GiB - 30 * MiB)")
     for _ in range(2):

@@ -45,7 +45,8 @@ def compare_lookups():
     """Each distinct pair of the driver's own answer and the program's."""
     newest = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(newest))
-    versions = range(1000, newest.value + 20, 10)
+    majors = range(1000, newest.value + 1, 1000)
+    versions = [major + 10 * minor for major in majors for minor in range(10)]
     plain = {re.sub(r"(_v\d+)?(_pt..)?$", "", name) for name in real} | {"cuNoSuchThing"}
     pairs = set()
     for lookup in ("cuGetProcAddress", "cuGetProcAddress_v2"):

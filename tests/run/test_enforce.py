@@ -143,7 +143,7 @@ def test_it_adds_no_setting_refuses_none_and_skips_the_gate(h100):
         assert (launch["grant"]["gate"], launch["ready_url"]) == ("NONE", None)
         ours = ("GPUADMIT_", "CUDA_", "APPTAINER", "SINGULARITY")
         others = {name for name in launch["environment"] if not name.startswith(ours)}
-        assert others == {"LD_PRELOAD", "ASAN_OPTIONS"}
+        assert others == {"LD_PRELOAD"}
     gated = dry_run(h100, "--enforce", "--gate", "--", "vllm", "serve")
     assert (gated["grant"]["gate"], gated["ready_url"]) == (
         "WAITING",
@@ -164,15 +164,22 @@ def test_the_fraction_is_a_share_of_the_grant(h100):
     assert done.stdout == "1 1 20480\n"
     sglang = ["sglang", "serve", "--mem-fraction-static", "{fraction}"]
     assert dry_run(h100, "--enforce", "--", *sglang, mem="20GiB")["command"][-1] == "0.8"
+    vllm = ["vllm", "serve", "--gpu-memory-utilization", "{fraction}"]
+    assert dry_run(h100, "--enforce", "--", *vllm)["command"][-1] == "0.9"
 
 
 def test_the_users_own_preload_stays_first(h100):
-    env = {
-        "LD_PRELOAD": f"libm.so.6 {LIBRARY}:libz.so.1",
-        "ASAN_OPTIONS": "verify_asan_link_order=0",
-    }
+    env = {"LD_PRELOAD": f"libm.so.6 {LIBRARY}:libz.so.1"}
     found = dry_run(h100, "--enforce", "--", "true", env=env)["environment"]
     assert found["LD_PRELOAD"] == f"libm.so.6:libz.so.1:{LIBRARY}"
+
+
+def test_apptainer_is_not_handed_the_limit_of_a_run_around_this_one(h100):
+    h100.env["PATH"] += f":{program(h100, 'apptainer').parent}"
+    show = ["sh", "-c", 'echo "${APPTAINERENV_GPUADMIT_LIMIT%%,*}"']
+    outer = ["run", "--enforce", "--mem", "1GiB", "--"]
+    assert h100.cli(*outer, *show).stdout == "1-1\n"
+    assert h100.cli(*outer, "gpuadmit", "run", "--mem", "1GiB", "--", *show).stdout == "\n"
 
 
 def test_a_launcher_that_may_drop_the_library_draws_a_warning(h100):
@@ -206,6 +213,7 @@ def test_the_config_makes_it_the_default_and_a_flag_opts_out(host):
 def test_the_default_passes_over_a_command_with_its_own_fraction_or_no_library(host):
     host.start("h100", BY_DEFAULT)
     config = host.write("c.yaml", "gpu_memory_utilization: 0.05\n")
+    script = host.write("s.sh", "A='--gpu-mem 0.05'\nvllm serve m $A\n")
 
     def is_enforced(line, cli="gpuadmit", **env):
         words = ["run", "--json", "--dry-run", "--mem", "8GiB", *shlex.split(line)]
@@ -220,12 +228,18 @@ def test_the_default_passes_over_a_command_with_its_own_fraction_or_no_library(h
         "--engine none vllm serve m --gpu-memory-utilization 0.9",
         "./serve.sh --mem-fraction-static=0.05",
         "llama-server -fitt 75000",
+        f"--engine none vllm serve m --config {config}",
+        f"--engine vllm sh {script}",
+        f"python {host.write('t.py', 'LLM(gpu_memory_utilization=0.05)')}",
+        "lm_eval --model_args pretrained=m,gpu_memory_utilization=0.05",
+        "sudo -u ai vllm serve m",
     ):
         assert not is_enforced(line), line
         assert is_enforced(f"--enforce {line}")
     assert not is_enforced("python train.py", XLA_PYTHON_CLIENT_MEM_FRACTION="0.05")
     for line in ("vllm serve m --gpu-memory-utilization {fraction}", "./train --gpu 0 --mem 1"):
         assert is_enforced(line), line
+    assert is_enforced("vllm serve m", XLA_CLIENT_MEM_FRACTION="0.9", OLLAMA_GPU_OVERHEAD="1")
     alone = copy_of_cli(host, "alone")
     assert not is_enforced("true", alone)
     assert "enforces nothing" in host.run(alone, "doctor").stdout

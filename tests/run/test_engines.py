@@ -20,7 +20,7 @@ class Launch:
         options = ["--json", "--dry-run", "--mem", "10GiB", *words, "--"]
         done = host.cli("run", *options, *command, env=env, cwd=host.folder)
         found = json.loads(done.stdout)
-        assert found["command"][: len(command)] == command
+        assert "{" in line or found["command"][: len(command)] == command
         self.added, self.said = found["command"][len(command) :], done.stderr
         self.engine, self.url, self.env = found["engine"], found["ready_url"], found["environment"]
         self.is_gated = found["grant"]["gate"] != "NONE"
@@ -32,10 +32,14 @@ def refusal(host, line, *words, **env):
 
 
 def test_an_engine_is_sized_and_gated_behind_any_launcher(h100):
+    shim = program(h100, "python3", '#!/bin/bash\nexec manager exec "${0##*/}" "$@"\n')
+    h100.env["PATH"] = f"{shim.parent}:{h100.env['PATH']}"
+    program(h100, "with-env", '#!/bin/sh\nexec "$@"\n')
     for line, added in {
         "apptainer exec --nv v.sif vllm serve m": VLLM,
         "uv run -m vllm.entrypoints.openai.api_server": VLLM,
         "uv run --module vllm.entrypoints.openai.api_server": VLLM,
+        "with-env vllm serve m": VLLM,
         "uvx --from vllm vllm@0.11 serve m": VLLM,
         "pipx run vllm==0.11 serve m": VLLM,
         "python3 -mvllm.entrypoints.openai.api_server": VLLM,
@@ -49,15 +53,32 @@ def test_an_engine_is_sized_and_gated_behind_any_launcher(h100):
         "torchrun --nproc-per-node 1 -m sglang.launch_server": SGLANG,
         "srun --mem 0.9 --port 1 python -m sglang.launch_server": SGLANG,
         "strace -f ./build/bin/llama-server": [],
-        "sudo -u ai llama-server": ["--fit-target", "70840"],
-        "env -i llama serve": ["--fit-target", "70840"],
+        "sudo -u ai -E llama serve": [],
     }.items():
         launch = Launch(h100, line)
         assert (launch.added, launch.is_gated, launch.said) == (added, True, ""), line
 
 
+def test_behind_a_launcher_that_drops_variables_it_gets_a_flag_and_a_warning(h100):
+    for line in ("sudo -u ai llama-server", "env -i llama serve"):
+        launch = Launch(h100, line)
+        assert launch.added == ["--fit-target", "70840"]
+        assert "may drop CUDA_VISIBLE_DEVICES" in launch.said
+
+
 def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
     program(h100, "vllm", "#!/usr/bin/python\nfrom vllm.entrypoints.cli.main import main\n")
+    script = """
+    conda activate vllm; uv pip install vllm torch
+    pkill -f "vllm serve" || pkill llama-server
+    echo "Make sure that
+      vllm serve is running"
+    cat <<-'END' >&2
+      vllm serve m
+    END
+    bash job.sh
+    """
+    h100.write("job.sh", script)
     for line in (
         "bin/vllm chat",
         "python -m pip install vllm sglang",
@@ -70,6 +91,11 @@ def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
         "ollama run m",
         "apptainer exec vllm.sif python train.py",
         "sh -c 'ls # vllm serve'",
+        "python -m bench --backend llama-server --rounds 3",
+        "pytest -k llama-server",
+        "nsys profile -o llama-server python train.py",
+        "cmake --build build --target llama-server -j",
+        "bash job.sh",
     ):
         launch = Launch(h100, line)
         assert (launch.engine, launch.added, launch.said) == (None, [], ""), line
@@ -78,6 +104,7 @@ def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
 def test_where_no_setting_can_reach_the_engine_it_is_refused_with_enforce(h100):
     program(h100, "serve", "#!/usr/bin/env bash\r\ncd /srv\r\nexec vllm \\\r\n  serve m\r\n")
     h100.write("job.sh", "python -m sglang.launch_server\n")
+    h100.write("job.slurm", "cat <<END\nnothing\nEND\nsource job.sh\n")
     h100.env["PATH"] += f":{h100.folder}/bin"
     for line in (
         "apptainer exec v.sif bash -lc 'vllm serve m'",
@@ -86,6 +113,16 @@ def test_where_no_setting_can_reach_the_engine_it_is_refused_with_enforce(h100):
         "bin/serve",
         "serve",
         "nice bash job.sh",
+        "nohup serve",
+        "apptainer exec v.sif bin/serve",
+        "bash job.slurm",
+        "bash -c 'llama-server & vllm serve b'",
+        "bash -c 'vllm serve a --gpu-memory-utilization 0.05 & vllm serve b'",
+        "bash -c 'python get.py && $PYTHON -m vllm.entrypoints.openai.api_server'",
+        "bash -c 'V=/venv/bin/vllm; $V serve m'",
+        "bash -c '${VLLM:-vllm} serve $MODEL'",
+        "bash -c 'cd /opt/ComfyUI && python main.py'",
+        "bash job.sh --gpu-memory-utilization 0.1",
         "sh -c 'cd . && ./job.sh'",
         "sudo ollama serve",
     ):
@@ -93,25 +130,59 @@ def test_where_no_setting_can_reach_the_engine_it_is_refused_with_enforce(h100):
         assert Launch(h100, line, "--enforce").added == []
 
 
-def test_a_script_that_sizes_its_engine_is_checked_and_left_as_it_is(h100):
-    def script(value):
-        h100.write("job.sh", f"vllm serve m -tp 8 --gpu-memory-utilization {value}\n")
-        return "bash job.sh"
+def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100):
+    def script(text):
+        h100.write("job.sh", text)
+        return "bash job.sh m --port 81"
 
-    for value in ("0.1", '"$GPUADMIT_FRACTION"', "${GPUADMIT_FRACTION:-0.9}"):
-        launch = Launch(h100, script(value))
-        assert (launch.added, launch.is_gated, launch.said) == ([], False, "")
-    assert "$SHARE cannot be checked" in Launch(h100, script("$SHARE")).said
-    assert "0.9 would exceed" in refusal(h100, script("0.9"))
-    h100.write("job.sh", "./llama-server -m m.gguf\n")
-    assert Launch(h100, "bash job.sh").env["LLAMA_ARG_FIT_TARGET"] == "70840"
+    h100.write("in/c.yaml", "gpu-memory-utilization: 0.1\nport: 81\n")
+    for text in (
+        'vllm serve "$@" --gpu-memory-utilization 0.1 2>&1 | tee -p log & proxy --port 9',
+        'vllm serve m --gpu-memory-utilization "$GPUADMIT_FRACTION" --port=$3',
+        "vllm serve m --gpu-memory-utilization ${GPUADMIT_FRACTION:-0.9} --port ${PORT:-81}",
+        'P=81\nexport ARGS="--gpu-memory-utilization 0.1 --port $P"\nvllm serve m $ARGS',
+        'A=(\n  --gpu-memory-utilization 0.1\n  --port "81"\n)\nvllm serve m "${A[@]}"',
+        "cd in; vllm serve --config c.yaml",
+    ):
+        launch = Launch(h100, script(text))
+        assert (launch.added, launch.url, launch.said) == ([], "http://127.0.0.1:81/health", ""), (
+            text
+        )
+    sizing = "vllm serve m --gpu-memory-utilization"
+    assert "$SHARE cannot be checked" in Launch(h100, script(f"{sizing} $SHARE")).said
+    assert "use --ready-url" in Launch(h100, script(f"{sizing} 0.1 --port $(free_port)")).said
+    assert "each may take the whole" in Launch(h100, script(f"{sizing} .1 & llama-server")).said
+    assert f"job.sh: {VLLM[0]} 0.9 would exceed" in refusal(h100, script(f"{sizing} 0.9"))
+    assert "$GPUADMIT_FRACTION" in refusal(h100, script(f"{sizing} {{fraction}}"))
+    launch = Launch(h100, script("export CUDA_VISIBLE_DEVICES=3\n./llama-server -m m.gguf\n"))
+    assert (launch.env["LLAMA_ARG_FIT_TARGET"], "could select a GPU" in launch.said) == ("70840", 1)
+    launch = Launch(h100, script("sglang serve --mem-fraction-static $GPUADMIT_FRACTION"))
+    assert launch.env["GPUADMIT_FRACTION"] == SGLANG[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "case $1 in\n serve) vllm serve m -tp 8 ;;\n train) python t.py ;;\nesac",
+        'if [ -n "$SERVE" ]; then vllm serve m; fi',
+        "start() {\n vllm serve m\n}",
+        "source flags.env\nvllm serve m $FLAGS",
+    ],
+)
+def test_an_engine_that_a_script_may_skip_or_size_draws_only_a_warning(h100, text):
+    h100.write("job.sh", text)
+    launch = Launch(h100, "bash job.sh train")
+    assert (launch.is_gated, "job.sh: a flag for vllm cannot be added" in launch.said) == (0, 1)
+    h100.write("job.sh", f"{text}\nsglang serve")
+    assert "a flag for sglang cannot be added" in refusal(h100, "bash job.sh")
 
 
 def test_an_engine_that_is_only_imported_or_an_images_entry_point_draws_a_warning(h100):
-    h100.write("batch.py", "import os\nfrom vllm import LLM\n")
-    h100.write("sized.py", "import os, vllm\nimport vllm\nos.environ['GPUADMIT_FRACTION']\n")
+    h100.write("batch.py", "# gpuadmit run\nimport os, vllm.engine\n")
+    h100.write("sized.py", "from vllm import LLM\nos.environ['GPUADMIT_FRACTION']\n")
     for line in (
         "uv run batch.py",
+        "sh -c 'cd . && python batch.py'",
         "python -c 'import os; import sglang as sgl'",
         "apptainer run --nv vllm-openai.sif --model m",
     ):
@@ -133,14 +204,18 @@ def test_tgi_ollama_comfyui_and_tensorflow_each_get_their_own_setting(h100):
     assert Launch(h100, "text-generation-launcher").added == ["--cuda-memory-fraction", "0.1262"]
     h100.gpu_process("30GiB")
     # TGI's fraction covers its neighbours too.
-    tgi = Launch(h100, "text-generation-launcher -p 81")
+    tgi = Launch(h100, "text-generation-launcher -p81")
     assert (tgi.added[1], tgi.url) == ("0.5051", "http://127.0.0.1:81/health")
     ollama = Launch(h100, "ollama serve")
     assert (int(ollama.env["OLLAMA_GPU_OVERHEAD"]), ollama.is_gated) == (H100_VISIBLE - 40 * GiB, 0)
     h100.write("main.py", "import comfy.options\ncomfy.options.enable_args_parsing()\n")
     for line in ("python main.py --listen", "apptainer exec c.sif python /opt/ComfyUI/main.py"):
         assert Launch(h100, line).added == ["--reserve-vram", "39.18"]
-    assert Launch(h100, "comfy launch").added == ["--", "--reserve-vram", "39.18"]
+    assert Launch(h100, "comfy --workspace /w --here launch").added == [
+        "--",
+        "--reserve-vram",
+        "39.18",
+    ]
     assert Launch(h100, "comfy launch -- --port 1").added == ["--reserve-vram", "39.18"]
     assert Launch(h100, "python other/main.py").env["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
 
@@ -161,6 +236,8 @@ def test_more_ranks_than_gpus_are_refused_naming_the_gpus_needed(host):
         "vllm serve m -tp 2 --nnodes 1": 2,
         "vllm serve --config c.yaml": 2,
         "sglang serve --tp 4": 4,
+        "sglang serve --dp 2": 2,
+        "sh -c 'vllm serve m --gpu-memory-utilization {fraction} -tp 2 | tail -n 9'": 2,
         "text-generation-launcher --num-shard 2": 2,
     }.items():
         assert f"--gpus {count}" in refusal(host, line), line

@@ -20,6 +20,8 @@ bool is_one_of(const std::string& path, const Argv& programs) {
   return std::ranges::find(programs, base_name(path)) != programs.end();
 }
 
+bool is_shell(const std::string& word) { return is_one_of(word, {"sh", "bash", "dash", "zsh"}); }
+
 bool is_python(const std::string& word) {
   return base_name(word).starts_with("python") && word.find('=') == std::string::npos;
 }
@@ -51,7 +53,7 @@ std::optional<Argv> script_of(const Argv& command) {
   const auto option = std::ranges::find_if(command, [](const std::string& word) {
     return word.starts_with('-') && !word.starts_with("--") && word.ends_with('c');
   });
-  if (!is_one_of(command.front(), {"sh", "bash", "dash", "zsh"}) || command.end() - option < 2) {
+  if (!is_shell(command.front()) || command.end() - option < 2) {
     return std::nullopt;
   }
   return words_of(option[1]);
@@ -75,15 +77,14 @@ std::optional<std::string> assigned(const Argv& words, const std::string& variab
 
 std::string dropping_environment(const Argv& words) {
   for (auto word = words.begin(); word != words.end(); ++word) {
-    const auto options_end = std::find_if_not(word + 1, words.end(), is_flag);
     const auto has = [&](const Argv& options) {
-      return std::find_first_of(word + 1, options_end, options.begin(), options.end()) !=
-             options_end;
+      return std::find_first_of(word + 1, words.end(), options.begin(), options.end()) !=
+             words.end();
     };
     if ((is_one_of(*word, {"sudo", "doas"}) && !has({"-E", "--preserve-env"})) ||
         (is_one_of(*word, {"env"}) && has({"-", "-i", "--ignore-environment"})) ||
         (is_one_of(*word, {"su", "runuser"}) && has({"-", "-l", "--login"})) ||
-        is_one_of(*word, {"ssh", "systemd-run"})) {
+        is_one_of(*word, {"ssh", "systemd-run", "tmux", "docker", "podman"})) {
       return base_name(*word);
     }
   }

@@ -11,10 +11,14 @@ namespace gpuadmit::cli {
 
 using Argv = std::vector<std::string>;
 
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
 std::string base_name(const std::string& path);
 bool is_one_of(const std::string& path, const Argv& programs);
 // Whether it runs another program, which stands somewhere among its arguments.
 bool is_launcher(std::string_view program);
+bool is_shell(const std::string& word);
 bool is_python(const std::string& word);
 // Among Python's arguments, the script or the module after -m. With -c or neither, `end`.
 Argv::const_iterator python_target(Argv::const_iterator word, Argv::const_iterator end);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "client/cli/engines/recognise.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::cli {
@@ -10,6 +9,18 @@ namespace {
 
 using Place = Invocation::Place;
 using Value = Invocation::Value;
+
+// Whether the text takes its value from the grant, and so fits.
+bool follows_grant(const std::string& text) {
+  return contains(text, "GPUADMIT_") || contains(text, "{fraction}");
+}
+
+// So that --gpu-memory-utilization is found as gpu_memory_utilization too.
+std::string plain(std::string_view text) {
+  std::string letters = lowercase(text);
+  std::ranges::replace(letters, '_', '-');
+  return letters;
+}
 
 std::string spelt(const Value& value) {
   return cat(value.origin, value.text.empty() ? "" : " ", printable(value.text));
@@ -27,8 +38,8 @@ Status check_gpu_count(const Invocation& call, std::uint32_t gpu_count) {
       causes.push_back(spelt(*given));
     }
   }
-  const std::optional<Value> hosts = call.any_of(engine.spans_hosts);
-  if (needed <= gpu_count || (hosts && hosts->text != "1") || call.place >= Place::kFile) {
+  const std::optional<Value> hosts = call.any_of(engine.needs_fewer_gpus);
+  if (needed <= gpu_count || (hosts && hosts->text != "1") || call.place == Place::kHidden) {
     return Done{};
   }
   return invalid(join(causes, " with "), " needs ", needed, " GPUs, and the grant would have ",
@@ -56,17 +67,12 @@ Status check_fixed_part(const Invocation& call, Bytes most, Argv& warnings) {
   return Done{};
 }
 
-// A script's file may never run that line, so nothing in it is refused.
 Status check_bypasses(const Invocation& call, Argv& warnings) {
   const Engine& engine = *call.engine;
   if (const std::optional<Value> bypass = call.any_of(engine.bypasses)) {
-    const std::string problem = cat(
-        spelt(*bypass), " takes ", engine.name, " out of gpuadmit's hands, so it could exceed ",
-        "the grant. Leave it out, use --enforce, or size the engine yourself with --engine none");
-    if (call.place < Place::kFile) {
-      return invalid(problem);
-    }
-    warnings.push_back(problem);
+    return invalid(spelt(*bypass), " takes ", engine.name, " out of gpuadmit's hands, so it could ",
+                   "exceed the grant. Leave it out, use --enforce, or size the engine yourself "
+                   "with --engine none");
   }
   if (const std::optional<Value> pin = call.any_of(engine.pins)) {
     warnings.push_back(cat("with ", spelt(*pin), ", ", engine.name,
@@ -84,6 +90,11 @@ Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_
         cause && (warning.even_if_enforced || !is_enforced)) {
       warnings.push_back(cat("with ", spelt(*cause), ", ", printable(warning.say)));
     }
+  }
+  if (const std::string launcher = dropping_environment(call.launcher); !launcher.empty()) {
+    warnings.push_back(cat("`", launcher, "` may drop CUDA_VISIBLE_DEVICES, and ",
+                           call.engine->name,
+                           " would then not find its GPU. Put `gpuadmit run` after it"));
   }
   return check_gpu_count(call, gpu_count);
 }
@@ -109,25 +120,54 @@ Status check_sizing(const Invocation& call, Bytes most, Argv& warnings) {
     }
   }
   GPUADMIT_TRY(check_bypasses(call, warnings));
-  return call.place == Place::kFile ? Done{} : check_fixed_part(call, most, warnings);
+  return check_fixed_part(call, most, warnings);
 }
 
-std::optional<Value> own_size_setting(const EngineTable& table, const Invocation& call,
-                                      const Argv& command) {
+Status if_certain(const Invocation& call, const Status& status, Argv& warnings) {
+  if (status) {
+    return status;
+  }
+  const Error error =
+      call.source.empty() ? status.error() : prefixed(printable(call.source), status.error());
+  if (call.is_certain) {
+    return error;
+  }
+  warnings.push_back(error.message);
+  return Done{};
+}
+
+std::string own_size_setting(const EngineTable& table, const Argv& command) {
+  constexpr std::size_t kShortestDistinct = 12;
+  Recognised found = recognise(table, command);
+  const bool may_be_any = found.calls.empty() || found.calls[0].place != Place::kCommand;
   for (const Engine& engine : table.engines) {
-    // A script may pass a flag on to an engine. The start of one is then some other flag.
-    Engine exact = engine;
-    exact.abbreviates = false;
-    const Invocation as_this = &engine == call.engine ? call : invocation_of(exact, command);
+    if (engine.any_command && may_be_any) {
+      found.calls.push_back({&engine});
+    }
+  }
+  for (Invocation& call : found.calls) {
+    std::ignore = call.read_config();
+    for (const auto& [kind, names] : call.engine->settings) {
+      if (const std::optional<Value> own = call.value(names); own && !follows_grant(own->text)) {
+        return own->origin;
+      }
+    }
+  }
+  // Scripts and other programs hand such a setting on in ways of their own.
+  found.texts.push_back(join(command, " "));
+  std::erase_if(found.texts, follows_grant);
+  const std::string text = plain(join(found.texts, "\n"));
+  for (const Engine& engine : table.engines) {
     for (const auto& [kind, names] : engine.settings) {
-      for (const Value& given : as_this.values(names)) {
-        if (!follows_grant(given.text) && given.text != "{fraction}") {
-          return given;
+      for (const std::string& name : names) {
+        if (name.size() >= kShortestDistinct &&
+            contains(text, plain(name).substr(is_flag(name) ? 2 : 0))) {
+          return name;
         }
       }
     }
   }
-  return std::nullopt;
+  return "";
 }
 
 }  // namespace gpuadmit::cli

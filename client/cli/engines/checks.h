@@ -1,7 +1,7 @@
 // What is wrong with the way an engine is started, as far as that is known before its grant.
 #pragma once
 
-#include "client/cli/engines/invocation.h"
+#include "client/cli/engines/recognise.h"
 
 namespace gpuadmit::cli {
 
@@ -12,13 +12,10 @@ Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_
 // Where only its own size setting does. `most` is the largest that the grant can be.
 Status check_sizing(const Invocation& call, Bytes most, Argv& warnings);
 
-// A size setting of the user's, of any engine, whose meaning a smaller GPU would change.
-std::optional<Invocation::Value> own_size_setting(const EngineTable& table, const Invocation& call,
-                                                  const Argv& command);
+// Turns a failure into a warning where the engine may never be started like that.
+Status if_certain(const Invocation& call, const Status& status, Argv& warnings);
 
-// Whether the value comes from one of our variables, and so fits.
-inline bool follows_grant(const std::string& value) {
-  return value.find("GPUADMIT_") != std::string::npos;
-}
+// The name of a size setting of the user's, whose meaning a smaller GPU would change, or "".
+std::string own_size_setting(const EngineTable& table, const Argv& command);
 
 }  // namespace gpuadmit::cli

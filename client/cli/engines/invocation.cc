@@ -47,7 +47,7 @@ Status Invocation::read_config() {
     return Done{};
   }
   // A pipe's text would be gone when the engine came to read it.
-  const std::string& file = named->text;
+  const std::string file = std::filesystem::path(directory) / named->text;
   if (std::error_code ignored; !std::filesystem::is_regular_file(file, ignored)) {
     return failure(ErrorCode::kNotFound, named->origin, " ", quote(file), " is not a file here");
   }
@@ -88,7 +88,10 @@ std::vector<Invocation::Value> Invocation::values(const Argv& names) const {
   for (std::size_t i = arguments.size(); i-- > 0;) {
     const std::string& word = arguments[i];
     const std::size_t equals = word.find('=');
-    if (const std::string flag = word.substr(0, equals); is_flag(flag) && is_named(flag)) {
+    if (word.size() > 2 && is_flag(word) && parse_integer<unsigned>(word.substr(2)) &&
+        is_named(word.substr(0, 2))) {
+      found.push_back({word.substr(0, 2), word.substr(2)});
+    } else if (const std::string flag = word.substr(0, equals); is_flag(flag) && is_named(flag)) {
       const bool has_next = i + 1 < arguments.size() && !is_option(arguments[i + 1]);
       found.push_back({printable(flag), equals != std::string::npos ? word.substr(equals + 1)
                                         : has_next                  ? arguments[i + 1]

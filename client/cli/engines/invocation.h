@@ -9,8 +9,7 @@ struct Invocation {
   // Where the engine's own words stand.
   enum class Place {
     kCommand,  // so that a flag can be added at the end
-    kScript,   // in a shell's script that is one of the command's words
-    kFile,     // in a shell's script that is a file, and may never run that line
+    kScript,   // in a shell's script
     kHidden,   // it is only imported by a Python program, or is the name of an image
   };
   struct Value {
@@ -21,9 +20,11 @@ struct Invocation {
 
   const Engine* engine = nullptr;
   Place place = Place::kCommand;
-  std::string source;                   // for kFile and kHidden, the file or the image
-  Argv launcher;                        // the words before the engine's
-  Argv arguments;                       // and those after its name
+  Argv launcher;           // the words before the engine's, and a script's earlier assignments
+  Argv arguments;          // and those after its name
+  std::string source;      // the file or the image in which it stands, if any
+  std::string directory;   // in which it starts, relative to ours
+  bool is_certain = true;  // not where a script may skip it, or add flags that are unknown
   std::map<std::string, Value> config;  // by flag
 
   // Reads the YAML file that one of the arguments names. kNotFound where it cannot be seen here.

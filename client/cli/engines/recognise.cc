@@ -4,223 +4,173 @@
 #include <filesystem>
 #include <span>
 
+#include "client/cli/engines/shell.h"
+#include "client/cli/engines/signs.h"
 #include "core/base/text.h"
-#include "os/files.h"
-#include "os/spawn.h"
 
 namespace gpuadmit::cli {
 namespace {
 
 using Place = Invocation::Place;
-using Engines = std::span<const Engine>;
-using Word = Argv::const_iterator;
 
-bool contains(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
+// Their arguments may name an engine, and never start it.
+bool only_mentions(const std::string& program) {
+  return is_one_of(program,
+                   {"echo", "printf", "cat",  "grep",  "pgrep", "pkill", "killall", "ls",   "cp",
+                    "mv",   "rm",     "ln",   "chmod", "mkdir", "test",  "[",       "[[",   "which",
+                    "type", "git",    "make", "cmake", "ninja", "pip",   "tee",     "tail", "man"});
 }
 
-// Empty for what is no small, regular file.
-std::string text_of(const std::string& path) {
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) {
-    return "";
+bool is_shell_script(const Position& at, const std::string& text) {
+  const Argv first = words_of(text.substr(0, text.find('\n')).erase(0, 2));
+  if (text.starts_with("#!")) {
+    return std::ranges::any_of(first, is_shell);
   }
-  const Result<std::string> text = os::read_file(path, 256 * kKiB);
-  return text ? *text : "";
+  return at.word().ends_with(".sh") || is_shell(at.previous()) || at.previous() == "source" ||
+         at.previous() == ".";
 }
 
-// Without a folder, or a version as in `uvx vllm@0.9`. Empty for an assignment.
-std::string program_of(const std::string& word) {
-  const std::string name = word.substr(0, word.find("=="));
-  return contains(name, "=") ? "" : base_name(name).substr(0, base_name(name).find('@'));
-}
-
-// The module that this word has Python run: after -m, -um or --module, or in -mNAME.
-std::string module_at(const Argv& words, Word word) {
-  const auto ends_in_m = [](const std::string& option, std::size_t length) {
-    return option.starts_with('-') && option.find_first_not_of("bBdEiIOPqsSuv", 1) == length - 1 &&
-           option[length - 1] == 'm';
-  };
-  if (word != words.begin() && (word[-1] == "--module" || ends_in_m(word[-1], word[-1].size()))) {
-    return *word;
-  }
-  const std::size_t start = word->find('m') + 1;
-  return start > 0 && ends_in_m(*word, start) ? word->substr(start) : "";
-}
-
-bool is_in_package(const std::string& module, const Argv& packages) {
-  return std::ranges::any_of(packages, [&](const std::string& package) {
-    return cat(module, ".").starts_with(package + ".");
-  });
-}
-
-// One pass over some words, which remembers what came before each.
-class Scan {
- public:
-  Scan(Engines engines, const Argv& words) : engines_(engines), words_(words) {}
-
-  std::optional<Invocation> find(Place place) {
-    for (auto word = words_.begin(); word != words_.end(); ++word) {
-      for (const Engine& engine : engines_) {
-        if (starts(engine, word)) {
-          return Invocation{&engine, place, "", {words_.begin(), word}, {word + 1, words_.end()}};
-        }
-      }
-      if (std::optional<Invocation> inside = is_script(word) ? in_script(word) : std::nullopt) {
-        return inside;
-      }
-      if (is_python(*word) && !word->ends_with(".py")) {
-        target_ = python_target(word + 1, words_.end());
-        after_script_ = false;
-      }
-      after_script_ = after_script_ || word->ends_with(".py");
+// A word that the script has not resolved, and that is no other word's value, may hold flags.
+bool may_hide_flags(const Argv& arguments) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].starts_with('$') &&
+        (i == 0 || !(is_flag(arguments[i - 1]) || arguments[i - 1] == "serve"))) {
+      return true;
     }
-    return std::nullopt;
   }
+  return false;
+}
+
+class Search {
+ public:
+  Search(std::span<const Engine> engines, bool reads_files)
+      : engines_(engines), reads_files_(reads_files) {}
+
+  // `around` is what an engine among these words inherits from the commands around them.
+  void in_command(const Argv& words, const Invocation& around) {
+    if (words.empty() || only_mentions(words[0])) {
+      return;
+    }
+    const std::size_t known = found.calls.size();
+    for (Position at(words, around.directory); !at.at_end() && found.calls.size() == known;
+         at.advance()) {
+      const auto engine =
+          std::ranges::find_if(engines_, [&](const auto& one) { return at.starts(one); });
+      if (engine != engines_.end()) {
+        Invocation& call = found.calls.emplace_back(inside(at, around, &*engine));
+        call.is_certain &= call.place == Place::kCommand || !may_hide_flags(call.arguments);
+      } else if (is_script(at)) {
+        // After a shell's script come its name and its arguments.
+        const Argv rest = at.after();
+        in_script(at.word(), {rest.begin() + (rest.empty() ? 0 : 1), rest.end()},
+                  inside(at, around));
+      }
+    }
+    // Files come second: a wrapper that hands the command's own words on tells nothing new.
+    for (Position at(words, around.directory);
+         reads_files_ && !at.at_end() && found.calls.size() == known; at.advance()) {
+      if (!is_python(at.word()) || at.word().ends_with(".py")) {
+        in_file(at, around);
+      }
+    }
+  }
+
+  Recognised found;
+  std::vector<Invocation> hinted;
 
  private:
-  // Such as "vllm serve", wherever it stands.
-  [[nodiscard]] bool is_any(const Argv& phrases, Word word) const {
-    return std::ranges::any_of(phrases, [&](const std::string& phrase) {
-      const std::vector<std::string_view> wanted = split(phrase, " ");
-      return std::ssize(wanted) <= words_.end() - word && program_of(*word) == wanted[0] &&
-             std::equal(wanted.begin() + 1, wanted.end(), word + 1) &&
-             !(wanted.size() == 1 && after_script_ && is_value(word));
-    });
-  }
-
-  [[nodiscard]] bool is_value(Word word) const {
-    return word != words_.begin() && is_flag(word[-1]) && word[-1] != "--";
-  }
-
-  // Elsewhere a bare name may be that of a package, a folder or an environment.
-  [[nodiscard]] bool is_surely_run(Word word) const {
-    return word == words_.begin() || word == target_ ||
-           (!after_script_ && !target_ &&
-            (contains(*word, "bin/") || (is_launcher(base_name(words_[0])) && !is_value(word))));
-  }
-
-  [[nodiscard]] bool is_script_of(const Engine& engine, const std::string& path) const {
-    const std::string whole = lowercase(os::absolute(path));
-    const std::string text = engine.script_has.empty() ? "" : text_of(path);
-    return std::ranges::any_of(engine.scripts,
-                               [&](const auto& end) { return whole.ends_with(lowercase(end)); }) ||
-           std::ranges::any_of(engine.script_has,
-                               [&](const auto& it) { return contains(text, it); });
-  }
-
-  [[nodiscard]] bool starts(const Engine& engine, Word word) const {
-    if (const std::string module = after_script_ ? "" : module_at(words_, word);
-        is_in_package(module, engine.modules)) {
-      return (contains(module, ".") || word == target_) && !is_in_package(module, engine.clients);
-    }
-    if (word->ends_with(".py")) {
-      return !after_script_ && is_script_of(engine, *word);
-    }
-    return !is_any(engine.clients, word) &&
-           (is_any(engine.commands, word) ||
-            (is_any(engine.programs, word) && is_surely_run(word)));
+  static Invocation inside(const Position& at, Invocation around, const Engine* engine = nullptr) {
+    const Argv before = at.before();
+    around.engine = engine;
+    around.launcher.insert(around.launcher.end(), before.begin(), before.end());
+    around.arguments = at.after();
+    return around;
   }
 
   // What follows a shell's -c, or other text that begins as a command does.
-  [[nodiscard]] bool is_script(Word word) const {
-    const Argv inner = words_of(*word);
-    if (word == words_.begin() || inner.size() < (is_value(word) ? 1U : 2U) || inner[0] == *word ||
-        after_script_ || target_ == words_.end()) {
+  [[nodiscard]] bool is_script(const Position& at) const {
+    const std::string option = at.previous();
+    if (at.is_pythons() || option.empty() ||
+        at.word().find_first_of(" \n;&|") == std::string::npos) {
       return false;
     }
-    const std::string first = base_name(inner[0]);
-    return (is_value(word) && (word[-1].ends_with('c') || word[-1] == "--command")) ||
+    const Argv inner = words_of(at.word());
+    const std::string first = inner.empty() ? "" : base_name(inner[0]);
+    return (is_flag(option) && (option.ends_with('c') || option == "--command")) ||
            is_launcher(first) || is_python(first) || first == "cd" || first == "exec" ||
-           std::ranges::any_of(engines_, [&](const Engine& engine) {
-             return Scan(engines_, inner).starts(engine, inner.begin());
-           });
+           (!inner.empty() && std::ranges::any_of(engines_, [&](const Engine& engine) {
+             return Position(inner, "").starts(engine);
+           }));
   }
 
-  [[nodiscard]] std::optional<Invocation> in_script(Word word) const {
-    const Argv inner = words_of(*word);
-    std::optional<Invocation> found = Scan(engines_, inner).find(Place::kScript);
-    if (found) {
-      found->launcher.insert(found->launcher.begin(), words_.begin(), word);
+  void in_script(const std::string& text, const Argv& arguments, const Invocation& around) {
+    if (scripts_left_-- <= 0) {
+      return;
     }
-    return found;
+    for (const ShellCommand& command : commands_of(text, arguments)) {
+      Invocation within = around;
+      within.place = Place::kScript;
+      within.is_certain &= command.is_certain;
+      within.directory = std::filesystem::path(around.directory) / command.directory;
+      within.launcher.insert(within.launcher.end(), command.assignments.begin(),
+                             command.assignments.end());
+      in_command(command.words, within);
+    }
   }
 
-  Engines engines_;
-  const Argv& words_;
-  std::optional<Word> target_;  // what the last Python runs; the end, for its -c
-  bool after_script_ = false;   // the words are a Python script's own arguments
+  void in_file(const Position& at, const Invocation& around) {
+    const std::string& word = at.word();
+    const bool is_code = at.is_pythons() && is_flag(at.previous()) && at.previous().ends_with('c');
+    const std::string text = is_code ? word : at.is_pythons() ? "" : at.file_text();
+    if (!text.empty() && !is_code && is_shell_script(at, text)) {
+      Invocation within = inside(at, around);
+      within.source = word;
+      found.texts.push_back(scripts_left_ > 0 ? text : "");
+      in_script(text, at.after(), within);
+      return;
+    }
+    const bool is_python_code = is_code || word.ends_with(".py") || text.starts_with("#!");
+    const bool is_image = (word.ends_with(".sif") || contains(word, "://")) &&
+                          std::ranges::count(at.before(), "run") > 0;
+    for (const Engine& engine : engines_) {
+      if ((is_python_code && uses_unsized(text, engine) && !is_one_of(word, engine.programs)) ||
+          (is_image && !engine.any_command && contains(lowercase(word), engine.name))) {
+        Invocation& call = hinted.emplace_back(inside(at, around, &engine));
+        call.place = Place::kHidden;
+        call.source = is_code ? "the code after -c" : word;
+      }
+    }
+    if (is_python_code && scripts_left_-- > 0) {
+      found.texts.push_back(text);
+    }
+  }
+
+  std::span<const Engine> engines_;
+  bool reads_files_;
+  int scripts_left_ = 32;  // a script can name itself
 };
-
-bool imports(const std::string& code, const Engine& engine) {
-  return std::ranges::any_of(split(code, "\r\n;"), [&](std::string_view line) {
-    const std::vector<std::string_view> words = split(line, " \t,");
-    return words.size() > 1 && (words[0] == "import" || words[0] == "from") &&
-           is_in_package(std::string(words[1]), engine.modules);
-  });
-}
-
-bool is_shell_script(const std::string& path, const std::string& text) {
-  const Argv first = words_of(text.substr(2, text.find('\n') - 2));
-  return path.ends_with(".sh") ||
-         (text.starts_with("#!") && std::ranges::any_of(first, [](const std::string& word) {
-            return is_one_of(word, {"sh", "bash", "dash", "zsh"});
-          }));
-}
-
-// In what one of the command's words names or holds.
-std::optional<Invocation> find_behind(Engines engines, const Argv& command, Word word) {
-  const bool is_program = word == command.begin();
-  const bool may_be_script = is_program || word->ends_with(".sh") || word->ends_with(".py");
-  const std::string text =
-      !may_be_script ? "" : text_of(is_program ? os::find_program(*word) : *word);
-  if (text.size() > 2 && is_shell_script(*word, text)) {
-    const Argv words = words_of(text);
-    std::optional<Invocation> found = Scan(engines, words).find(Place::kFile);
-    if (found) {
-      found->place = Place::kFile;
-      found->source = *word;
-      found->arguments.insert(found->arguments.end(), word + 1, command.end());
-    }
-    return found;
-  }
-  const bool is_code = !is_program && word[-1] == "-c";
-  const bool is_image = (word->ends_with(".sif") || contains(*word, "://")) &&
-                        std::find(command.begin(), word, "run") != word;
-  for (const Engine& engine : engines) {
-    if (is_one_of(*word, engine.programs)) {
-      continue;  // one of its clients
-    }
-    if (const std::string& code = is_code ? *word : text;
-        (imports(code, engine) && !contains(code, "GPUADMIT_") && !contains(code, "gpuadmit")) ||
-        (is_image && !engine.any_command && contains(lowercase(*word), engine.name))) {
-      return Invocation{&engine,
-                        Place::kHidden,
-                        is_code ? "the code after -c" : *word,
-                        {command.begin(), word},
-                        {word + 1, command.end()}};
-    }
-  }
-  return std::nullopt;
-}
 
 }  // namespace
 
-Invocation recognise(const EngineTable& table, const Argv& command) {
-  std::optional<Invocation> found = Scan(table.engines, command).find(Place::kCommand);
-  const Argv words = script_of(command).value_or(command);
-  for (auto word = words.begin(); !found && word != words.end(); ++word) {
-    found = find_behind(table.engines, words, word);
+Recognised recognise(const EngineTable& table, const Argv& command) {
+  Search search(table.engines, true);
+  search.in_command(command, {});
+  // An image that is named after its engine says nothing new once that has been found.
+  if (search.found.calls.empty() && !search.hinted.empty()) {
+    search.found.calls.push_back(search.hinted.front());
   }
-  return found.value_or(Invocation{.launcher = shell_words(command)});
+  return std::move(search.found);
 }
 
 Invocation invocation_of(const Engine& engine, const Argv& command) {
+  Search search({&engine, 1}, false);
+  search.in_command(command, {});
+  if (!search.found.calls.empty()) {
+    return search.found.calls.front();
+  }
   const std::optional<Argv> script = script_of(command);
-  return Scan({&engine, 1}, command)
-      .find(Place::kCommand)
-      .value_or(Invocation{&engine, script ? Place::kScript : Place::kCommand, "",
-                           shell_words(command), script.value_or(command)});
+  return {&engine, script ? Place::kScript : Place::kCommand, shell_words(command),
+          script.value_or(command)};
 }
 
 }  // namespace gpuadmit::cli

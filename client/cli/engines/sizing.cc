@@ -19,19 +19,19 @@ void add_environment(const Invocation& call, os::Command& command) {
 }
 
 Error cannot_reach(const Invocation& call, SizeSetting kind, const std::string& name) {
-  const bool is_file = call.place == Place::kFile;
-  const std::string where = is_file ? printable(call.source) : "the shell's script";
-  if (!is_flag(name)) {
-    return invalid("`", dropping_environment(call.launcher), "` would drop ", name, ", by which ",
-                   call.engine->name, " is sized. Put `gpuadmit run` after it, or use --enforce");
+  const std::string& engine = call.engine->name;
+  if (const std::string launcher = dropping_environment(call.launcher); !launcher.empty()) {
+    return invalid(
+        name, " cannot be given to ", engine, " behind `", launcher, "`. Put `gpuadmit run`",
+        launcher == "env" ? " after it, or use --enforce" : ", perhaps with --enforce, after it");
   }
+  const bool is_file = !call.source.empty();
   return invalid(
-      where, " starts ", call.engine->name, ", and a flag cannot be added there. Use ", "--enforce",
+      "a flag for ", engine, " cannot be added to a shell's script. Use --enforce",
       is_share(kind)
           ? cat(", or write ", name, is_file ? " \"$GPUADMIT_FRACTION\"" : " {fraction}", " in it")
           : "",
-      is_file ? cat(", or give --engine ", call.engine->name, " if it passes its arguments on")
-              : "",
+      is_file ? cat(", or give --engine ", engine, " if it passes its arguments on") : "",
       "; --engine none starts it as it is");
 }
 
@@ -39,8 +39,7 @@ Error cannot_reach(const Invocation& call, SizeSetting kind, const std::string& 
 Status add_setting(const Invocation& call, SizeSetting kind, const Argv& names,
                    const std::string& value, os::Command& command) {
   auto name = names.begin();
-  if (!is_flag(*name) && call.place != Place::kFile &&
-      !dropping_environment(call.launcher).empty()) {
+  if (!is_flag(*name) && !dropping_environment(call.launcher).empty()) {
     name = std::ranges::find_if(names, is_flag);
     if (name == names.end() || call.place != Place::kCommand) {
       return cannot_reach(call, kind, names.front());
@@ -84,6 +83,9 @@ Status size_engine(const Invocation& call, const std::vector<GrantedGpu>& gpus,
   for (const auto& [kind, names] : call.engine->settings) {
     const std::vector<Value> own = call.values(names);
     for (const Value& given : own) {
+      if (given.text == "{fraction}") {
+        return invalid("{fraction} is replaced only in the command; write \"$GPUADMIT_FRACTION\"");
+      }
       if (given.text.find('$') == std::string::npos) {
         GPUADMIT_TRY(check_setting(kind, gpus, given.origin, given.text));
       }
@@ -115,7 +117,8 @@ void size_possible_engine(const Invocation& call, const std::vector<GrantedGpu>&
 }
 
 std::string health_url(const Invocation& call) {
-  if (call.engine == nullptr || call.engine->port == 0 || call.place >= Place::kFile) {
+  if (call.engine == nullptr || call.engine->port == 0 || call.place == Place::kHidden ||
+      !call.is_certain) {
     return "";
   }
   const auto setting = [&](const Argv& names, const std::string& otherwise) {

@@ -29,7 +29,7 @@ constexpr auto kLists = std::to_array<std::pair<std::string_view, Argv Engine::*
     {"tensor_parallel", &Engine::tensor_parallel},
     {"pipeline_parallel", &Engine::pipeline_parallel},
     {"data_parallel", &Engine::data_parallel},
-    {"spans_hosts", &Engine::spans_hosts},
+    {"needs_fewer_gpus", &Engine::needs_fewer_gpus},
     {"port_from", &Engine::port_from},
     {"host_from", &Engine::host_from},
     {"prefix_from", &Engine::prefix_from},
@@ -82,7 +82,8 @@ void read_warnings(const std::vector<TomlTable>& tables, Engine& engine) {
 }
 
 void read_engine(const TomlTable& table, Engine& engine) {
-  std::vector<std::string_view> keys = {"separator", "port", "environment", "warning"};
+  std::vector<std::string_view> keys = {"separator", "port", "environment", "warning",
+                                        "ceiling_if_enforced"};
   for (const auto& [key, member] : kLists) {
     keys.push_back(key);
     engine.*member = read_list(table, key).value_or(engine.*member);
@@ -104,6 +105,8 @@ void read_engine(const TomlTable& table, Engine& engine) {
   std::erase_if(engine.settings, [](const auto& one) { return one.second.empty(); });
   table.allow_only(keys);
   engine.separator = table.text("separator").value_or(engine.separator);
+  engine.ceiling_if_enforced =
+      table.fraction("ceiling_if_enforced").value_or(engine.ceiling_if_enforced);
   engine.port = table.count("port", 0, 65535).value_or(engine.port);
   if (table.has("environment")) {
     read_environment(table.table("environment"), engine);

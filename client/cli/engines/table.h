@@ -27,9 +27,10 @@ struct Engine {
   std::string separator;
 
   std::map<SizeSetting, Argv> settings;  // each one's spellings; the first is ours
+  double ceiling_if_enforced = 1;
   std::map<std::string, std::string> environment;
   Argv fixed_part, bypasses, pins;
-  Argv tensor_parallel, pipeline_parallel, data_parallel, spans_hosts;
+  Argv tensor_parallel, pipeline_parallel, data_parallel, needs_fewer_gpus;
   std::vector<Warning> warnings;
 
   std::uint32_t port = 0;  // of its /health route. One that has none is not gated.

@@ -32,16 +32,10 @@ void detach_from_stdio() {
 
 }  // namespace
 
-Status Keeper::check_command(const Result<v1::GetStatusResponse>& status) {
-  GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
-  Argv repeated_warnings;
-  GPUADMIT_ASSIGN(call_, approach_.invocation(arguments_, arguments_.argv, repeated_warnings));
-  return Done{};
-}
-
 // A share of the total that is too large on every GPU is known to be so before the wait.
 Status Keeper::check_setting_early(const std::vector<std::string>& allowed) const {
-  if (call_.engine == nullptr || !call_.engine->settings.contains(SizeSetting::kShareOfTotal)) {
+  if (approach_.first.engine == nullptr ||
+      !approach_.first.engine->settings.contains(SizeSetting::kShareOfTotal)) {
     return Done{};
   }
   const AcquireRequest& request = arguments_.request;
@@ -59,7 +53,7 @@ Status Keeper::check_setting_early(const std::vector<std::string>& allowed) cons
     }
   }
   if (smallest) {
-    GPUADMIT_TRY(plan(arguments_, approach_, call_, grant, {*smallest}));
+    GPUADMIT_TRY(plan(arguments_, approach_, grant, {*smallest}));
   }
   return Done{};
 }
@@ -77,7 +71,7 @@ Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusRespo
   request.encloses_command = true;
   request.refuse_deadlock = !arguments_.wait;
   request.gate = request.gate || !arguments_.ready_url.empty() ||
-                 (!approach_.library && !health_url(call_).empty());
+                 (!approach_.library && !health_url(approach_.first).empty());
   request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
   GPUADMIT_ASSIGN(const auto response, acquire_with_progress(console_, arguments_, request, stop));
   if (!response.has_refusal()) {
@@ -94,7 +88,7 @@ Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusRespo
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   // The wait may have been long, and engines size themselves from what is free now.
   v1::GetStatusResponse status;
-  if (call_.engine != nullptr) {
+  if (approach_.first.engine != nullptr) {
     GPUADMIT_ASSIGN(status, console_.fresh_status(tree_.start_cancelled()));
   }
   std::vector<GrantedGpu> gpus;
@@ -110,7 +104,8 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
       }
     }
   }
-  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, approach_, call_, grant, gpus));
+  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, approach_, grant, gpus));
+  warn(launch.warnings);
   if (!arguments_.ready_url.empty()) {
     GPUADMIT_TRY(parse_url(launch.ready_url));
   }
@@ -119,7 +114,7 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
     return one.health() == v1::DeviceStatus::FAULTED || one.health() == v1::DeviceStatus::UNKNOWN;
   };
   const bool by_ordinal =
-      call_.engine != nullptr && call_.engine->wants_ordinals &&
+      approach_.first.engine != nullptr && approach_.first.engine->wants_ordinals &&
       std::none_of(status.devices().begin(), status.devices().end(), is_in_trouble);
   auto& environment = launch.command.environment;
   environment["CUDA_VISIBLE_DEVICES"] = reachable_.value().visible_devices(grant, by_ordinal);
@@ -138,7 +133,7 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
 
 Result<int> Keeper::dry_run() {
   const Result<v1::GetStatusResponse> status = console_.fresh_status();
-  GPUADMIT_TRY(check_command(status));
+  GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
   GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire(status));
   if (!granted) {
     return kRunFailed;
@@ -155,8 +150,8 @@ Result<int> Keeper::dry_run() {
     text += cat(output.command().empty() ? "" : " ", shell_quoted(word));
     output.add_command(word);
   }
-  if (call_.engine != nullptr && call_.place != Invocation::Place::kHidden) {
-    output.set_engine(call_.engine->name);
+  if (approach_.first.engine != nullptr && approach_.first.place != Invocation::Place::kHidden) {
+    output.set_engine(approach_.first.engine->name);
   }
   output.set_enforce(approach_.library.has_value());
   if (!launch.ready_url.empty()) {
@@ -234,8 +229,9 @@ int Keeper::fail_to_spawn(const Error& error) {
 
 // Returns kDone if the command runs, and otherwise the exit status.
 Result<int> Keeper::start(v1::Grant& grant) {
+  // What is wrong with the command is told even where there is no daemon.
   const Result<v1::GetStatusResponse> status = console_.fresh_status(tree_.start_cancelled());
-  GPUADMIT_TRY(check_command(status));
+  GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
   const std::string& program = arguments_.argv.front();
   if (const Status found = os::check_runnable(program);
       !found && program.find('{') == std::string::npos) {

@@ -25,8 +25,6 @@ class Keeper {
   void keep(const std::function<void(int)>& report);
 
  private:
-  // Also where there is no daemon, so that a wrong command is told first.
-  Status check_command(const Result<v1::GetStatusResponse>& status);
   // Nothing where it is refused, which the user is then told.
   Result<std::optional<v1::Grant>> acquire(const Result<v1::GetStatusResponse>& status);
   Status check_setting_early(const std::vector<std::string>& allowed) const;
@@ -41,7 +39,6 @@ class Keeper {
   Console& console_;
   ProcessTree& tree_;
   Approach approach_;
-  Invocation call_;
   std::unique_ptr<LimitServer> limit_;
   std::mutex reporting_;
   std::optional<detail::Reachable> reachable_;

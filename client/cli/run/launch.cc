@@ -2,7 +2,9 @@
 
 #include <map>
 
+#include "client/cli/engines/checks.h"
 #include "client/cli/engines/sizing.h"
+#include "client/cli/run/readiness.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::cli {
@@ -15,7 +17,7 @@ Figures figures_of(const Invocation& call, const v1::Grant& grant,
                    const std::vector<GrantedGpu>& gpus) {
   SizeSetting kind = SizeSetting::kShareOfTotal;
   if (call.engine != nullptr && !call.engine->settings.empty() &&
-      call.place < Invocation::Place::kFile && is_share(call.engine->settings.begin()->first)) {
+      is_share(call.engine->settings.begin()->first)) {
     kind = call.engine->settings.begin()->first;
   }
   return {{"bytes", cat(grant.bytes())},
@@ -38,15 +40,33 @@ void add_variables(const v1::Grant& grant, const Figures& figures, os::Command& 
       {"GPUADMIT_DEVICES", join(uuids, ",")}};
 }
 
+Status size_engines(const Arguments& arguments, const EngineTable& table,
+                    const std::vector<Invocation>& calls, const std::vector<GrantedGpu>& gpus,
+                    Launch& launch) {
+  for (const Invocation& call : calls) {
+    const Status sized = size_engine(call, as_seen_by(call, gpus), launch.command);
+    GPUADMIT_TRY(if_certain(call, sized, launch.warnings));
+  }
+  const Engine* first = calls.empty() ? nullptr : calls[0].engine;
+  const bool may_be_any = first == nullptr || first->any_command || !calls[0].source.empty();
+  for (const Engine& engine : table.engines) {
+    if (engine.any_command && &engine != first && may_be_any && arguments.engine.empty()) {
+      size_possible_engine({.engine = &engine}, gpus, launch.command);
+    }
+  }
+  return Done{};
+}
+
 }  // namespace
 
-Result<Launch> plan(const Arguments& arguments, const Approach& approach, const Invocation& call,
-                    const v1::Grant& grant, std::vector<GrantedGpu> gpus) {
+Result<Launch> plan(const Arguments& arguments, const Approach& approach, const v1::Grant& grant,
+                    std::vector<GrantedGpu> gpus) {
+  const Invocation& first = approach.first;
   if (approach.library) {
-    gpus.assign(gpus.size(), {grant.bytes(), grant.bytes(), grant.bytes()});
+    const double ceiling = first.engine == nullptr ? 1 : first.engine->ceiling_if_enforced;
+    gpus.assign(gpus.size(), {grant.bytes(), grant.bytes(), grant.bytes(), ceiling});
   }
-  gpus = as_seen_by(call, std::move(gpus));
-  const Figures figures = figures_of(call, grant, gpus);
+  const Figures figures = figures_of(first, grant, as_seen_by(first, gpus));
   Launch launch{.ready_url = substitute(arguments.ready_url, figures)};
   os::Command& command = launch.command;
   for (const std::string& word : arguments.argv) {
@@ -55,23 +75,18 @@ Result<Launch> plan(const Arguments& arguments, const Approach& approach, const 
   add_variables(grant, figures, command);
   // Placeholders may stand in its settings, or in the name of its config file.
   Argv repeated_warnings;
-  GPUADMIT_ASSIGN(const Invocation real,
-                  approach.invocation(arguments, command.arguments, repeated_warnings));
-  if (launch.ready_url.empty() && (!approach.library || arguments.request.gate)) {
-    launch.ready_url = health_url(real);
-  }
-  if (approach.library) {
-    return launch;
-  }
-  if (real.engine != nullptr) {
-    GPUADMIT_TRY(size_engine(real, gpus, command));
-  }
-  const bool may_be_any =
-      real.engine == nullptr || real.engine->any_command || real.place >= Invocation::Place::kFile;
-  for (const Engine& engine : approach.table.engines) {
-    if (engine.any_command && &engine != real.engine && may_be_any && arguments.engine.empty()) {
-      size_possible_engine({.engine = &engine}, gpus, command);
+  GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
+                  approach.calls(arguments, command.arguments, repeated_warnings));
+  if (launch.ready_url.empty() && !calls.empty() && (!approach.library || arguments.request.gate)) {
+    launch.ready_url = health_url(calls[0]);
+    if (!launch.ready_url.empty() &&
+        (!parse_url(launch.ready_url) || contains(launch.ready_url, "$"))) {
+      launch.warnings.push_back(cat(quote(launch.ready_url), " cannot be asked, so the start gate ",
+                                    "will wait for its timeout; use --ready-url"));
     }
+  }
+  if (!approach.library) {
+    GPUADMIT_TRY(size_engines(arguments, approach.table, calls, gpus, launch));
   }
   return launch;
 }

@@ -10,9 +10,10 @@ namespace gpuadmit::cli {
 struct Launch {
   os::Command command;
   std::string ready_url;
+  Argv warnings;
 };
 
-Result<Launch> plan(const Arguments& arguments, const Approach& approach, const Invocation& call,
-                    const v1::Grant& grant, std::vector<GrantedGpu> gpus);
+Result<Launch> plan(const Arguments& arguments, const Approach& approach, const v1::Grant& grant,
+                    std::vector<GrantedGpu> gpus);
 
 }  // namespace gpuadmit::cli

@@ -53,92 +53,111 @@ Status refuse_own_selection(const Argv& words) {
   return Done{};
 }
 
-// The config's default must not change what a command has meant so far, or keep it from starting.
+// The launcher that may start the command without the library, which follows `env -i` by itself.
+std::string dropping_limit(const Argv& command, const std::vector<Invocation>& calls) {
+  Argv words = shell_words(command);
+  for (const Invocation& call : calls) {
+    words.insert(words.end(), call.launcher.begin(), call.launcher.end());
+  }
+  std::erase_if(words, [](const std::string& word) { return is_one_of(word, {"env"}); });
+  return dropping_environment(words);
+}
+
+// The config's default must not change what a command has meant so far, keep it from starting, or
+// leave it with neither a limit nor a size.
 Result<std::optional<std::string>> choose_library(const Arguments& arguments, bool by_default,
-                                                  const EngineTable& table, const Invocation& call,
-                                                  Argv& warnings) {
+                                                  const EngineTable& table,
+                                                  const std::string& dropper, Argv& warnings) {
   if (!arguments.enforce.value_or(by_default)) {
     return std::optional<std::string>();
   }
   const Result<std::string> library = find_limit_library();
+  const std::string dropped =
+      dropper.empty()
+          ? ""
+          : cat("`", dropper,
+                "` may start the command without the limit. Put `gpuadmit run` after it");
   if (arguments.enforce) {
+    warnings.insert(warnings.end(), dropped.empty() ? 0 : 1, dropped);
     return library ? Result(std::optional(*library)) : prefixed("--enforce", library.error());
   }
-  const std::optional<Invocation::Value> own = own_size_setting(table, call, arguments.argv);
-  if (library && !own) {
+  const std::string own = own_size_setting(table, arguments.argv);
+  const std::string obstacle =
+      !library      ? library.error().message
+      : own.empty() ? dropped
+                    : cat(own, " would then refer to the grant, and not to the GPU. Leave it out, ",
+                          "or give --enforce or --no-enforce");
+  if (obstacle.empty()) {
     return std::optional(*library);
   }
-  warnings.push_back(cat("this command is not enforced, though that is the default here: ",
-                         library ? cat(own->origin, " would then refer to the grant, and not to ",
-                                       "the GPU. Leave it out, or give --enforce or --no-enforce")
-                                 : library.error().message));
+  warnings.push_back("this command is not enforced, though that is the default here: " + obstacle);
   return std::optional<std::string>();
 }
 
-Status check(const Arguments& arguments, const Approach& approach, const Invocation& call,
+Status check(const AcquireRequest& request, bool is_enforced, const Invocation& call,
              Argv& warnings) {
-  const AcquireRequest& request = arguments.request;
-  const bool is_enforced = approach.library.has_value();
-  if (call.place < Invocation::Place::kFile) {
-    GPUADMIT_TRY(refuse_own_selection(call.launcher));
-  }
-  // The library follows `env -i` by itself.
-  if (const std::string launcher = dropping_environment(shell_words(arguments.argv));
-      is_enforced && !launcher.empty() && launcher != "env") {
-    warnings.push_back(cat("`", launcher, "` may start the command without the limit. Put ",
-                           "`gpuadmit run` after it"));
-  }
-  for (const Engine& engine : approach.table.engines) {
-    if (engine.any_command && &engine != call.engine) {
-      GPUADMIT_TRY(check_placement({&engine, call.place, "", call.launcher}, request.gpu_count,
-                                   is_enforced || !arguments.engine.empty(), warnings));
-    }
-  }
-  if (call.engine == nullptr) {
-    return Done{};
-  }
-  GPUADMIT_TRY(check_placement(call, request.gpu_count, is_enforced, warnings));
-  return is_enforced ? Done{}
-                     : check_sizing(call, request.max_bytes.value_or(request.bytes), warnings);
+  // A script's file that picks GPU 0 is right on a host that has only that one.
+  Invocation unsure = call;
+  unsure.is_certain = call.source.empty();
+  GPUADMIT_TRY(if_certain(unsure, refuse_own_selection(call.launcher), warnings));
+  GPUADMIT_TRY(
+      if_certain(call, check_placement(call, request.gpu_count, is_enforced, warnings), warnings));
+  const Bytes most = request.max_bytes.value_or(request.bytes);
+  return is_enforced ? Done{} : if_certain(call, check_sizing(call, most, warnings), warnings);
 }
 
-Result<Invocation> find_engine(const EngineTable& table, const std::string& named,
-                               const Argv& command) {
+void warn_of_whole(const Arguments& arguments, const EngineTable& table,
+                   const std::vector<Invocation>& calls, Argv& warnings) {
+  if (const auto count = std::ranges::count_if(calls, &Invocation::is_certain); count > 1) {
+    warnings.push_back(
+        cat("the command starts ", count, " engines, and each may take the whole ",
+            "grant. If they run at once, use --enforce, or a `gpuadmit run` for each"));
+  }
+  for (const Engine& engine : table.engines) {
+    if (engine.any_command && calls.empty() && arguments.engine.empty()) {
+      Argv own = shell_words(arguments.argv);
+      std::erase_if(own, [](const std::string& word) { return !contains(word, "="); });
+      std::ignore = check_placement({.engine = &engine, .launcher = own}, 1, false, warnings);
+    }
+  }
+}
+
+Result<std::vector<Invocation>> find_engines(const EngineTable& table, const std::string& named,
+                                             const Argv& command) {
   if (!named.empty()) {
     GPUADMIT_ASSIGN(const Engine* const engine, table.named(named));
-    return engine == nullptr ? Invocation() : invocation_of(*engine, command);
+    return engine == nullptr ? std::vector<Invocation>()
+                             : std::vector{invocation_of(*engine, command)};
   }
-  Invocation call = recognise(table, command);
+  std::vector<Invocation> calls = recognise(table, command).calls;
   // A command that sets the variable of an engine that any command could be, is that engine.
+  const Argv words = shell_words(command);
+  const auto is_set = [&](const std::string& name) { return assigned(words, name).has_value(); };
   for (const Engine& engine : table.engines) {
     for (const auto& [kind, names] : engine.settings) {
-      const auto is_set = [&](const std::string& name) {
-        return assigned(call.launcher, name).has_value();
-      };
-      if (call.engine == nullptr && engine.any_command && std::ranges::any_of(names, is_set)) {
-        call.engine = &engine;
+      if (calls.empty() && engine.any_command && std::ranges::any_of(names, is_set)) {
+        calls.push_back({.engine = &engine, .launcher = words});
       }
     }
   }
-  return call;
+  return calls;
 }
 
 }  // namespace
 
-Result<Invocation> Approach::invocation(const Arguments& arguments, const Argv& command,
-                                        Argv& warnings) const {
-  GPUADMIT_ASSIGN(Invocation call, find_engine(table, arguments.engine, command));
-  if (call.engine == nullptr || call.place >= Invocation::Place::kFile) {
-    return call;
-  }
-  if (const Status read = call.read_config(); !read) {
-    if (read.error().code == ErrorCode::kInvalidArgument) {
-      return read.error();
+Result<std::vector<Invocation>> Approach::calls(const Arguments& arguments, const Argv& command,
+                                                Argv& warnings) const {
+  GPUADMIT_ASSIGN(std::vector<Invocation> found, find_engines(table, arguments.engine, command));
+  for (Invocation& call : found) {
+    const Status read = call.place == Invocation::Place::kHidden ? Done{} : call.read_config();
+    if (read || read.error().code == ErrorCode::kInvalidArgument) {
+      GPUADMIT_TRY(if_certain(call, read, warnings));
+    } else {
+      warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
+                             "give those as flags, or use --enforce"));
     }
-    warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
-                           "give those as flags, or use --enforce"));
   }
-  return call;
+  return found;
 }
 
 Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default) {
@@ -150,19 +169,33 @@ Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default) 
   }
   Approach approach;
   Argv warnings;
+  Argv unseen;
   GPUADMIT_ASSIGN(approach.table, load_engines());
-  GPUADMIT_ASSIGN(const Invocation call, approach.invocation(arguments, arguments.argv, warnings));
-  Argv unseen = std::exchange(warnings, {});
+  GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
+                  approach.calls(arguments, arguments.argv, unseen));
   GPUADMIT_ASSIGN(approach.library,
-                  choose_library(arguments, enforce_by_default, approach.table, call, warnings));
-  GPUADMIT_TRY(check(arguments, approach, call, warnings));
+                  choose_library(arguments, enforce_by_default, approach.table,
+                                 dropping_limit(arguments.argv, calls), warnings));
+  for (const Invocation& call : calls) {
+    GPUADMIT_TRY(check(arguments.request, approach.library.has_value(), call, warnings));
+  }
   if (!approach.library) {
+    warn_of_whole(arguments, approach.table, calls, warnings);
+  }
+  if (!approach.library || arguments.request.gate) {
     warnings.insert(warnings.end(), unseen.begin(), unseen.end());
   }
-  for (const std::string& warning : warnings) {
-    say("gpuadmit: " + warning);
-  }
+  warn(warnings);
+  approach.first = calls.empty() ? Invocation() : calls.front();
   return approach;
+}
+
+void warn(const Argv& warnings) {
+  for (auto one = warnings.begin(); one != warnings.end(); ++one) {
+    if (std::find(warnings.begin(), one, *one) == one) {
+      say("gpuadmit: " + *one);
+    }
+  }
 }
 
 }  // namespace gpuadmit::cli

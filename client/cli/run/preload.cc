@@ -7,6 +7,7 @@
 
 #include "client/cli/engines/argv.h"
 #include "client/limit/counter_file.h"
+#include "client/limit/preload_order.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::cli {
@@ -32,9 +33,28 @@ Status check_loadable(const std::string& path) {
   return Done{};
 }
 
-std::string joined(const std::string& first, std::string_view separator,
-                   const std::string& second) {
-  return cat(first, first.empty() || second.empty() ? "" : separator, second);
+std::string with_library(const std::string& own, const std::string& library) {
+  Argv entries;
+  for (const std::string_view entry : split(own, ": ")) {
+    if (!entry.ends_with(limit::kLibraryName)) {
+      entries.emplace_back(entry);
+    }
+  }
+  const auto is_driver = [](const std::string& one) { return limit::place_in(one) < one.size(); };
+  entries.insert(std::ranges::find_if(entries, is_driver), library);
+  return join(entries, ":");
+}
+
+// Of a variable that Apptainer reads under either prefix.
+std::string inherited(const std::string& ending) {
+  const std::string newer = os::environment_variable(("APPTAINER" + ending).c_str());
+  return newer.empty() ? os::environment_variable(("SINGULARITY" + ending).c_str()) : newer;
+}
+
+bool cleans_environment(const std::string& word) {
+  return word.starts_with("--")
+             ? word == "--cleanenv" || word == "--containall" || word == "--compat"
+             : is_flag(word) && word.find_first_of("eC") != std::string::npos;
 }
 
 }  // namespace
@@ -56,44 +76,37 @@ Result<std::string> find_limit_library() {
                  printable(installed), ". In a container, mount it as the first");
 }
 
-// The user's own libraries come first, as they did, and reach the driver through ours.
 void preload(const std::string& library, os::Command& command) {
-  const std::string own = os::environment_variable("LD_PRELOAD");
-  const std::vector<std::string_view> all = split(own, ": ");
-  Argv entries(all.begin(), all.end());
-  std::erase_if(entries, [](const auto& one) { return base_name(one) == limit::kLibraryName; });
-  entries.push_back(library);
-  command.environment["LD_PRELOAD"] = join(entries, ":");
-  // A program that is built with AddressSanitizer would abort, since that is no longer first.
-  command.environment["ASAN_OPTIONS"] =
-      joined("verify_asan_link_order=0", ":", os::environment_variable("ASAN_OPTIONS"));
+  command.environment["LD_PRELOAD"] = with_library(os::environment_variable("LD_PRELOAD"), library);
 }
 
+// What is handed on overrides a script's own values, so that is done only where it is needed.
 void pass_into_apptainer(const std::optional<std::string>& library, os::Command& command) {
   const Argv programs = {"apptainer", "singularity"};
-  const Argv words = script_of(command.arguments).value_or(command.arguments);
-  const bool is_named =
-      std::ranges::any_of(words, [&](const auto& word) { return is_one_of(word, programs); });
+  const Argv words = words_of(join(command.arguments, " "));
+  const auto named =
+      std::ranges::find_if(words, [&](const auto& word) { return is_one_of(word, programs); });
   const auto is_installed = [](const auto& name) { return !os::find_program(name).empty(); };
-  if (!is_named && !(library && std::ranges::any_of(programs, is_installed))) {
-    return;
-  }
-  const auto inherited = [](const char* ending) {
-    const std::string newer = os::environment_variable(cat("APPTAINER", ending).c_str());
-    return newer.empty() ? os::environment_variable(cat("SINGULARITY", ending).c_str()) : newer;
-  };
+  const bool needs_limit =
+      library && (named != words.end() || std::ranges::any_of(programs, is_installed));
+  const bool needs_all = std::any_of(named, words.end(), cleans_environment);
+  const bool is_nested = !os::environment_variable("GPUADMIT_GRANT_ID").empty();
   auto given = command.environment;
   if (const std::string own = inherited("ENV_LD_PRELOAD"); library && !own.empty()) {
-    given["LD_PRELOAD"] = joined(own, ":", *library);
+    given["LD_PRELOAD"] = with_library(own, *library);
   }
   for (const char* prefix : {"APPTAINER", "SINGULARITY"}) {
     for (const auto& [name, value] : given) {
-      command.environment[cat(prefix, "ENV_", name)] = value;
+      if (needs_all || (needs_limit && (name == "LD_PRELOAD" || name == limit::kVariable)) ||
+          (is_nested && !inherited("ENV_" + name).empty())) {
+        command.environment[cat(prefix, "ENV_", name)] = value;
+      }
     }
-    if (library) {
+    if (needs_limit) {
+      const std::string own = inherited("_MOUNT");
       command.environment[cat(prefix, "_MOUNT")] =
-          joined(inherited("_MOUNT"), "\n",
-                 cat("type=bind,\"src=", *library, "\",\"dst=", *library, "\",ro"));
+          cat(own, own.empty() ? "" : "\n", "type=bind,\"src=", *library, "\",\"dst=", *library,
+              "\",ro");
     }
   }
 }

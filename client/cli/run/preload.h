@@ -11,7 +11,7 @@ Result<std::string> find_limit_library();
 void preload(const std::string& library, os::Command& command);
 
 // Apptainer shows its command neither our files nor, if told so, our variables. This comes last,
-// and hands on all that the command has been given.
+// and hands on what the command has been given.
 void pass_into_apptainer(const std::optional<std::string>& library, os::Command& command);
 
 }  // namespace gpuadmit::cli
