@@ -3,7 +3,7 @@ option(GPUADMIT_FUZZ "Build the parsers' libFuzzer program, as scripts/fuzz does
 # The parsers outside core/, once more under the sanitizers.
 set(parsers
     client/cli/engines/argv.cc client/cli/engines/invocation.cc client/cli/engines/recognise.cc
-    client/cli/engines/shell.cc client/cli/engines/signs.cc
+    client/cli/engines/shell.cc client/cli/engines/shell_state.cc client/cli/engines/signs.cc
     client/cli/engines/size_setting.cc client/cli/engines/table.cc client/cli/run/readiness.cc
     daemon/settings/device_settings.cc daemon/settings/settings.cc
     daemon/sim/description.cc daemon/store/generations.cc os/procfs.cc)

@@ -76,6 +76,7 @@ def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
     cat <<-'END' >&2
       vllm serve m
     END
+    vllm --version; vllm serve --help; llama-server --version
     bash job.sh
     """
     h100.write("job.sh", script)
@@ -104,12 +105,16 @@ def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
 def test_where_no_setting_can_reach_the_engine_it_is_refused_with_enforce(h100):
     program(h100, "serve", "#!/usr/bin/env bash\r\ncd /srv\r\nexec vllm \\\r\n  serve m\r\n")
     h100.write("job.sh", "python -m sglang.launch_server\n")
+    h100.write("lib/inner.sh", 'set -- --port 1; readonly V=vllm\n$V serve "$MODEL" "$@"')
+    start = "python t.py\n" * 40 + "(( N = 1 << 4 )); echo $'it\\'s' || exit 1; (cd x; ls)\n"
+    h100.write("lib/outer.sh", start + '"$(dirname "$0")/inner.sh"')
     h100.write("job.slurm", "cat <<END\nnothing\nEND\nsource job.sh\n")
     h100.env["PATH"] += f":{h100.folder}/bin"
     for line in (
         "apptainer exec v.sif bash -lc 'vllm serve m'",
         "su ai -c 'source env; python -um sglang.launch_server'",
-        "tmux new 'vllm serve m'",
+        "bash -c '$(which vllm) serve m'",
+        "bash lib/outer.sh",
         "bin/serve",
         "serve",
         "nice bash job.sh",
@@ -142,7 +147,10 @@ def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100)
         "vllm serve m --gpu-memory-utilization ${GPUADMIT_FRACTION:-0.9} --port ${PORT:-81}",
         'P=81\nexport ARGS="--gpu-memory-utilization 0.1 --port $P"\nvllm serve m $ARGS',
         'A=(\n  --gpu-memory-utilization 0.1\n  --port "81"\n)\nvllm serve m "${A[@]}"',
-        "cd in; vllm serve --config c.yaml",
+        "cd in; vllm serve &>log --config c.yaml",
+        'cd "$(dirname "$0")"/in; (cd x; ls); vllm serve --config c.yaml',
+        'A=(--port 81 # -tp 2\n)\nA+=(--gpu-memory-utilization 0.1)\nvllm serve m "${A[@]}"',
+        "shift 2; declare -r F=0.1; vllm serve m --gpu-memory-utilization $F --port ${1:?}",
     ):
         launch = Launch(h100, script(text))
         assert (launch.added, launch.url, launch.said) == ([], "http://127.0.0.1:81/health", ""), (
@@ -150,7 +158,11 @@ def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100)
         )
     sizing = "vllm serve m --gpu-memory-utilization"
     assert "$SHARE cannot be checked" in Launch(h100, script(f"{sizing} $SHARE")).said
-    assert "use --ready-url" in Launch(h100, script(f"{sizing} 0.1 --port $(free_port)")).said
+    assert "0.9 would exceed" in Launch(h100, script(f"F=0.9; {sizing} $F")).said
+    for text in (f"{sizing} 0.1 --port `free_port`", f". .env; {sizing} 0.1 --port ${{P:-1}}"):
+        assert not Launch(h100, script(text)).is_gated
+    assert "use --ready-url" in Launch(h100, f"sh -c '{sizing} 0.1 --port $(free_port)'").said
+    assert Launch(h100, f"sh -c 'while :; do {sizing} 0.1 $MORE; done'").is_gated
     assert "each may take the whole" in Launch(h100, script(f"{sizing} .1 & llama-server")).said
     assert f"job.sh: {VLLM[0]} 0.9 would exceed" in refusal(h100, script(f"{sizing} 0.9"))
     assert "$GPUADMIT_FRACTION" in refusal(h100, script(f"{sizing} {{fraction}}"))
@@ -167,6 +179,13 @@ def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100)
         'if [ -n "$SERVE" ]; then vllm serve m; fi',
         "start() {\n vllm serve m\n}",
         "source flags.env\nvllm serve m $FLAGS",
+        '[ "$1" = serve ] &&\n vllm serve m',
+        "curl localhost || vllm serve m",
+        'vllm serve "$9" "${@:2}"',
+        "OUT=$(vllm run-batch -i in)",
+        'C="vllm serve m"\nif true; then C="$C --quantization fp8"; fi\n$C',
+        "vllm serve --config written-later.yaml",
+        'log "vllm serve must be running"',
     ],
 )
 def test_an_engine_that_a_script_may_skip_or_size_draws_only_a_warning(h100, text):
@@ -175,6 +194,13 @@ def test_an_engine_that_a_script_may_skip_or_size_draws_only_a_warning(h100, tex
     assert (launch.is_gated, "job.sh: a flag for vllm cannot be added" in launch.said) == (0, 1)
     h100.write("job.sh", f"{text}\nsglang serve")
     assert "a flag for sglang cannot be added" in refusal(h100, "bash job.sh")
+
+
+def test_a_script_that_is_only_copied_or_may_end_first_is_not_refused(h100):
+    h100.write("serve.sh", "vllm serve m")
+    h100.write("job.sh", "if [ $1 = train ]; then exec python t.py; fi\nvllm serve m")
+    for line in ("rsync -a serve.sh out/", "bash -n serve.sh", "bash job.sh train"):
+        assert "cannot be added" in Launch(h100, line).said, line
 
 
 def test_an_engine_that_is_only_imported_or_an_images_entry_point_draws_a_warning(h100):
@@ -281,7 +307,7 @@ def test_a_config_file_that_cannot_be_read_is_named(h100):
     line = "vllm serve m --config c.yaml"
     assert '--config "c.yaml" is not a file here' in Launch(h100, line).said.replace("'", '"')
     for text, cause in {
-        "a: 1\nport: [1\n": "c.yaml:3: ",
+        "a: 1\nport: [1\n": "c.yaml:3: is not valid YAML",
         "port 8123\n": "c.yaml: must have lines like",
         "a: " + "[" * 100_000: "c.yaml:1: ",
         "#" * (2 << 20): "larger than 1.0 MiB",

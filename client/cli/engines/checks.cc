@@ -129,7 +129,7 @@ Status if_certain(const Invocation& call, const Status& status, Argv& warnings) 
   }
   const Error error =
       call.source.empty() ? status.error() : prefixed(printable(call.source), status.error());
-  if (call.is_certain) {
+  if (call.is_certain && (call.is_literal || error.code == ErrorCode::kFailedPrecondition)) {
     return error;
   }
   warnings.push_back(error.message);

@@ -12,7 +12,8 @@ Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_
 // Where only its own size setting does. `most` is the largest that the grant can be.
 Status check_sizing(const Invocation& call, Bytes most, Argv& warnings);
 
-// Turns a failure into a warning where the engine may never be started like that.
+// Turns a failure into a warning where the engine may never be started like that. One with the
+// code kFailedPrecondition rests on no value of a flag.
 Status if_certain(const Invocation& call, const Status& status, Argv& warnings);
 
 // The name of a size setting of the user's, whose meaning a smaller GPU would change, or "".

@@ -64,7 +64,9 @@ Status Invocation::parse_config(const std::string& file, const std::string& yaml
     int merges_left = 100;  // an alias can refer to itself
     add_keys(root, file, config, merges_left);
   } catch (const YAML::Exception& error) {
-    return invalid(printable(file), ":", error.mark.line + 1, ": ", printable(error.msg));
+    return invalid(printable(file), ":", error.mark.line + 1,
+                   ": is not valid YAML: ", printable(error.msg),
+                   ". Correct it, or start the command unread with --engine none");
   }
   return Done{};
 }

@@ -25,6 +25,7 @@ struct Invocation {
   std::string source;      // the file or the image in which it stands, if any
   std::string directory;   // in which it starts, relative to ours
   bool is_certain = true;  // not where a script may skip it, or add flags that are unknown
+  bool is_literal = true;  // not where a file's variables may have other values than we think
   std::map<std::string, Value> config;  // by flag
 
   // Reads the YAML file that one of the arguments names. kNotFound where it cannot be seen here.

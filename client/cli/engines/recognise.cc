@@ -2,16 +2,21 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 #include <span>
 
 #include "client/cli/engines/shell.h"
 #include "client/cli/engines/signs.h"
 #include "core/base/text.h"
+#include "os/files.h"
 
 namespace gpuadmit::cli {
 namespace {
 
 using Place = Invocation::Place;
+
+constexpr int kDeepest = 4;
+constexpr std::size_t kMostFiles = 2000;
 
 // Their arguments may name an engine, and never start it.
 bool only_mentions(const std::string& program) {
@@ -19,6 +24,21 @@ bool only_mentions(const std::string& program) {
                    {"echo", "printf", "cat",  "grep",  "pgrep", "pkill", "killall", "ls",   "cp",
                     "mv",   "rm",     "ln",   "chmod", "mkdir", "test",  "[",       "[[",   "which",
                     "type", "git",    "make", "cmake", "ninja", "pip",   "tee",     "tail", "man"});
+}
+
+// Whether a command surely runs this word of its own, and does not copy or check it, say.
+bool is_run(const Position& at) {
+  Argv before = at.before();
+  std::erase_if(before, [](const std::string& word) { return contains(word, "="); });
+  return before.empty() || is_launcher(base_name(before[0])) || is_python(before[0]) ||
+         before[0].starts_with('$') || (is_shell(before[0]) && at.previous() != "-n") ||
+         is_one_of(before[0], {"source", ".", "apptainer", "singularity", "srun", "sudo", "su"});
+}
+
+bool only_asks(const Argv& arguments) {
+  return std::ranges::any_of(arguments, [](const std::string& word) {
+    return word == "--help" || word == "-h" || word == "--version";
+  });
 }
 
 bool is_shell_script(const Position& at, const std::string& text) {
@@ -34,7 +54,8 @@ bool is_shell_script(const Position& at, const std::string& text) {
 bool may_hide_flags(const Argv& arguments) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].starts_with('$') &&
-        (i == 0 || !(is_flag(arguments[i - 1]) || arguments[i - 1] == "serve"))) {
+        (i == 0 || arguments[i] == "$@" ||
+         !(is_flag(arguments[i - 1]) || arguments[i - 1] == "serve"))) {
       return true;
     }
   }
@@ -56,14 +77,17 @@ class Search {
          at.advance()) {
       const auto engine =
           std::ranges::find_if(engines_, [&](const auto& one) { return at.starts(one); });
-      if (engine != engines_.end()) {
+      if (engine != engines_.end() && around.place == Place::kCommand) {
+        found.calls.push_back(inside(at, around, &*engine));
+      } else if (engine != engines_.end() && !only_asks(at.after())) {
         Invocation& call = found.calls.emplace_back(inside(at, around, &*engine));
-        call.is_certain &= call.place == Place::kCommand || !may_hide_flags(call.arguments);
+        call.is_certain &= is_run(at) && !may_hide_flags(call.arguments);
       } else if (is_script(at)) {
         // After a shell's script come its name and its arguments.
         const Argv rest = at.after();
-        in_script(at.word(), {rest.begin() + (rest.empty() ? 0 : 1), rest.end()},
-                  inside(at, around));
+        Invocation within = inside(at, around);
+        within.is_certain &= is_flag(at.previous());
+        in_script({at.word(), "", {rest.begin() + (rest.empty() ? 0 : 1), rest.end()}}, within);
       }
     }
     // Files come second: a wrapper that hands the command's own words on tells nothing new.
@@ -103,30 +127,39 @@ class Search {
            }));
   }
 
-  void in_script(const std::string& text, const Argv& arguments, const Invocation& around) {
-    if (scripts_left_-- <= 0) {
+  void in_script(const Script& script, const Invocation& around) {
+    if (depth_ == kDeepest) {
       return;
     }
-    for (const ShellCommand& command : commands_of(text, arguments)) {
+    ++depth_;
+    for_each_command(script, [&](const ShellCommand& command) {
       Invocation within = around;
       within.place = Place::kScript;
       within.is_certain &= command.is_certain;
+      within.is_literal = command.is_literal || around.source.empty();
       within.directory = std::filesystem::path(around.directory) / command.directory;
       within.launcher.insert(within.launcher.end(), command.assignments.begin(),
                              command.assignments.end());
       in_command(command.words, within);
-    }
+    });
+    --depth_;
   }
 
   void in_file(const Position& at, const Invocation& around) {
     const std::string& word = at.word();
     const bool is_code = at.is_pythons() && is_flag(at.previous()) && at.previous().ends_with('c');
-    const std::string text = is_code ? word : at.is_pythons() ? "" : at.file_text();
+    const std::string path = std::filesystem::path(around.directory) / word;
+    if ((at.is_pythons() && !is_code) || seen_.size() == kMostFiles ||
+        !seen_.insert(cat(is_run(at) ? "run " : "", path)).second) {
+      return;
+    }
+    const std::string text = is_code ? word : at.file_text();
     if (!text.empty() && !is_code && is_shell_script(at, text)) {
       Invocation within = inside(at, around);
       within.source = word;
-      found.texts.push_back(scripts_left_ > 0 ? text : "");
-      in_script(text, at.after(), within);
+      within.is_certain &= is_run(at);
+      found.texts.push_back(text);
+      in_script({text, os::parent_of(os::absolute(path)), at.after()}, within);
       return;
     }
     const bool is_python_code = is_code || word.ends_with(".py") || text.starts_with("#!");
@@ -140,14 +173,15 @@ class Search {
         call.source = is_code ? "the code after -c" : word;
       }
     }
-    if (is_python_code && scripts_left_-- > 0) {
+    if (is_python_code) {
       found.texts.push_back(text);
     }
   }
 
   std::span<const Engine> engines_;
   bool reads_files_;
-  int scripts_left_ = 32;  // a script can name itself
+  int depth_ = 0;
+  std::set<std::string> seen_;  // the words that have been tried as files
 };
 
 }  // namespace

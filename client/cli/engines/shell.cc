@@ -1,41 +1,32 @@
 #include "client/cli/engines/shell.h"
 
 #include <algorithm>
-#include <filesystem>
+#include <utility>
 
+#include "client/cli/engines/shell_state.h"
 #include "core/base/text.h"
-#include "os/files.h"
 
 namespace gpuadmit::cli {
 namespace {
 
-constexpr std::string_view kNameLetters =
-    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-// Values can double with each line.
-constexpr std::size_t kLongestValue = 4096;
-constexpr std::size_t kMostCommands = 2000;
-constexpr std::size_t kMostWords = 1000;
+using Use = std::function<void(const ShellCommand&)>;
 
-bool is_any(const std::string& word, const Argv& words) {
-  return std::ranges::count(words, word) > 0;
-}
+constexpr int kDeepestSubstitution = 3;
 
-bool is_assignment(const std::string& word) {
-  const std::size_t end = word.find_first_not_of(kNameLetters);
-  return end > 0 && end != std::string::npos && word[end] == '=';
-}
-
+// Splits a script into words and commands.
 class Reader {
  public:
-  Reader(std::string_view script, Argv arguments)
-      : rest_(script), arguments_(std::move(arguments)) {}
+  Reader(const Script& script, const Use& use, int depth)
+      : script_(script), use_(use), depth_(depth), rest_(script.text), state_(script.arguments) {}
 
-  std::vector<ShellCommand> read() {
-    while (!rest_.empty() && commands_.size() < kMostCommands && words_.size() < kMostWords) {
-      step(take(1)[0]);
+  void read() {
+    while (!rest_.empty()) {
+      const char letter = take(1)[0];
+      if (!read_within_word(letter)) {
+        read_between_words(letter);
+      }
     }
     end_command();
-    return std::move(commands_);
   }
 
  private:
@@ -45,52 +36,83 @@ class Reader {
     return taken;
   }
 
-  // Up to and with the bracket that closes one which has been taken already.
-  std::string_view take_through(char open, char close) {
+  bool skip(std::string_view text) { return rest_.starts_with(text) && !take(text.size()).empty(); }
+
+  // What stands before the mark that closes one which has been taken already.
+  std::string_view take_enclosed(char open, char close) {
     std::size_t end = 0;
-    for (int depth = 1; end < rest_.size() && depth > 0; ++end) {
+    for (int depth = 1; end < rest_.size(); ++end) {
       depth += rest_[end] == close ? -1 : rest_[end] == open ? 1 : 0;
+      if (depth == 0) {
+        break;
+      }
     }
-    return take(end);
+    const std::string_view inside = take(end);
+    take(1);
+    return inside;
   }
 
-  void step(char letter) {
+  void add(std::string_view text) { word_ += text.substr(0, kLongestValue - word_.size()); }
+
+  bool read_within_word(char letter) {
     if (letter == '\\') {
-      take(rest_.starts_with("\r\n") ? 1 : 0);
-      const std::string_view next = take(1);
-      word_ += next == "\n" ? "" : next;
+      add(skip("\n") || skip("\r\n") ? "" : take(1));
+    } else if (letter == '`' || (letter == '$' && skip("("))) {
+      substitute(letter == '`' ? take_enclosed('`', '`') : take_enclosed('(', ')'));
+    } else if (letter == '$' && !is_quoted_ && skip("'")) {
+      while (!rest_.empty() && !skip("'")) {
+        add(take(skip("\\") ? 1 : std::max<std::size_t>(1, rest_.find_first_of("'\\"))));
+      }
     } else if (letter == '$') {
       expand();
     } else if (letter == '"') {
       is_quoted_ = !is_quoted_;
-    } else if (is_quoted_) {
-      word_ += letter;
-    } else if (letter == '\'') {
-      word_ += take(rest_.find('\''));
-      take(1);
-    } else if (letter == '#' && word_.empty()) {
+    } else if (letter == '\'' && !is_quoted_) {
+      add(take_enclosed('\'', '\''));
+    } else if (letter == '(' && !is_quoted_ && word_.ends_with('=')) {
+      // An array is kept as one value, which "${NAME[@]}" splits again.
+      add(cat(" ", join(words_of(take_enclosed('(', ')')), " "), " "));
+    } else if (is_quoted_ || !contains(" \t\r\n;&|()<>#", {&letter, 1}) ||
+               (letter == '#' && !word_.empty())) {
+      add({&letter, 1});
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  void read_between_words(char letter) {
+    if (letter == '#') {
       take(rest_.find('\n'));
-    } else if (letter == '(' && word_.ends_with('=')) {
-      read_array();
-    } else if (letter == '<' || letter == '>') {
+    } else if (letter == '<' || letter == '>' || (letter == '&' && rest_.starts_with('>'))) {
       skip_redirection(letter);
-    } else if (std::string_view("\n;&|()").find(letter) != std::string_view::npos) {
-      end_command();
-      for (; letter == '\n' && !document_end_.empty() && !rest_.empty(); take(1)) {
-        document_end_ = trim(take(rest_.find('\n'))) == document_end_ ? "" : document_end_;
-      }
-    } else if (letter == ' ' || letter == '\t' || letter == '\r') {
+    } else if (letter == '(' && rest_.starts_with('(')) {
+      take_enclosed('(', ')');
+    } else if (contains(" \t\r", {&letter, 1})) {
       end_word();
     } else {
-      word_ += letter;
+      end_at(letter);
     }
   }
 
-  // Its words are kept as one value, which "${NAME[@]}" splits again.
-  void read_array() {
-    std::string words(take_through('(', ')'));
-    std::erase_if(words, [](char one) { return one == '"' || one == '\'' || one == ')'; });
-    word_ += words;
+  void end_at(char separator) {
+    end_word();
+    const bool was_certain = command_.is_certain;
+    const bool is_test =
+        !command_.words.empty() && is_one_of(command_.words[0], {"[", "[[", "test"});
+    end_command();
+    if (separator == '|' && skip("|")) {
+      command_.is_certain = false;
+    } else if (separator == '&' && skip("&")) {
+      command_.is_certain = was_certain && !is_test;
+    } else if (separator == '(') {
+      outer_directory_ = state_.directory;
+    } else if (separator == ')' && outer_directory_) {
+      state_.directory = *std::exchange(outer_directory_, std::nullopt);
+    }
+    for (; separator == '\n' && !document_end_.empty() && !rest_.empty(); take(1)) {
+      document_end_ = trim(take(rest_.find('\n'))) == document_end_ ? "" : document_end_;
+    }
   }
 
   void skip_redirection(char letter) {
@@ -103,106 +125,91 @@ class Reader {
     document_end_ = is_document && !target.empty() ? target[0] : document_end_;
   }
 
-  [[nodiscard]] std::optional<std::string> value_of(const std::string& name) const {
-    if (const auto place = parse_integer<std::size_t>(name); place > 0U) {
-      return *place <= arguments_.size() ? arguments_[*place - 1] : "";
+  // The output of two idioms is known: a program's path, and the script's own folder.
+  void substitute(std::string_view inner) {
+    command_.is_literal = false;
+    const Argv words = words_of(inner);
+    if (words.size() > 1 && is_one_of(words[0], {"which", "command"})) {
+      add(words.back());
+    } else if (contains(inner, "dirname") &&
+               (contains(inner, "$0") || contains(inner, "BASH_SOURCE"))) {
+      add(script_.folder.empty() ? "." : script_.folder);
+    } else {
+      add("$(...)");
+      if (depth_ < kDeepestSubstitution && !inner.starts_with('(')) {
+        const Use as_uncertain = [this](ShellCommand command) {
+          command.is_certain = false;
+          use_(command);
+        };
+        Reader({inner, script_.folder, state_.arguments}, as_uncertain, depth_ + 1).read();
+      }
     }
-    if (name == "@" || name == "*") {
-      return join(arguments_, " ");
-    }
-    const std::string value =
-        assigned(assignments_, name).value_or(os::environment_variable(name.c_str()));
-    return value.empty() ? std::nullopt : std::optional(value);
   }
 
   void expand() {
-    if (rest_.starts_with('(')) {
-      word_ += cat("$", take(1));
-      word_ += take_through('(', ')');
-      return;
-    }
-    const bool has_braces = !take(rest_.starts_with('{') ? 1 : 0).empty();
-    const std::string name(take(rest_.starts_with('@') || rest_.starts_with('*')
-                                    ? 1
-                                    : rest_.find_first_not_of(kNameLetters)));
-    const std::string_view form = has_braces ? take_through('{', '}') : "}";
-    std::optional<std::string> value = value_of(name);
+    command_.is_literal = false;
+    const bool has_braces = skip("{");
+    const std::string name(
+        take(rest_.starts_with('@') || rest_.starts_with('*') ? 1 : length_of_name(rest_)));
+    const std::string_view form = has_braces ? take_enclosed('{', '}') : "";
+    auto [value, is_certain] = state_.value_of(name);
     if (form.starts_with(":-") || form.starts_with(":=")) {
-      value = value.value_or("").empty() ? std::string(form.substr(2, form.size() - 3)) : value;
-    } else if (form != "}" && form != "[@]}") {
+      value = value.value_or("").empty() ? std::string(form.substr(2)) : value;
+    } else if (!form.empty() && form != "[@]" && !form.starts_with(":?")) {
       value.reset();
     }
     if (!value || name.starts_with("GPUADMIT_") || name == "CUDA_VISIBLE_DEVICES") {
-      word_ += "$" + name;
-    } else if (name == "@" && !is_assignment(word_)) {
-      end_word();
-      words_.insert(words_.end(), arguments_.begin(), arguments_.end());
-    } else if ((is_quoted_ && form != "[@]}") || is_assignment(word_)) {
-      word_ += value->substr(0, kLongestValue);
-    } else {
-      for (const std::string_view part : split(*value, " \t\r\n")) {
-        word_ += part;
-        if (part.end() != std::string_view(*value).end()) {
-          end_word();
-        }
+      add("$" + name);
+      return;
+    }
+    command_.is_certain = command_.is_certain && is_certain;
+    if (is_assignment(word_) || (is_quoted_ && name != "@" && form != "[@]")) {
+      add(*value);
+      return;
+    }
+    const std::vector<std::string_view> parts =
+        name == "@"
+            ? std::vector<std::string_view>(state_.arguments.begin(), state_.arguments.end())
+            : split(*value, " \t\r\n");
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (i > 0) {
+        end_word();
       }
+      add(parts[i]);
     }
   }
 
   void end_word() {
-    if (!word_.empty()) {
-      words_.push_back(std::exchange(word_, "").substr(0, kLongestValue));
+    if (!word_.empty() && command_.words.size() < kMostWords) {
+      command_.words.push_back(word_);
     }
+    word_.clear();
   }
 
+  // A line may end after && or ||, which then still holds.
   void end_command() {
     end_word();
-    Argv words = std::exchange(words_, {});
-    while (!words.empty() && is_any(words[0], {"if", "while", "until", "{", "then", "do", "else",
-                                               "elif", "!", "exec", "export", "local"})) {
-      depth_ += is_any(words[0], {"if", "while", "until", "{"}) ? 1 : 0;
-      words.erase(words.begin());
-    }
-    if (std::ranges::all_of(words, is_assignment)) {
-      // What a branch sets may or may not hold afterwards.
-      for (const std::string& word : words) {
-        const std::string name = word.substr(0, word.find('='));
-        assignments_.push_back(depth_ == 0 ? word : cat(name, "=$", name));
+    if (!command_.words.empty()) {
+      if (ShellCommand command = std::exchange(command_, {}); state_.follow(command)) {
+        use_(command);
       }
-    } else if (is_any(words[0], {"case", "for", "select", "function"})) {
-      depth_ += words[0] != "function" || words.back() == "{" ? 1 : 0;
-    } else if (is_any(words[0], {"fi", "done", "esac", "}"})) {
-      depth_ = std::max(0, depth_ - 1);
-    } else if (words[0] == "shift") {
-      arguments_.erase(arguments_.begin(), arguments_.begin() + (arguments_.empty() ? 0 : 1));
-    } else if (words[0] == "cd" && words.size() > 1) {
-      directory_ = (std::filesystem::path(directory_) / words[1]).string().substr(0, kLongestValue);
-    } else {
-      commands_.push_back({std::move(words), assignments_, directory_, depth_ == 0});
-    }
-    if (assignments_.size() > kMostAssignments) {
-      assignments_.erase(assignments_.begin(), assignments_.end() - kMostAssignments);
     }
   }
 
-  static constexpr std::ptrdiff_t kMostAssignments = 200;
-
+  const Script script_;
+  const Use& use_;
+  const int depth_;
   std::string_view rest_;
-  Argv arguments_;
+  ShellState state_;
+  ShellCommand command_;
   std::string word_;
   bool is_quoted_ = false;
-  Argv words_;
-  std::string document_end_;  // of a here-document, which starts on the next line
-  Argv assignments_;
-  std::string directory_;
-  int depth_ = 0;
-  std::vector<ShellCommand> commands_;
+  std::string document_end_;                    // of a here-document, which starts on the next line
+  std::optional<std::string> outer_directory_;  // in a subshell
 };
 
 }  // namespace
 
-std::vector<ShellCommand> commands_of(std::string_view script, const Argv& arguments) {
-  return Reader(script, arguments).read();
-}
+void for_each_command(const Script& script, const Use& use) { Reader(script, use, 0).read(); }
 
 }  // namespace gpuadmit::cli

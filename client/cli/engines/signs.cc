@@ -1,7 +1,9 @@
 #include "client/cli/engines/signs.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
+#include <fstream>
 
 #include "core/base/text.h"
 #include "os/files.h"
@@ -51,10 +53,14 @@ std::string Position::file_text() const {
     path = word_ == words_.begin() || is_launcher(base_name(words_[0])) ? os::find_program(*word_)
                                                                         : "";
   }
-  const Result<std::string> text = std::filesystem::file_size(path, error) <= kLargest
-                                       ? os::read_file(path, kLargest)
-                                       : std::string();
-  return text && !contains(*text, std::string_view("\0", 1)) ? *text : "";
+  // A compiled program is told by its first bytes, and most files that a script names are such.
+  std::array<char, 4> start{};
+  if (std::filesystem::file_size(path, error) > kLargest ||
+      !std::ifstream(path).read(start.data(), start.size()) || start[0] == '\177') {
+    return "";
+  }
+  const Result<std::string> text = os::read_file(path, kLargest);
+  return text ? *text : "";
 }
 
 // Such as "vllm serve". Options, each perhaps with a value, may stand before a subcommand.

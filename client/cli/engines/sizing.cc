@@ -21,13 +21,15 @@ void add_environment(const Invocation& call, os::Command& command) {
 Error cannot_reach(const Invocation& call, SizeSetting kind, const std::string& name) {
   const std::string& engine = call.engine->name;
   if (const std::string launcher = dropping_environment(call.launcher); !launcher.empty()) {
-    return invalid(
-        name, " cannot be given to ", engine, " behind `", launcher, "`. Put `gpuadmit run`",
+    return failure(
+        ErrorCode::kFailedPrecondition, name, " cannot be given to ", engine, " behind `", launcher,
+        "`. Put `gpuadmit run`",
         launcher == "env" ? " after it, or use --enforce" : ", perhaps with --enforce, after it");
   }
   const bool is_file = !call.source.empty();
-  return invalid(
-      "a flag for ", engine, " cannot be added to a shell's script. Use --enforce",
+  return failure(
+      ErrorCode::kFailedPrecondition, "a flag for ", engine,
+      " cannot be added to a shell's script. Use --enforce",
       is_share(kind)
           ? cat(", or write ", name, is_file ? " \"$GPUADMIT_FRACTION\"" : " {fraction}", " in it")
           : "",
@@ -118,7 +120,7 @@ void size_possible_engine(const Invocation& call, const std::vector<GrantedGpu>&
 
 std::string health_url(const Invocation& call) {
   if (call.engine == nullptr || call.engine->port == 0 || call.place == Place::kHidden ||
-      !call.is_certain) {
+      (!call.is_certain && !call.source.empty())) {
     return "";
   }
   const auto setting = [&](const Argv& names, const std::string& otherwise) {
@@ -126,9 +128,10 @@ std::string health_url(const Invocation& call) {
   };
   std::string host = setting(call.engine->host_from, "0.0.0.0");
   host = host == "0.0.0.0" || host.empty() ? "127.0.0.1" : host == "::" ? "::1" : host;
-  return cat("http://", host.find(':') == std::string::npos ? host : cat("[", host, "]"), ":",
-             setting(call.engine->port_from, cat(call.engine->port)),
-             setting(call.engine->prefix_from, ""), "/health");
+  const std::string port = setting(call.engine->port_from, cat(call.engine->port));
+  const std::string url = cat("http://", contains(host, ":") ? cat("[", host, "]") : host, ":",
+                              port, setting(call.engine->prefix_from, ""), "/health");
+  return !call.source.empty() && (port.empty() || contains(url, "$")) ? "" : url;
 }
 
 }  // namespace gpuadmit::cli

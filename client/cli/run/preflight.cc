@@ -153,6 +153,7 @@ Result<std::vector<Invocation>> Approach::calls(const Arguments& arguments, cons
     if (read || read.error().code == ErrorCode::kInvalidArgument) {
       GPUADMIT_TRY(if_certain(call, read, warnings));
     } else {
+      call.is_certain = call.is_certain && call.place == Invocation::Place::kCommand;
       warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
                              "give those as flags, or use --enforce"));
     }
