@@ -66,7 +66,7 @@ def test_it_follows_a_command_into_apptainer(h100, offline, install, flags):
         f"{BUILD}/lib/gpuadmit/sim:/nv",
         f"{h100.socket}.sim:/sim",
     ]
-    apptainer = ["apptainer", "--silent", "exec", "--userns", "--no-home", "--no-mount", "cwd"]
+    apptainer = ["apptainer", "--silent", "exec", "--userns", "--no-mount", "home,cwd,tmp"]
     apptainer += [*flags, "--bind", ",".join(binds), "--pwd", "/"]
     apptainer += ["--env", "GPUADMIT_SIM_DIR=/sim,LD_LIBRARY_PATH=/nv", image]
     assert h100.run(*offline, *apptainer, "test", "-e", LIBRARY, status=1).stderr == ""
