@@ -114,7 +114,7 @@ CUresult upload_for(const Draw& draw) {
 
 // An upload takes the memory without running the graph, and so can still be undone.
 CUresult with_memory(auto real, CUgraphExec exec, CUstream stream, CUstream as_any_takes_it) {
-  for (const Record* need = nullptr;
+  for (Record* need = nullptr;
        has_allocating_graphs && (need = find(Kind::kGraph, key_of(exec), need)) != nullptr;) {
     GPUADMIT_CUDA_TRY(draw_from(
         *need->pool, {need->length, as_any_takes_it, upload_for, nullptr, nullptr, exec}));

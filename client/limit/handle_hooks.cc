@@ -29,16 +29,10 @@ Record* take_mappings(CUdeviceptr start, Bytes length) {
     done = saturating_add(done, one->length);
     one->next = std::exchange(taken, one);
   }
-  Record* rest =
-      done >= length
-          ? nullptr
-          : take_all({.key = start, .length = length}, [](const Record& one, const Record& range) {
-              return one.kind == Kind::kMapping && one.key - range.key < range.length;
-            });
-  while (Record* one = rest) {
-    rest = std::exchange(one->next, std::exchange(taken, one));
-  }
-  return taken;
+  const auto lies_in = [](const Record& one, const Record& range) {
+    return one.kind == Kind::kMapping && one.key - range.key < range.length;
+  };
+  return done >= length ? taken : take_all({.key = start, .length = length}, lies_in, taken);
 }
 
 // Single tiles are not followed: a handle that was mapped into an array lasts as long as that.
@@ -48,7 +42,7 @@ CUresult map_tiles(auto real, CUarrayMapInfo* list, unsigned count, CUstream str
     const CUmemGenericAllocationHandle handle = tiles->memHandle.memHandle;
     const std::uint64_t key = key_of(tiles->resource.array);
     const Record* array = find(Kind::kArray, key);
-    const Record* known = find(Kind::kTiles, key);
+    Record* known = find(Kind::kTiles, key);
     while (known != nullptr && known->block != find(Kind::kBlock, handle)) {
       known = find(Kind::kTiles, key, known);
     }

@@ -17,21 +17,15 @@ Record*& bucket_of(std::uint64_t key) {
   return buckets[(key * 0x9e3779b97f4a7c15) >> (64 - kBucketBits)];
 }
 
-Record* const* link_to(Record* const* link, Kind kind, std::uint64_t key) {
+Record** link_to(Record** link, Kind kind, std::uint64_t key) {
   while (*link != nullptr && ((*link)->kind != kind || (*link)->key != key)) {
     link = &(*link)->next;
   }
   return link;
 }
 
-Record* unlink(const Record* record) {
-  if (record == nullptr) {
-    return nullptr;
-  }
-  Record** link = &bucket_of(record->key);
-  while (*link != nullptr && *link != record) {
-    link = &(*link)->next;
-  }
+// Null at the end of a bucket.
+Record* unlink(Record** link) {
   Record* found = *link;
   if (found != nullptr) {
     *link = std::exchange(found->next, nullptr);
@@ -45,25 +39,29 @@ Record* insert(Record* record) {
   const Lock lock(mutex);
   Record*& bucket = bucket_of(record->key);
   const bool is_unique = record->kind < Kind::kBlock;
-  Record* stale = is_unique ? unlink(*link_to(&bucket, record->kind, record->key)) : nullptr;
+  Record* stale = is_unique ? unlink(link_to(&bucket, record->kind, record->key)) : nullptr;
   record->serial = ++serial;
   record->next = std::exchange(bucket, record);
   return stale;
 }
 
-Record* find(Kind kind, std::uint64_t key, const Record* previous) {
+Record* find(Kind kind, std::uint64_t key, Record* previous) {
   const Lock lock(mutex);
   return *link_to(previous == nullptr ? &bucket_of(key) : &previous->next, kind, key);
 }
 
 Record* take(Kind kind, std::uint64_t key) {
   const Lock lock(mutex);
-  return unlink(*link_to(&bucket_of(key), kind, key));
+  return unlink(link_to(&bucket_of(key), kind, key));
 }
 
 void take(const Record* record) {
   const Lock lock(mutex);
-  unlink(record);
+  Record** link = &bucket_of(record->key);
+  while (*link != nullptr && *link != record) {
+    link = &(*link)->next;
+  }
+  unlink(link);
 }
 
 Record* take_each(Kind kind, std::uint64_t key, Record* taken) {
@@ -73,9 +71,9 @@ Record* take_each(Kind kind, std::uint64_t key, Record* taken) {
   return taken;
 }
 
-Record* take_all(const Record& like, bool (*matches)(const Record& one, const Record& like)) {
+Record* take_all(const Record& like, bool (*matches)(const Record& one, const Record& like),
+                 Record* taken) {
   const Lock lock(mutex);
-  Record* taken = nullptr;
   for (Record*& bucket : buckets) {
     for (Record** link = &bucket; *link != nullptr;) {
       if (Record* one = *link; matches(*one, like)) {

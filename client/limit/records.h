@@ -42,13 +42,14 @@ inline std::uint64_t key_of(std::uint64_t address) { return address; }
 // Where the driver has reused a key that only one can have, takes out and returns the old record.
 Record* insert(Record* record);
 // The newest, or the next after `previous`.
-Record* find(Kind kind, std::uint64_t key, const Record* previous = nullptr);
+Record* find(Kind kind, std::uint64_t key, Record* previous = nullptr);
 Record* take(Kind kind, std::uint64_t key);
 void take(const Record* record);
 // Adds every record with this key to the list `taken`.
 Record* take_each(Kind kind, std::uint64_t key, Record* taken = nullptr);
-// Those that match `like`, as a list.
-Record* take_all(const Record& like, bool (*matches)(const Record& one, const Record& like));
+// The same for those that match `like`.
+Record* take_all(const Record& like, bool (*matches)(const Record& one, const Record& like),
+                 Record* taken = nullptr);
 // Records that are inserted from now on have a larger one.
 std::uint64_t last_serial();
 

@@ -113,7 +113,7 @@ Status check_sizing(const Invocation& call, Bytes most, Argv& warnings) {
   }
   for (const auto& [kind, names] : engine.settings) {
     for (const Value& given : call.values(names)) {
-      if (given.text.find('$') != std::string::npos && !follows_grant(given.text)) {
+      if (contains(given.text, "$") && !follows_grant(given.text)) {
         warnings.push_back(
             cat(spelt(given), " cannot be checked against the grant; use --enforce"));
       }

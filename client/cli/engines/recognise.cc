@@ -42,9 +42,8 @@ bool only_asks(const Argv& arguments) {
 }
 
 bool is_shell_script(const Position& at, const std::string& text) {
-  const Argv first = words_of(text.substr(0, text.find('\n')).erase(0, 2));
   if (text.starts_with("#!")) {
-    return std::ranges::any_of(first, is_shell);
+    return std::ranges::any_of(words_of(text.substr(0, text.find('\n')).erase(0, 2)), is_shell);
   }
   return at.word().ends_with(".sh") || is_shell(at.previous()) || at.previous() == "source" ||
          at.previous() == ".";
@@ -100,7 +99,7 @@ class Search {
   }
 
   Recognised found;
-  std::vector<Invocation> hinted;
+  std::optional<Invocation> hinted;  // the first
 
  private:
   static Invocation inside(const Position& at, Invocation around, const Engine* engine = nullptr) {
@@ -166,9 +165,12 @@ class Search {
     const bool is_image = (word.ends_with(".sif") || contains(word, "://")) &&
                           std::ranges::count(at.before(), "run") > 0;
     for (const Engine& engine : engines_) {
+      if (hinted) {
+        break;
+      }
       if ((is_python_code && uses_unsized(text, engine) && !is_one_of(word, engine.programs)) ||
           (is_image && !engine.any_command && contains(lowercase(word), engine.name))) {
-        Invocation& call = hinted.emplace_back(inside(at, around, &engine));
+        Invocation& call = hinted.emplace(inside(at, around, &engine));
         call.place = Place::kHidden;
         call.source = is_code ? "the code after -c" : word;
       }
@@ -190,8 +192,8 @@ Recognised recognise(const EngineTable& table, const Argv& command) {
   Search search(table.engines, true);
   search.in_command(command, {});
   // An image that is named after its engine says nothing new once that has been found.
-  if (search.found.calls.empty() && !search.hinted.empty()) {
-    search.found.calls.push_back(search.hinted.front());
+  if (search.found.calls.empty() && search.hinted) {
+    search.found.calls.push_back(*search.hinted);
   }
   return std::move(search.found);
 }

@@ -88,7 +88,7 @@ Status size_engine(const Invocation& call, const std::vector<GrantedGpu>& gpus,
       if (given.text == "{fraction}") {
         return invalid("{fraction} is replaced only in the command; write \"$GPUADMIT_FRACTION\"");
       }
-      if (given.text.find('$') == std::string::npos) {
+      if (!contains(given.text, "$")) {
         GPUADMIT_TRY(check_setting(kind, gpus, given.origin, given.text));
       }
     }

@@ -87,8 +87,10 @@ Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusRespo
 
 Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   // The wait may have been long, and engines size themselves from what is free now.
+  const Engine* engine = approach_.first.engine;
+  const bool wants_ordinals = engine != nullptr && engine->wants_ordinals;
   v1::GetStatusResponse status;
-  if (approach_.first.engine != nullptr) {
+  if (wants_ordinals || (engine != nullptr && !approach_.library)) {
     GPUADMIT_ASSIGN(status, console_.fresh_status(tree_.start_cancelled()));
   }
   std::vector<GrantedGpu> gpus;
@@ -113,9 +115,8 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   const auto is_in_trouble = [](const v1::DeviceStatus& one) {
     return one.health() == v1::DeviceStatus::FAULTED || one.health() == v1::DeviceStatus::UNKNOWN;
   };
-  const bool by_ordinal =
-      approach_.first.engine != nullptr && approach_.first.engine->wants_ordinals &&
-      std::none_of(status.devices().begin(), status.devices().end(), is_in_trouble);
+  const bool by_ordinal = wants_ordinals && std::none_of(status.devices().begin(),
+                                                         status.devices().end(), is_in_trouble);
   auto& environment = launch.command.environment;
   environment["CUDA_VISIBLE_DEVICES"] = reachable_.value().visible_devices(grant, by_ordinal);
   environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
