@@ -53,7 +53,10 @@ Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestF
     message->mutable_devices()->Add(devices->begin(), devices->end());
   }
   const auto& connection = state_->connection;
-  const auto response = message ? connection->acquire(*message, stop) : message.error();
+  auto response = message ? connection->acquire(*message, stop) : message.error();
+  if (const Status yielded = response ? connection->yield_at_gate(*response) : Done{}; !yielded) {
+    return Failure(yielded.error());
+  }
   GPUADMIT_TRY(detail::granted(response));
   const auto state = std::make_shared<detail::GrantState>(connection, response->grant());
   if (message->has_ttl_ms()) {
@@ -63,6 +66,10 @@ Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestF
         held.revoke(*why);
       }
     });
+  }
+  if (message->preemptible()) {
+    const std::scoped_lock lock(state->mutex);
+    state->watch();
   }
   return Grant(state);
 }

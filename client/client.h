@@ -46,6 +46,11 @@ struct AcquireRequest {
   std::optional<Duration> gate_timeout{};
   bool encloses_command = false;
   bool refuse_deadlock = false;
+  bool preemptible = false;  // a priority of 0 then means -1, but for explicit_priority
+  std::optional<Duration> grace{};
+  Duration linger{};  // after the process's exit or the Grant's destructor, but not release()
+  std::string requeues{};
+  bool explicit_priority = false;
 };
 
 namespace detail {
@@ -80,7 +85,9 @@ inline std::vector<RequestField> fields_of(const AcquireRequest& in) {
           GPUADMIT_FIELD(12, lease_only), GPUADMIT_FIELD(13, ttl), GPUADMIT_FIELD(14, processes),
           GPUADMIT_FIELD(15, streams), GPUADMIT_FIELD(16, pack), GPUADMIT_FIELD(17, gate),
           GPUADMIT_FIELD(18, gate_timeout), GPUADMIT_FIELD(20, encloses_command),
-          GPUADMIT_FIELD(21, refuse_deadlock)};
+          GPUADMIT_FIELD(21, refuse_deadlock), GPUADMIT_FIELD(22, preemptible),
+          GPUADMIT_FIELD(23, grace), GPUADMIT_FIELD(24, linger), GPUADMIT_FIELD(25, requeues),
+          GPUADMIT_FIELD(26, explicit_priority)};
 #undef GPUADMIT_FIELD
   // clang-format on
 }
@@ -99,6 +106,14 @@ struct GrantDevice {
   std::uint32_t lane = 0;
   std::uint64_t device_health_generation = 0;
   Bytes visible_bytes = 0;
+};
+
+// Asks a holder to give memory back: to free it, and then to shrink, release or exit.
+struct Recall {
+  Bytes keep_bytes = 0;  // 0: release the grant
+  std::chrono::steady_clock::time_point deadline;
+  Use waiter;             // whom it is for
+  bool preempts = false;  // otherwise set_busy() declines it
 };
 
 // Releases itself, except in a forked child. Its methods may be called from any thread. One that
@@ -120,9 +135,20 @@ class Grant {
     return budget_ != nullptr ? budget_->try_reserve(bytes) : std::nullopt;
   }
 
-  // Free the memory before shrinking, and allocate it only after growing. Growing never waits.
-  // It fails rather than shrink below what is reserved.
+  // Free the memory before shrinking, and allocate it only after growing. It fails rather than
+  // shrink below what is reserved. Asking to grow ends idleness.
   Result<Done, Failure> resize(Bytes bytes);
+  // Growth waits in the queue for up to `wait`, and can recall other grants.
+  Result<Done, Failure> resize(Bytes bytes, Duration wait, const std::stop_token& stop = {});
+  // Offers all but `keep_bytes` to waiters of the grant's priority or higher, and with `can_stop`
+  // the rest too. Within a priority, the grant of the lowest worth is recalled first.
+  Result<Done, Failure> set_idle(Bytes keep_bytes = 0, bool can_stop = false, double worth = 0);
+  // Takes the offer back, which declines a recall that does not preempt.
+  Result<Done, Failure> set_busy();
+  // Called once for each recall, on a thread of the library's.
+  void on_recalled(std::function<void(const Recall&)> callback);
+  // The recall that stands, if there is one. It makes no call to the daemon.
+  [[nodiscard]] std::optional<Recall> recall() const;
   // Lets the next grant through the start gate.
   Result<Done, Failure> mark_ready();
   // Called once, on a thread of the library's, if the grant ends other than through this object.

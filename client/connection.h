@@ -15,8 +15,8 @@
 
 // clang-format off
 #define GPUADMIT_PLAIN_METHODS(X) \
-  X(admission, Release) X(admission, Renew) X(admission, Resize) X(admission, MarkReady) \
-  X(admission, ReportLimit) \
+  X(admission, Release) X(admission, Renew) X(admission, MarkReady) \
+  X(admission, ReportLimit) X(admission, SetIdle) \
   X(devices, ListRecords) X(devices, GetStatus) X(devices, ListGrants) X(devices, ListEvents) \
   X(devices, Drain) X(devices, Resume) X(devices, Detach) X(devices, Attach)
 // clang-format on
@@ -49,11 +49,16 @@ class Connection {
 #undef GPUADMIT_DECLARE
 
   // Waits for the gate too, if the request asks for it. With `wait_covers_gate` that ends with the
-  // request's wait, and the grant is then returned still WAITING. When it is stopped it leaves
-  // neither a waiter nor a grant behind.
+  // request's wait, and the grant is then returned still WAITING. So is one that is recalled at the
+  // gate. When it is stopped it leaves neither a waiter nor a grant behind.
   Result<v1::AcquireResponse> acquire(v1::AcquireRequest request, const std::stop_token& stop,
                                       bool wait_covers_gate = false);
-  Result<v1::ReleaseResponse> release(const std::string& grant_id, const CallOptions& options = {});
+  // Releases a grant that was recalled at the gate, and puts a refusal in its place.
+  Status yield_at_gate(v1::AcquireResponse& response);
+  // The daemon may be away for the rest of the wait, and the growth keeps its place meanwhile.
+  Result<v1::ResizeResponse> call(v1::ResizeRequest request, const CallOptions& options = {});
+  Result<v1::ReleaseResponse> release(const std::string& grant_id, const CallOptions& options = {},
+                                      bool may_linger = false);
   // Returns the grant's first state that has ended or satisfies `until`. It outlasts any absence of
   // the daemon.
   Result<v1::Grant> watch(const std::string& grant_id, const std::stop_token& stop,

@@ -1,4 +1,4 @@
-// The calls that last: acquiring a grant, renewing its lease and watching it.
+// The calls that last: acquiring a grant, growing it, renewing its lease and watching it.
 #include <unistd.h>
 
 #include <atomic>
@@ -8,11 +8,37 @@
 #include "client/call_try.h"
 #include "client/requests.h"
 #include "os/sleep.h"
+#include "proto/convert.h"
 
 namespace gpuadmit::detail {
 namespace {
 
 constexpr Duration kWithdrawalLimit = std::chrono::seconds(2);
+
+// What is left of a call's wait, for each of its tries.
+class Wait {
+ public:
+  explicit Wait(std::uint64_t ms) : length_(clamp_span(ms)) {}
+
+  // Above 0 if the call waits at all, so that it is still told that its wait is over.
+  [[nodiscard]] Duration left() const {
+    return std::max(std::chrono::ceil<Duration>(end_ - Clock::now()),
+                    std::min(length_, Duration(1)));
+  }
+  [[nodiscard]] std::uint64_t left_ms() const { return static_cast<std::uint64_t>(left().count()); }
+
+ private:
+  Duration length_;
+  Clock::time_point end_ = Clock::now() + length_;
+};
+
+v1::Refusal ended_at_gate(const v1::Grant& grant, const v1::Ending& ending) {
+  v1::Refusal refusal;
+  refusal.set_reason(v1::Refusal::GRANT_ENDED);
+  *refusal.mutable_ending() = ending;
+  refusal.set_message(cat("grant ", grant.id(), " ended at the start gate: ", ending.message()));
+  return refusal;
+}
 
 }  // namespace
 
@@ -40,26 +66,20 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   if (id_is_ours && !request.dry_run()) {
     request.set_request_id(random_request_id());
   }
-  const Duration wait = clamp_span(request.wait_ms());
-  const auto deadline = Clock::now() + wait;
+  const Wait wait(request.wait_ms());
   v1::AcquireResponse response;
-  const auto left = [&] {
-    return std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration(1));
-  };
   v1::ReleaseRequest withdrawal;
   withdrawal.set_request_id(request.request_id());
   std::stop_source hanging_up;
   // The daemon may be away for the rest of the wait.
-  CallOptions options{hanging_up.get_token(), std::max(restart_wait_, wait)};
+  CallOptions options{hanging_up.get_token(), std::max(restart_wait_, wait.left())};
   bool was_sent = false;
   const auto try_once = [&](CallTry& attempt) {
-    if (wait > Duration::zero()) {
-      request.set_wait_ms(static_cast<std::uint64_t>(left().count()));
-    }
+    request.set_wait_ms(wait.left_ms());
     attempt.limit(Duration(request.wait_ms()));
     was_sent = true;
     const auto answered = attempt.stubs.admission.Acquire(&attempt.context, request, &response);
-    options.restart_wait = std::max(restart_wait_, left());
+    options.restart_wait = std::max(restart_wait_, wait.left());
     return attempt.outcome(answered, response);
   };
   // Inside the daemon, a withdrawal can overtake a request that was cancelled on its way in, which
@@ -81,7 +101,7 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
     status = cancelled();
   }
   if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
-    status = pass_gate(response, wait_covers_gate ? left() : kForever, stop);
+    status = pass_gate(response, wait_covers_gate ? wait.left() : kForever, stop);
   }
   const bool gives_up = stop.stop_requested() || response.has_grant();
   if (!status && was_sent && !request.dry_run() &&
@@ -111,18 +131,15 @@ Status Connection::pass_gate(v1::AcquireResponse& response, Duration limit,
     os::sleep_for(limit, done);
     giving_up.request_stop();
   });
-  const auto latest = watch(granted.id(), giving_up.get_token(),
-                            [](const v1::Grant& now) { return now.gate() != v1::Grant::WAITING; });
+  const auto latest = watch(granted.id(), giving_up.get_token(), [](const v1::Grant& now) {
+    return now.gate() != v1::Grant::WAITING || now.has_recall();
+  });
   if (!latest) {
     const bool elapsed = giving_up.stop_requested() && !stop.stop_requested();
     return elapsed ? Status(Done{}) : latest.error();
   }
   if (latest->has_ending()) {
-    v1::Refusal& refusal = *response.mutable_refusal();
-    refusal.set_reason(v1::Refusal::GRANT_ENDED);
-    *refusal.mutable_ending() = latest->ending();
-    refusal.set_message(
-        cat("grant ", granted.id(), " ended at the start gate: ", latest->ending().message()));
+    *response.mutable_refusal() = ended_at_gate(granted, latest->ending());
   } else {
     *response.mutable_grant() = *latest;
     response.mutable_grant()->set_bound_to_caller(granted.bound_to_caller());
@@ -130,9 +147,38 @@ Status Connection::pass_gate(v1::AcquireResponse& response, Duration limit,
   return Done{};
 }
 
+Status Connection::yield_at_gate(v1::AcquireResponse& response) {
+  if (const v1::Grant grant = response.grant();
+      grant.has_recall() && grant.gate() == v1::Grant::WAITING) {
+    GPUADMIT_TRY(release(grant.id()));
+    v1::Ending ending;
+    ending.set_reason(v1::Ending::RELEASED);
+    ending.set_message("it was recalled for " + describe(from_api(grant.recall().waiter())));
+    *response.mutable_refusal() = ended_at_gate(grant, ending);
+    response.mutable_refusal()->set_waiting_can_help(true);
+  }
+  return Done{};
+}
+
+Result<v1::ResizeResponse> Connection::call(v1::ResizeRequest request, const CallOptions& options) {
+  const Wait wait(request.wait_ms());
+  const Duration patience = options.restart_wait.value_or(restart_wait_);
+  CallOptions waiting{options.stop, std::max(patience, wait.left()), options.answer_limit};
+  v1::ResizeResponse response;
+  GPUADMIT_TRY(retry(waiting, [&](CallTry& attempt) {
+    request.set_wait_ms(wait.left_ms());
+    attempt.limit(Duration(request.wait_ms()));
+    const auto answered = attempt.stubs.admission.Resize(&attempt.context, request, &response);
+    waiting.restart_wait = std::max(patience, wait.left());
+    return attempt.outcome(answered, response);
+  }));
+  return response;
+}
+
 Result<v1::ReleaseResponse> Connection::release(const std::string& grant_id,
-                                                const CallOptions& options) {
+                                                const CallOptions& options, bool may_linger) {
   v1::ReleaseRequest request;
+  request.set_linger(may_linger);
   request.set_grant_id(grant_id);
   auto response = call(request, options);
   if (!response && response.error().code == ErrorCode::kNoDaemon) {

@@ -38,14 +38,19 @@ Grant::~Grant() {
     return;
   }
   std::ignore =
-      state_->release({.restart_wait = kDestructorLimit, .answer_limit = kDestructorLimit});
+      state_->release({.restart_wait = kDestructorLimit, .answer_limit = kDestructorLimit}, true);
 }
 
 const std::string& Grant::id() const { return state_->id; }
 Bytes Grant::bytes() const { return state_->bytes; }
 const std::vector<GrantDevice>& Grant::devices() const { return state_->devices; }
 
-Result<Done, Failure> Grant::resize(Bytes bytes) {
+Result<Done, Failure> Grant::resize(Bytes bytes) { return resize(bytes, {}); }
+
+Result<Done, Failure> Grant::resize(Bytes bytes, Duration wait, const std::stop_token& stop) {
+  if (wait < Duration::zero()) {
+    return Failure(invalid("wait: must not be negative"));
+  }
   // In a forked child, a thread that is not there may hold the locks.
   if (const Status usable = detail::check_not_forked(); !usable) {
     return Failure(usable.error());
@@ -61,7 +66,14 @@ Result<Done, Failure> Grant::resize(Bytes bytes) {
   }
   v1::ResizeRequest request;
   request.set_bytes(bytes);
-  auto done = state_->change(request);
+  request.set_wait_ms(static_cast<std::uint64_t>(wait.count()));
+  // A shrink is not stopped, since its caller could not know whether it had happened.
+  std::stop_source giving_up;
+  const auto give_up = [&] { std::ignore = given_up == 0 && giving_up.request_stop(); };
+  const std::stop_callback on_stop(stop, give_up);
+  const std::stop_callback on_release(
+      wait > Duration::zero() ? state_->stop.get_token() : std::stop_token(), give_up);
+  auto done = state_->change(request, {giving_up.get_token()});
   // A shrink that got no answer may have happened, so its bytes are not used again.
   const bool may_have_shrunk = !done && done.error().code == ErrorCode::kNoDaemon && given_up > 0;
   if (taken && (done || may_have_shrunk)) {
@@ -75,6 +87,23 @@ Result<Done, Failure> Grant::resize(Bytes bytes) {
 
 Result<Done, Failure> Grant::mark_ready() { return state_->change(v1::MarkReadyRequest()); }
 
+Result<Done, Failure> Grant::set_idle(Bytes keep_bytes, bool can_stop, double worth) {
+  v1::SetIdleRequest request;
+  request.set_keep_bytes(keep_bytes);
+  request.set_can_stop(can_stop);
+  request.set_worth(worth);
+  GPUADMIT_TRY(state_->change(request));
+  const std::scoped_lock lock(state_->mutex);
+  state_->watch();
+  return Done{};
+}
+
+Result<Done, Failure> Grant::set_busy() {
+  v1::SetIdleRequest request;
+  request.set_busy(true);
+  return state_->change(request);
+}
+
 void Grant::on_revoked(std::function<void(const Ending&)> callback) {
   detail::GrantState& state = *state_;
   if (state.process != getpid()) {
@@ -82,25 +111,39 @@ void Grant::on_revoked(std::function<void(const Ending&)> callback) {
   }
   const std::scoped_lock lock(state.mutex);
   if (state.revocation) {
-    state.in_background([callback = std::move(callback),
-                         why = *state.revocation](const std::stop_token&) { callback(why); });
+    state.call_back({std::move(callback)}, *state.revocation);
     return;
   }
   state.callbacks.push_back(std::move(callback));
-  if (state.ended || std::exchange(state.watched, true)) {
+  state.watch();
+}
+
+void Grant::on_recalled(std::function<void(const Recall&)> callback) {
+  detail::GrantState& state = *state_;
+  if (state.process != getpid()) {
     return;
   }
-  state.in_background([&state](const std::stop_token& stop) {
-    const auto last = state.connection->watch(state.id, stop);
-    state.revoke(last ? from_api(last->ending()) : Ending{.message = last.error().message});
-  });
+  const std::scoped_lock lock(state.mutex);
+  if (state.recall && !state.ended) {
+    state.call_back({callback}, *state.recall);
+  }
+  state.recall_callbacks.push_back(std::move(callback));
+  state.watch();
+}
+
+std::optional<Recall> Grant::recall() const {
+  if (state_->process != getpid()) {
+    return std::nullopt;
+  }
+  const std::scoped_lock lock(state_->mutex);
+  return state_->ended ? std::nullopt : state_->recall;
 }
 
 Result<Done, Failure> Grant::release() {
   if (!state_ || state_->process != getpid()) {
     return Done{};
   }
-  const Status released = state_->release({});
+  const Status released = state_->release({}, false);
   return released ? Result<Done, Failure>(Done{}) : Failure(released.error());
 }
 

@@ -3,16 +3,23 @@
 
 #include <unistd.h>
 
+#include <list>
 #include <thread>
 
 #include "client/client.h"
 #include "client/connection.h"
 #include "client/requests.h"
 #include "core/base/check.h"
+#include "proto/convert.h"
 
 namespace gpuadmit::detail {
 
 struct GrantState : std::enable_shared_from_this<GrantState> {
+  struct Worker {
+    std::thread thread;
+    std::shared_ptr<std::atomic<bool>> is_done;
+  };
+
   GrantState(std::shared_ptr<Connection> shared, const v1::Grant& grant)
       : connection(std::move(shared)),
         id(grant.id()),
@@ -29,8 +36,66 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
 
   // Call with the mutex held. The thread keeps this alive, so a callback may destroy the Grant.
   void in_background(std::function<void(const std::stop_token&)> work) {
-    threads.emplace_back(
-        [self = shared_from_this(), work = std::move(work)] { work(self->stop.get_token()); });
+    // A server is recalled again and again, and each time is a thread.
+    threads.remove_if([](Worker& one) {
+      const bool is_done = *one.is_done;
+      if (is_done) {
+        one.thread.join();
+      }
+      return is_done;
+    });
+    const auto is_done = std::make_shared<std::atomic<bool>>(false);
+    threads.push_back(
+        {std::thread([self = shared_from_this(), work = std::move(work), is_done]() mutable {
+           std::exchange(work, nullptr)(self->stop.get_token());
+           *is_done = true;
+         }),
+         is_done});
+  }
+
+  // Call with the mutex held.
+  template <class News>
+  void call_back(std::vector<std::function<void(const News&)>> those, const News& news) {
+    if (!those.empty()) {
+      in_background([news, those = std::move(those)](const std::stop_token&) {
+        for (const auto& callback : those) {
+          callback(news);
+        }
+      });
+    }
+  }
+
+  // Call with the mutex held.
+  void watch() {
+    if (ended || std::exchange(watched, true)) {
+      return;
+    }
+    in_background([this](const std::stop_token& done) {
+      const auto last = connection->watch(id, done, [this](const v1::Grant& now) {
+        note_recall(now);
+        return false;
+      });
+      revoke(last ? from_api(last->ending()) : Ending{.message = last.error().message});
+    });
+  }
+
+  // The watch and the answers to calls overtake each other, and the count tells which is newer.
+  void note_recall(const v1::Grant& grant) {
+    const std::scoped_lock lock(mutex);
+    if (ended || grant.has_ending() || grant.recall_count() < recall_count) {
+      return;
+    }
+    const bool is_new = std::exchange(recall_count, grant.recall_count()) < grant.recall_count();
+    if (const v1::Recall& asked = grant.recall(); !grant.has_recall()) {
+      recall.reset();
+    } else if (is_new) {
+      Use waiter = from_api(asked.waiter());
+      waiter.kind = UseKind::kGranted;
+      recall = Recall{asked.keep_bytes(),
+                      std::chrono::steady_clock::now() + clamp_span(asked.deadline_in_ms()),
+                      std::move(waiter), asked.preempts()};
+      call_back(recall_callbacks, *recall);
+    }
   }
 
   void revoke(const Ending& why) {
@@ -40,19 +105,16 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
     }
     budget->close();
     revocation = why;
-    if (!callbacks.empty()) {
-      in_background([why, waiting = std::exchange(callbacks, {})](const std::stop_token&) {
-        for (const auto& callback : waiting) {
-          callback(why);
-        }
-      });
-    }
+    call_back(std::exchange(callbacks, {}), why);
   }
 
   template <class Change>
-  Result<Done, Failure> change(Change request) {
+  Result<Done, Failure> change(Change request, const CallOptions& options = {}) {
     request.set_grant_id(id);
-    const auto response = connection->call(request);
+    const auto response = connection->call(request, options);
+    if (response && response->has_grant()) {
+      note_recall(response->grant());
+    }
     if (response && response->refusal().reason() == v1::Refusal::GRANT_ENDED) {
       revoke(ending_of(response->refusal()));
     }
@@ -65,18 +127,19 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
     if (!std::exchange(ended, true)) {
       budget->close();
     }
-    std::vector<std::thread> running = std::exchange(threads, {});
+    std::list<Worker> running = std::exchange(threads, {});
+    const auto forgotten = std::exchange(recall_callbacks, {});
     lock.unlock();
     stop.request_stop();
-    for (std::thread& thread : running) {
+    for (auto& [thread, is_done] : running) {
       thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
     }
   }
 
-  Status release(const CallOptions& options) {
+  Status release(const CallOptions& options, bool may_linger) {
     stop_threads();
     if (!released) {
-      GPUADMIT_TRY(connection->release(id, options));
+      GPUADMIT_TRY(connection->release(id, options, may_linger));
       released = true;
     }
     return Done{};
@@ -97,7 +160,10 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
   bool watched = false;
   std::optional<Ending> revocation;
   std::vector<std::function<void(const Ending&)>> callbacks;
-  std::vector<std::thread> threads;
+  std::optional<Recall> recall;
+  std::uint64_t recall_count = 0;
+  std::vector<std::function<void(const Recall&)>> recall_callbacks;
+  std::list<Worker> threads;
 };
 
 }  // namespace gpuadmit::detail

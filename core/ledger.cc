@@ -85,20 +85,17 @@ void Ledger::restore(const DeviceId& id, const std::vector<Attribution>& attribu
 }
 
 void Ledger::restart_clocks(Instant now) {
-  for (const auto& [id, grant] : grants()) {
-    if (!grant.overdue()) {
-      grants_.renew(id, std::nullopt, now);
-    }
-  }
+  grants_.restart_clocks(now);
   scheduler_.let_rejoin(now);
 }
 
 Status Ledger::acquire(CallId call, Request request, Duration wait, Instant now) {
-  return scheduler_.acquire(call, std::move(request), wait, now);
+  const Waiter::Call asking = make_call(call, request.dry_run ? Duration{} : wait, now);
+  return intake_.acquire(asking, std::move(request), now);
 }
 
-void Ledger::resize(CallId call, GrantId id, Bytes bytes, Instant now) {
-  scheduler_.resize(call, id, bytes, now);
+Status Ledger::resize(CallId call, GrantId id, Bytes bytes, Duration wait, Instant now) {
+  return intake_.resize(make_call(call, wait, now), id, bytes, now);
 }
 
 void Ledger::take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now) {
@@ -118,7 +115,8 @@ std::optional<GrantId> Ledger::withdraw(std::uint32_t uid, const std::string& re
   if (const GrantId* id = std::get_if<GrantId>(&entry->outcome)) {
     return *id;
   }
-  scheduler_.withdraw(std::get<Rank>(entry->outcome));
+  scheduler_.dismiss(std::get<Rank>(entry->outcome),
+                     {RefusalReason::kGrantEnded, false, "the request was withdrawn"});
   return std::nullopt;
 }
 
@@ -127,9 +125,20 @@ void Ledger::end(GrantId id, const EndCause& cause) {
   scheduler_.note_change();
 }
 
-void Ledger::process_exited(ProcessId process) {
+void Ledger::leave(GrantId id, const EndCause& cause, Instant now) {
+  grants_.leave(id, cause, now);
+  scheduler_.note_change();
+}
+
+void Ledger::set_idle(GrantId id, std::optional<Idle> idle) {
+  if (grants_.set_idle(id, idle)) {
+    scheduler_.note_change();
+  }
+}
+
+void Ledger::process_exited(ProcessId process, Instant now) {
   if (grants_.has_any(process)) {
-    grants_.end_all_of(process);
+    grants_.leave_all_of(process, now);
     scheduler_.note_change();
   }
   scheduler_.process_exited(process);
@@ -180,6 +189,9 @@ Bytes Ledger::within_reach(const DeviceStatus& status) const {
 }
 
 WaiterState Ledger::state_of(const Waiter& waiter) const {
+  if (waiter.plan && !waiter.plan->yields.empty()) {
+    return WaiterState::kRecalling;
+  }
   if (scheduler_.rule().holds(waiter)) {
     return WaiterState::kHolding;
   }

@@ -2,7 +2,7 @@
 // reports what it decides to a listener. Call advance() after each batch of events.
 #pragma once
 
-#include "core/schedule/scheduler.h"
+#include "core/schedule/intake.h"
 
 namespace gpuadmit::core {
 
@@ -32,12 +32,13 @@ class Ledger {
   void restore(Grant grant);
   void restore(const DeviceId& id, const std::vector<Attribution>& attributions);
   void restore(Waiter waiter) { scheduler_.restore(std::move(waiter)); }
-  // When calls can come again: leases get one more TTL, and waiters their time to rejoin.
+  // When calls can come again: leases get one more TTL, lingering grants their time again, recalled
+  // holders ten seconds at least, and waiters their time to rejoin.
   void restart_clocks(Instant now);
 
-  // An error means that the call will get no answer, and that nothing changed.
+  // An error means that the call will get no answer.
   Status acquire(CallId call, Request request, Duration wait, Instant now);
-  void resize(CallId call, GrantId id, Bytes bytes, Instant now);
+  Status resize(CallId call, GrantId id, Bytes bytes, Duration wait, Instant now);
   void cancel(CallId call) { scheduler_.cancel(call); }
   // For a grant that turned out not to be stored: ends it, and has its calls wait in its old place.
   void take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now);
@@ -45,10 +46,14 @@ class Ledger {
   std::optional<GrantId> withdraw(std::uint32_t uid, const std::string& request_id);
   // These do nothing to a grant that has ended.
   void end(GrantId id, const EndCause& cause);
+  // As end(), unless the grant asked to linger and is not recalled.
+  void leave(GrantId id, const EndCause& cause, Instant now);
+  // Nothing: its holder is busy.
+  void set_idle(GrantId id, std::optional<Idle> idle);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now) { grants_.renew(id, ttl, now); }
   void mark_ready(GrantId id) { grants_.mark_ready(id); }
   void report_limit(GrantId id, ReportedLimit limit) { grants_.report_limit(id, limit); }
-  void process_exited(ProcessId process);
+  void process_exited(ProcessId process, Instant now);
 
   // Acts on the deadlines that have come, moves the gate on, and serves the queue.
   void advance(Instant now);
@@ -66,8 +71,13 @@ class Ledger {
   [[nodiscard]] const Device* device(const DeviceId& id) const { return find_device(devices_, id); }
   [[nodiscard]] const std::map<GrantId, Grant>& grants() const { return grants_.all(); }
   [[nodiscard]] const Grant* grant(GrantId id) const { return grants_.find(id); }
+  // Those that are preemptible, idle or recalled.
+  [[nodiscard]] const auto& recallable() const { return grants_.yielding().recallable(); }
+  [[nodiscard]] Refusal ended_refusal(GrantId id) const {
+    return core::ended_refusal(grants_, log_, id);
+  }
   [[nodiscard]] const RequestLog& requests() const { return log_; }
-  [[nodiscard]] const Waiters& queue() const { return scheduler_.waiters(); }
+  [[nodiscard]] const Waiters& queue() const { return scheduler_.queue().all(); }
   // The processes to which grants and waiters are bound.
   [[nodiscard]] std::set<ProcessId> processes() const;
   // Whether a grant with this id was ever made, by this daemon or perhaps by an earlier one.
@@ -86,6 +96,7 @@ class Ledger {
   RequestLog log_{limits_};
   GrantTable grants_;
   Scheduler scheduler_;
+  Intake intake_{scheduler_, grants_, log_, listener_};
 };
 
 }  // namespace gpuadmit::core

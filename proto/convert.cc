@@ -92,6 +92,14 @@ v1::AcquireRequest later_fields_of(const core::Request& in) {
 void read_later_fields(const v1::AcquireRequest& in, core::Request& out){
     GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)}
 
+v1::Idle to_api(const core::Idle& in) {
+  v1::Idle out;
+  out.set_keep_bytes(in.keep_bytes);
+  out.set_can_stop(in.can_stop);
+  out.set_worth(in.worth);
+  return out;
+}
+
 v1::Use to_api(const Use& in) {
   v1::Use out;
   out.set_kind(static_cast<v1::Use::Kind>(in.kind));

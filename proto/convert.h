@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/device/record.h"
-#include "core/grants/request.h"
+#include "core/grants/grant.h"
 #include "core/schedule/refusal.h"
 #include "gpuadmit/v1/admission.pb.h"
 #include "gpuadmit/v1/record.pb.h"
@@ -10,6 +10,7 @@
 
 namespace gpuadmit {
 
+v1::Idle to_api(const core::Idle& in);
 v1::Use to_api(const Use& in);
 v1::DeviceStatus to_api(const DeviceStatus& in);
 v1::Ending to_api(const Ending& in);

@@ -1,4 +1,4 @@
-// gpuadmit acquire, release, renew, resize and ready.
+// gpuadmit acquire, release, renew, resize, idle, busy and ready.
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +17,8 @@
 
 namespace gpuadmit::cli {
 namespace {
+
+constexpr std::string_view kHintToWait = "; waiting can help (--wait 10m)";
 
 // A grant bound to a wrapper or a subshell would end as soon as `gpuadmit acquire` exits.
 bool exits_with_command(const os::ProcessStat& process) {
@@ -54,7 +56,11 @@ std::string summary_of(const v1::Grant& grant) {
   if (grant.has_ttl_ms()) {
     text += cat(", with a lease of ", format_duration(Duration(grant.ttl_ms())));
   }
-  return text;
+  if (grant.has_idle()) {
+    const Bytes keep = grant.idle().keep_bytes();
+    text += keep == 0 ? ", idle" : cat(", idle but for ", format_size(keep));
+  }
+  return grant.has_recall() ? cat(text, ", recalled ", task_of(grant.recall())) : text;
 }
 
 // A script that has grown its grant allocates next, so its `run` must have moved the limit by then.
@@ -77,9 +83,13 @@ void await_limit(Console& console, v1::Grant& grant) {
 template <class Request>
 Result<int> change_grant(Request request, const Arguments& arguments, Console& console) {
   request.set_grant_id(arguments.grant_id);
-  GPUADMIT_ASSIGN(auto response, console.daemon.call(request));
+  auto answer = console.daemon.call(request);
+  if (!answer) {
+    return with_flag(answer.error());
+  }
+  auto& response = *answer;
   if (response.has_refusal()) {
-    return console.refuse(response, response.refusal());
+    return console.refuse(response, response.refusal(), arguments.wait ? "" : kHintToWait);
   }
   if (v1::Grant& grant = *response.mutable_grant();
       grant.has_limit_bytes() && grant.limit_bytes() != grant.bytes()) {
@@ -108,15 +118,16 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
     interruption.request_stop();
   });
   const auto status = console.fresh_status(interruption.get_token());
-  const auto response =
-      status ? acquire_with_progress(console, arguments, request, interruption.get_token())
-             : status.error();
+  auto response = status
+                      ? acquire_with_progress(console, arguments, request, interruption.get_token())
+                      : status.error();
   if (!response && interrupted_by != 0) {
     die_by_signal(interrupted_by);
   }
   GPUADMIT_TRY(response);
+  GPUADMIT_TRY(console.daemon.yield_at_gate(*response));
   if (response->has_refusal()) {
-    return console.refuse(*response, response->refusal(), "; waiting can help (--wait 10m)");
+    return console.refuse(*response, response->refusal(), kHintToWait);
   }
   const v1::Grant& grant = response->grant();
   if (!console.json) {
@@ -154,7 +165,22 @@ Result<int> renew(const Arguments& arguments, Console& console) {
 Result<int> resize(const Arguments& arguments, Console& console) {
   v1::ResizeRequest request;
   request.set_bytes(arguments.size);
+  request.set_wait_ms(static_cast<std::uint64_t>(arguments.wait.value_or(Duration{}).count()));
   GPUADMIT_TRY(console.fresh_status());
+  return change_grant(request, arguments, console);
+}
+
+Result<int> idle(const Arguments& arguments, Console& console) {
+  v1::SetIdleRequest request;
+  request.set_keep_bytes(arguments.keep_bytes);
+  request.set_can_stop(arguments.can_stop);
+  request.set_worth(arguments.worth);
+  return change_grant(request, arguments, console);
+}
+
+Result<int> busy(const Arguments& arguments, Console& console) {
+  v1::SetIdleRequest request;
+  request.set_busy(true);
   return change_grant(request, arguments, console);
 }
 

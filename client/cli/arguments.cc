@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
@@ -46,6 +47,17 @@ Result<Integer> parse_count(std::string_view text) {
   return *number;
 }
 constexpr auto kParsePositive = parse_count<std::uint32_t, 1>;
+
+Result<double> parse_worth(std::string_view text) {
+  double worth = 0;
+  const std::string_view number = trim(text);
+  const char* end = number.data() + number.size();
+  if (const auto [stop, error] = std::from_chars(number.data(), end, worth);
+      error != std::errc{} || stop != end || !std::isfinite(worth) || worth < 0) {
+    return invalid(quote(text), " is not a number, 0 or more");
+  }
+  return worth;
+}
 
 Result<std::string> parse_text(std::string_view text) {
   if (text.empty() || !is_utf8(text)) {
@@ -111,9 +123,16 @@ void add_request(Subcommand& command, Arguments& arguments, const char* default_
   command.value("--gpus", "N", request.gpu_count, kParsePositive, "How many GPUs, all or none");
   command.value("--wait", "TIME", arguments.wait, parse_wait,
                 cat("Such as 10m, 0 or forever; covers the gate too. Default: ", default_wait));
-  command.value("--priority", "N", request.priority,
-                parse_count<std::int32_t, std::numeric_limits<std::int32_t>::min()>,
-                "Higher goes first in the queue. Default: 0");
+  command
+      .value("--priority", "N", request.priority,
+             parse_count<std::int32_t, std::numeric_limits<std::int32_t>::min()>,
+             "Higher goes first in the queue. Default: 0, or -1 with --preemptible")
+      ->each([&request](const std::string& /*text*/) { request.explicit_priority = true; });
+  command.flag("--preemptible", request.preemptible, "Yield to waiters of a higher priority");
+  command.value("--grace", "TIME", request.grace, parse_duration,
+                "How long it needs to yield after a recall. Default: 30s");
+  command.value("--linger", "TIME", request.linger, parse_duration,
+                "Keep the memory so long after the exit, for your next request with this label");
   command.value("--label", "TEXT", request.label, parse_text, "Shown beside the grant");
   command.value("--request-id", "ID", request.request_id, parse_text,
                 "Makes the request safe to repeat: one id never grants twice");
@@ -176,8 +195,11 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   wrap.value("--ready-url", "URL", arguments.ready_url, parse_text,
              "Start through the gate, and leave it when this answers 2xx");
   wrap.flag("--ignore-faults", arguments.ignore_faults, "Send no SIGTERM when its GPU fails");
+  wrap.flag("--requeue", arguments.requeue, "After a recall, wait again and restart the command");
   wrap.app().prefix_command()->footer(
-      "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.");
+      "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.\n"
+      "A recall sends the command SIGTERM, and SIGKILL after its grace. The exit status is then "
+      "75.");
 
   const auto on_grant = [&](const char* name, Command perform, const char* help) {
     Subcommand command(app, arguments, name, perform, help);
@@ -187,9 +209,19 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   on_grant("release", release, "End a grant");
   on_grant("renew", renew, "Start a grant's lease again")
       .value("--ttl", "TIME", arguments.ttl, parse_span, "A new length for the lease");
-  on_grant("resize", resize, "Shrink a grant, or grow it if that fits now")
-      .value("SIZE", "", arguments.size, parse_request_size, "Its new size on each GPU")
+  Subcommand change = on_grant("resize", resize, "Shrink or grow a grant");
+  change.value("SIZE", "", arguments.size, parse_request_size, "Its new size on each GPU")
       ->required();
+  change.value("--wait", "TIME", arguments.wait, parse_wait,
+               "How long growth may wait, such as 10m or forever. Default: 0");
+  Subcommand offer =
+      on_grant("idle", idle, "Offer a grant's memory to waiters of its priority or higher");
+  offer.value("--keep", "SIZE", arguments.keep_bytes, parse_size,
+              "The size to which it would shrink. Default: it would end");
+  offer.flag("--can-stop", arguments.can_stop, "With --keep: it would also end, if need be");
+  offer.value("--worth", "N", arguments.worth, parse_worth,
+              "Within a priority, the lowest is recalled first. Default: 0");
+  on_grant("busy", busy, "Take that offer back, which declines a recall");
   on_grant("ready", ready, "Let the next grant through the start gate");
 }
 
@@ -290,6 +322,10 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
     if (arguments.is_run == arguments.argv.empty()) {
       throw CLI::ValidationError(arguments.is_run ? "the command to run is missing"
                                                   : "only `run` takes a command after --");
+    }
+    if (arguments.requeue && !arguments.request.preemptible) {
+      throw CLI::ValidationError("--requeue",
+                                 "needs --preemptible, or nothing would recall the grant");
     }
   } catch (const CLI::CallForAllHelp&) {
     print_all_help(app);

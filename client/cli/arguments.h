@@ -24,6 +24,9 @@ struct Arguments {
   std::optional<Duration> wait;
   AcquireRequest request;
   bool dry_run = false;
+  Bytes keep_bytes = 0;
+  bool can_stop = false;
+  double worth = 0;
 
   bool watch = false;
   bool all = false;
@@ -40,6 +43,7 @@ struct Arguments {
   std::optional<bool> enforce;  // default: as the daemon's config says
   std::string ready_url;
   bool ignore_faults = false;
+  bool requeue = false;
 };
 
 // Or the exit status, after printing the help, the version or what is wrong.

@@ -12,6 +12,7 @@ enum ExitStatus {
   kRefusedForNow = 3,
   kNeverFits = 4,
   kNoDaemon = 5,
+  kRecalled = 75,  // of `run`: EX_TEMPFAIL
   // Of `run`, as of timeout(1).
   kRunFailed = 125,
   kCannotExecute = 126,
@@ -34,6 +35,8 @@ Result<int> release(const Arguments& arguments, Console& console);
 Result<int> renew(const Arguments& arguments, Console& console);
 Result<int> resize(const Arguments& arguments, Console& console);
 Result<int> ready(const Arguments& arguments, Console& console);
+Result<int> idle(const Arguments& arguments, Console& console);
+Result<int> busy(const Arguments& arguments, Console& console);
 // admin.cc
 Result<int> drain(const Arguments& arguments, Console& console);
 Result<int> resume(const Arguments& arguments, Console& console);

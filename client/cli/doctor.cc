@@ -77,6 +77,12 @@ class Doctor {
       warn("queue", "these holders wait for each other: " + join(stuck, ", "),
            "None can go on until one stops waiting, or its grant ends: gpuadmit release ID");
     }
+    for (const v1::Grant& grant : status.recalled_grants()) {
+      if (grant.recall().late()) {
+        warn("queue", cat(recalled_for(grant), ", and ", holder_of(grant), " is late to yield"),
+             "Its bytes stay charged until it does. Ask its owner, or end its process.");
+      }
+    }
     for (const std::string& warning : status.warnings()) {
       warn("config", warning, "Compare it with the UUIDs in `gpuadmit records`.");
     }

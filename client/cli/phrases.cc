@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/cli/layout.h"
 #include "core/base/text.h"
 #include "proto/convert.h"
 
@@ -44,6 +45,43 @@ std::string state_of(const v1::Waiter& waiter) {
 std::string holder_of(const v1::Use& use) {
   return cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "),
              describe(from_api(use)));
+}
+
+std::string recalled_for(const v1::Grant& grant) {
+  return cat("grant ", grant.id(), " is recalled for ",
+             describe(from_api(grant.recall().waiter())));
+}
+
+std::string task_of(const v1::Recall& recall) {
+  return cat(recall.late() ? "LATE to " : "to ",
+             recall.keep_bytes() == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes()),
+             recall.late() ? "" : " in " + whole_seconds(recall.deadline_in_ms()), ", for ",
+             describe(from_api(recall.waiter())));
+}
+
+std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list) {
+  std::vector<std::string> lines;
+  for (const bool late : {true, false}) {
+    for (const v1::Grant& grant : list.grants()) {
+      if (grant.has_recall() && grant.recall().late() == late) {
+        lines.push_back(cat(grant.id(), "  ", fit(name_of(grant), 16), " (",
+                            printable(grant.user()), ")  ", task_of(grant.recall())));
+      }
+    }
+  }
+  return lines;
+}
+
+Error with_flag(Error error) {
+  for (const auto& [field, flag] :
+       {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
+        {"linger_ms:", "--linger:"},
+        {"keep_bytes:", "--keep:"}}) {
+    if (error.message.starts_with(field)) {
+      error.message.replace(0, field.size(), flag);
+    }
+  }
+  return error;
 }
 
 std::string whole_seconds(std::uint64_t ms) { return format_duration(Duration(ms / 1000 * 1000)); }

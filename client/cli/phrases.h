@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "core/device/device_status.h"
 #include "gpuadmit/v1/devices.pb.h"
@@ -18,6 +19,14 @@ std::string size_of(const v1::Waiter& waiter);
 std::string state_of(const v1::Waiter& waiter);
 // "grant 3-17 of llama-70b (alice, pid 4121)"
 std::string holder_of(const v1::Use& use);
+// "grant 3-17 is recalled for llama-70b (alice, pid 4121)"
+std::string recalled_for(const v1::Grant& grant);
+// "to stop in 25s, for llama-70b (alice, pid 4121)" or "LATE to shrink to 1.0 GiB, for ..."
+std::string task_of(const v1::Recall& recall);
+// The daemon's error, with the flag in place of the field of the API that it names.
+Error with_flag(Error error);
+// "3-17  train.py (bob)" and its task, for each grant that is recalled, the late ones first.
+std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list);
 // "1m30s"
 std::string whole_seconds(std::uint64_t ms);
 

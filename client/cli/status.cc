@@ -1,4 +1,4 @@
-// gpuadmit status: a bar for each GPU, its holders, the start gate and the queue.
+// gpuadmit status: a bar for each GPU, its holders, the start gate, the recalls and the queue.
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -160,7 +160,7 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   const char* gap = compact ? "" : "\n";
   for (const std::string& section :
        {compact ? draw_list("Holders", holders, most) : "", draw_list("Start gate", gate, most),
-        draw_list("Waiting", queue, most),
+        draw_list("Recalled", recalls_of(list), most), draw_list("Waiting", queue, most),
         draw_list("Holders that wait for each other", stuck, most), legend()}) {
     text += section.empty() ? "" : gap + section;
   }

@@ -38,6 +38,9 @@ std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& stat
   if (waiter.state() == v1::Waiter::WAITING_FOR_ITSELF) {
     return "its own holder has the memory";
   }
+  if (waiter.state() == v1::Waiter::RECALLING) {
+    return "memory is being recalled for it";
+  }
   std::vector<Bytes> available;
   for (const v1::DeviceStatus& device : status.devices()) {
     const auto& named = waiter.device_uuids();
@@ -134,9 +137,13 @@ Result<v1::AcquireResponse> acquire_with_progress(Console& console, const Argume
     reporter = std::jthread(
         [&](const std::stop_token& done) { report_progress(console, message.request_id(), done); });
   }
-  GPUADMIT_ASSIGN(auto response, console.daemon.acquire(message, stop, arguments.wait.has_value()));
-  if (response.grant().gate() == v1::Grant::WAITING && !arguments.dry_run) {
-    GPUADMIT_TRY(give_up_at_gate(console, request, response));
+  auto response = console.daemon.acquire(message, stop, arguments.wait.has_value());
+  if (!response) {
+    return with_flag(response.error());
+  }
+  if (const v1::Grant& grant = response->grant();
+      grant.gate() == v1::Grant::WAITING && !grant.has_recall() && !arguments.dry_run) {
+    GPUADMIT_TRY(give_up_at_gate(console, request, *response));
   }
   return response;
 }

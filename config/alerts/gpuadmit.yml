@@ -39,6 +39,12 @@ groups:
         annotations:
           summary: "Over 2 GiB of GPU {{ $labels.device_ordinal }} on {{ $labels.instance }} has no grant. See gpuadmit status."
 
+      - alert: GpuadmitHolderLate
+        expr: gpuadmit_recall_late == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Grant {{ $labels.grant }} of {{ $labels.user }} on {{ $labels.instance }} has not yielded for {{ $labels.for_user }}. See gpuadmit status."
+
       - alert: GpuadmitQueueStuck
         expr: >-
           gpuadmit_waiters > 0

@@ -76,6 +76,9 @@ Account::Outlook Account::outlook(const Claim& claim, View view) const {
     outlook.own = own->second;
     outlook.others -= charge(own->second, view);
   }
+  if (claim.replaces) {
+    outlook.others -= charge(holdings_.at(*claim.replaces), view);
+  }
   std::map<Holder, Holding> donors;
   for (const ProcessTable::Entry* entry : taken) {
     const Bytes bytes = entry->process.bytes;
@@ -221,6 +224,11 @@ const Account::Holding& Account::live_holding(const Holder& holder) const {
   static constexpr Holding kNone;
   const auto found = holdings_.find(holder);
   return found == holdings_.end() || found->second.live.count == 0 ? kNone : found->second;
+}
+
+Share Account::granted(const Holder& holder) const {
+  const Part& live = live_holding(holder).live;
+  return {holder, live.bytes, live.processes};
 }
 
 Share Account::charged(const Holder& holder) const {

@@ -43,7 +43,8 @@ class Account {
   // Whether held-back bytes take more than half of what the next sample could make available.
   [[nodiscard]] bool mostly_held_back() const;
 
-  // These three are 0 for a holder without a live grant. charged() includes what is held back.
+  // These four are 0 for a holder without a live grant. charged() includes what is held back.
+  [[nodiscard]] Share granted(const Holder& holder) const;
   [[nodiscard]] Share charged(const Holder& holder) const;
   [[nodiscard]] Bytes measured(const Holder& holder) const;
   [[nodiscard]] Bytes overrun(const Holder& holder) const;
@@ -89,12 +90,6 @@ class Account {
     Holding own;
     Bytes orphans = 0;
     Bytes foreign = 0;
-  };
-  struct HolderHash {
-    std::size_t operator()(const Holder& holder) const {
-      const auto* lease = std::get_if<Lease>(&holder);
-      return lease == nullptr ? root_of(holder).pid : lease->grant;
-    }
   };
 
   [[nodiscard]] const Holding& live_holding(const Holder& holder) const;

@@ -1,6 +1,7 @@
 // Who has, or asks for, bytes on a device.
 #pragma once
 
+#include <optional>
 #include <variant>
 
 #include "core/base/process.h"
@@ -14,7 +15,7 @@ struct ProcessTree {
   friend auto operator<=>(const ProcessTree&, const ProcessTree&) = default;
 };
 
-// A grant that has only a lease is a holder by itself.
+// A grant that has only a lease, or that lingers, is a holder by itself.
 struct Lease {
   std::uint64_t grant = 0;
   friend auto operator<=>(const Lease&, const Lease&) = default;
@@ -34,11 +35,19 @@ inline ProcessId root_of(const Holder& holder) {
   return tree == nullptr ? ProcessId{} : tree->root;
 }
 
+struct HolderHash {
+  std::size_t operator()(const Holder& holder) const {
+    const auto* lease = std::get_if<Lease>(&holder);
+    return lease == nullptr ? root_of(holder).pid : lease->grant;
+  }
+};
+
 // Who asks for more bytes, and the contexts that come with them.
 struct Claim {
   Holder holder;
   std::uint32_t processes = 0;
   bool adopt = false;
+  std::optional<Lease> replaces;  // a lingering grant, which has no process to use its bytes
 };
 
 // Bytes of one holder, and the contexts that were declared with them.

@@ -43,6 +43,11 @@ std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim
   return found;
 }
 
+bool ProcessTable::would_leave(const Entry& entry, const Holder& holder, const Claim& claim) {
+  const ProcessId claimant = root_of(claim.holder);
+  return entry.process.id == claimant || is_farther(holder, claimant, entry.process);
+}
+
 std::map<const ProcessTable::Entry*, Holder> ProcessTable::claimed_in_turn(
     const Claim* first, const Claim& second) const {
   std::map<const Entry*, Holder> moved;
@@ -51,10 +56,9 @@ std::map<const ProcessTable::Entry*, Holder> ProcessTable::claimed_in_turn(
       moved.emplace(entry, first->holder);
     }
   }
-  const ProcessId claimant = root_of(second.holder);
   for (const Entry* entry : claimed(second)) {
     Holder& holder = moved.try_emplace(entry, second.holder).first->second;
-    if (entry->process.id == claimant || is_farther(holder, claimant, entry->process)) {
+    if (would_leave(*entry, holder, second)) {
       holder = second.holder;
     }
   }

@@ -40,6 +40,9 @@ class ProcessTable {
   // The processes that a grant would move to the claimant: itself, and if it adopts, each
   // descendant that no nearer holder has.
   [[nodiscard]] std::vector<const Entry*> claimed(const Claim& claim) const;
+  // Whether a process that the claim has among those would leave that holder for it.
+  [[nodiscard]] static bool would_leave(const Entry& entry, const Holder& holder,
+                                        const Claim& claim);
   // Where the processes that move would end up, after a grant to `first` and one to `second`.
   [[nodiscard]] std::map<const Entry*, Holder> claimed_in_turn(const Claim* first,
                                                                const Claim& second) const;

@@ -4,6 +4,41 @@
 
 namespace gpuadmit::core {
 
+Load::Load(const Account& account)
+    : record_(&account.record()),
+      charged_(account.orphan_bytes() +
+               (record_->memory_ownership.partition_bytes ? 0 : account.foreign_bytes())),
+      needed_(record_->kept_free()),
+      free_(account.free_without_holders()) {}
+
+void Load::add(const Share& share, Bytes overrun) {
+  charged_ += share.bytes + overrun;
+  needed_ += record_->need(share.bytes, share.processes) + overrun;
+  contexts_ += std::max<std::uint64_t>(1, share.processes);
+}
+
+void Load::remove(const Share& share, Bytes overrun) {
+  charged_ -= share.bytes + overrun;
+  needed_ -= record_->need(share.bytes, share.processes) + overrun;
+  contexts_ -= std::max<std::uint64_t>(1, share.processes);
+}
+
+void Load::remove_stranger(const ProcessTable::Entry& stranger) {
+  const bool is_charged = stranger.orphan || !record_->memory_ownership.partition_bytes;
+  charged_ -= is_charged ? stranger.process.bytes : 0;
+  free_ += stranger.process.bytes;
+}
+
+std::optional<Bytes> Load::room() const {
+  const DeviceResourceProfile& profile = record_->resource_profile;
+  if (charged_ + record_->context_bytes(contexts_) > profile.grantable_bytes || needed_ > free_) {
+    return std::nullopt;
+  }
+  return std::min(
+      saturating_sub(profile.grantable_bytes, charged_ + record_->context_bytes(contexts_ + 1)),
+      profile.terms.largest_budget(saturating_sub(free_, needed_ + record_->need(0, 1))));
+}
+
 void add_to(std::vector<Share>& shares, const Prospect& prospect) {
   const auto found = std::ranges::find(shares, prospect.claim.holder, &Share::holder);
   Share& share = found == shares.end() ? shares.emplace_back(Share{prospect.claim.holder}) : *found;
@@ -16,13 +51,10 @@ std::optional<Bytes> room_beside(const Account& account, std::vector<Share> stay
   const Record& record = account.record();
   const auto moved = account.processes().claimed_in_turn(
       passer == nullptr ? nullptr : &passer->claim, asker.claim);
-  Bytes orphans = account.orphan_bytes();
-  Bytes foreign = account.foreign_bytes();
-  Bytes free = account.free_without_holders();
+  Load load(account);
   for (const auto& [entry, to] : moved) {
     if (!entry->holder) {
-      (entry->orphan ? orphans : foreign) -= entry->process.bytes;
-      free += entry->process.bytes;
+      load.remove_stranger(*entry);
     }
   }
 
@@ -46,22 +78,10 @@ std::optional<Bytes> room_beside(const Account& account, std::vector<Share> stay
       add_to(staying, *one);
     }
   }
-  Bytes charged = orphans + (record.memory_ownership.partition_bytes ? 0 : foreign);
-  Bytes needed = record.kept_free();
-  std::uint64_t contexts = 0;
   for (const Share& share : staying) {
-    const Bytes overrun = overrun_then(share.holder);
-    charged += share.bytes + overrun;
-    needed += record.need(share.bytes, share.processes) + overrun;
-    contexts += std::max<std::uint64_t>(1, share.processes);
+    load.add(share, overrun_then(share.holder));
   }
-  const DeviceResourceProfile& profile = record.resource_profile;
-  if (charged + record.context_bytes(contexts) > profile.grantable_bytes || needed > free) {
-    return std::nullopt;
-  }
-  return std::min(
-      saturating_sub(profile.grantable_bytes, charged + record.context_bytes(contexts + 1)),
-      profile.terms.largest_budget(saturating_sub(free, needed + record.need(0, 1))));
+  return load.room();
 }
 
 Bytes size_as_newcomer(const Account& account, const Prospect& prospect) {

@@ -11,6 +11,26 @@ struct Prospect {
   Bytes bytes = 0;
 };
 
+// The two rules' sums, once every holder uses all that it may, and its overrun too.
+class Load {
+ public:
+  // With no holder, and the strangers of the last sample.
+  explicit Load(const Account& account);
+
+  void add(const Share& share, Bytes overrun);
+  void remove(const Share& share, Bytes overrun);
+  void remove_stranger(const ProcessTable::Entry& stranger);
+  // Nothing if a rule is broken. Otherwise the most that one more holder could be granted.
+  [[nodiscard]] std::optional<Bytes> room() const;
+
+ private:
+  const Record* record_;
+  Bytes charged_;
+  Bytes needed_;
+  Bytes free_;
+  std::uint64_t contexts_ = 0;
+};
+
 // Adds the prospect to its holder's share, or as a new one.
 void add_to(std::vector<Share>& shares, const Prospect& prospect);
 

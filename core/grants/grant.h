@@ -28,6 +28,7 @@ struct Rank {
   friend bool operator<(const Rank& a, const Rank& b) {
     return a.priority != b.priority ? a.priority > b.priority : a.arrival < b.arrival;
   }
+  friend bool operator==(const Rank&, const Rank&) = default;
 };
 
 // A grant's part of one device. The use and the peak are those of its holder.
@@ -40,9 +41,9 @@ struct GrantDevice {
   Bytes peak_bytes = 0;
 };
 
-// Up to kTimedOut, the numbers are those of Grant.Gate in the API and the store.
-enum class GrantState { kUngated = 1, kAtGate, kStarting, kReady, kTimedOut, kEnded };
-enum class GrantEvent { kGateOpened, kMarkedReady, kGateTimedOut, kEnded };
+// The numbers are stored. Up to kTimedOut, they are those of Grant.Gate in the API.
+enum class GrantState { kUngated = 1, kAtGate, kStarting, kReady, kTimedOut, kEnded, kLingering };
+enum class GrantEvent { kGateOpened, kMarkedReady, kGateTimedOut, kHolderLeft, kEnded };
 
 // Nothing where the event has no effect in that state.
 std::optional<GrantState> next_state(GrantState state, GrantEvent event);
@@ -69,6 +70,25 @@ struct ReportedLimit {
   friend bool operator==(const ReportedLimit&, const ReportedLimit&) = default;
 };
 
+// What a holder would give back while it is idle.
+struct Idle {
+  Bytes keep_bytes = 0;
+  bool can_stop = false;  // always so where it would keep nothing
+  double worth = 0;
+  friend bool operator==(const Idle&, const Idle&) = default;
+};
+
+// How long after a recall's deadline its holder is late.
+inline constexpr Duration kLateAfter = std::chrono::seconds(10);
+
+struct Recall {
+  Bytes keep_bytes = 0;  // 0: the grant is to end
+  Instant deadline;
+  Rank waiter_rank;
+  Use waiter;
+  bool preempts = false;  // otherwise its holder may decline
+};
+
 struct Grant {
   GrantId id{};
   Request request;
@@ -81,10 +101,19 @@ struct Grant {
   Instant lease_deadline = kNever;
   EndCause end_cause;  // in the state kEnded
   ReportedLimit limit;
+  std::optional<Idle> idle;
+  std::optional<Recall> recall;
+  Instant late_deadline = kNever;
+  std::uint64_t recall_count = 0;
+  std::optional<GrantId> origin;  // the first of the lingering grants that it descends from
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
   [[nodiscard]] Holder holder() const { return holder_of(request, id); }
   [[nodiscard]] bool ended() const { return state == GrantState::kEnded; }
+  [[nodiscard]] bool lingers() const { return state == GrantState::kLingering; }
+  [[nodiscard]] bool late() const { return recall && late_deadline == kNever; }
+  // The queue takes a successor for as old as the grant that it took over.
+  [[nodiscard]] GrantId seniority() const { return origin.value_or(id); }
   // Its lease has run out, but its process lives.
   [[nodiscard]] bool overdue() const { return request.ttl && lease_deadline == kNever && !ended(); }
   [[nodiscard]] Use use() const;

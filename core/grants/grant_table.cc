@@ -5,6 +5,11 @@
 #include "core/base/check.h"
 
 namespace gpuadmit::core {
+namespace {
+
+constexpr auto kDeadlines = {&Grant::lease_deadline, &Grant::state_deadline, &Grant::late_deadline};
+
+}  // namespace
 
 GrantTable::GrantTable(const Devices& devices, RequestLog& log, std::uint64_t backend_generation,
                        GrantListener& listener)
@@ -29,11 +34,21 @@ bool GrantTable::has_any(ProcessId process) const {
 }
 
 Grant GrantTable::draft(const Request& request, Arrival arrival,
-                        const std::vector<Device*>& devices, Bytes bytes, Instant now) const {
+                        const std::vector<Device*>& devices, Bytes bytes, Instant now,
+                        const Grant* predecessor) const {
   Grant grant{next_id(), request, arrival, bytes, {}, now};
   for (const Device* device : devices) {
-    grant.devices.push_back({device->id, device->record->device_ordinal, device->lanes.lowest(),
+    const std::uint32_t lane =
+        predecessor == nullptr
+            ? device->lanes.lowest()
+            : std::ranges::find(predecessor->devices, device->id, &GrantDevice::device)->lane;
+    grant.devices.push_back({device->id, device->record->device_ordinal, lane,
                              device->record->device_health_generation});
+  }
+  if (predecessor != nullptr) {
+    grant.arrival = predecessor->arrival;
+    grant.created = predecessor->created;
+    grant.origin = predecessor->seniority();
   }
   grant.lease_deadline = request.ttl ? now + *request.ttl : kNever;
   if (request.gate_timeout) {
@@ -44,30 +59,57 @@ Grant GrantTable::draft(const Request& request, Arrival arrival,
   return grant;
 }
 
-Result<const Grant*> GrantTable::open(Grant draft) {
+Result<const Grant*> GrantTable::open(Grant draft, const Grant* predecessor) {
   GPUADMIT_TRY(listener_.store(draft, true));
   ++next_id_;
+  if (predecessor != nullptr) {
+    end(predecessor->id,
+        {EndReason::kProcessExited, cat("grant ", format_grant_id(draft.id), " took it over")});
+  }
   return &insert(std::move(draft));
+}
+
+Grant* GrantTable::live(GrantId id) {
+  const auto found = grants_.find(id);
+  return found == grants_.end() ? nullptr : &found->second;
+}
+
+// Charges the grant to its holder.
+void GrantTable::attach(Grant& grant) {
+  for (const GrantDevice& part : grant.devices) {
+    device_at(devices_, part.device).add(grant);
+  }
+  if (grant.request.process) {
+    by_process_.emplace(*grant.request.process, grant.id);
+  }
+}
+
+void GrantTable::detach(Grant& grant) {
+  for (const GrantDevice& part : grant.devices) {
+    Device& device = device_at(devices_, part.device);
+    device.remove(grant);
+    // The peak is the holder's, so it outlasts the grant that showed it.
+    if (Grant* heir = device.first_grant_of(grant.holder())) {
+      raise_peak(device, *heir, part.peak_bytes);
+    }
+  }
+  if (grant.request.process) {
+    by_process_.erase({*grant.request.process, grant.id});
+  }
 }
 
 const Grant& GrantTable::insert(Grant grant) {
   const GrantId id = grant.id;
-  Grant& live = grants_.emplace_hint(grants_.end(), id, std::move(grant))->second;
-  for (const GrantDevice& part : live.devices) {
-    device_at(devices_, part.device).add(live);
+  Grant& added = grants_.emplace_hint(grants_.end(), id, std::move(grant))->second;
+  attach(added);
+  ++counts_[added.request.owner.uid];
+  for (const auto which : kDeadlines) {
+    set_deadline(added, which, std::exchange(added.*which, kNever));
   }
-  ++counts_[live.request.owner.uid];
-  if (live.request.process) {
-    by_process_.emplace(*live.request.process, id);
-  }
-  for (const Instant deadline : {live.lease_deadline, live.state_deadline}) {
-    if (deadline != kNever) {
-      deadlines_.emplace(deadline, id);
-    }
-  }
-  gate_.note(live);
-  log_.remember(live.request, id);
-  return live;
+  gate_.note(added);
+  yielding_.note(added);
+  log_.remember(added.request, id);
+  return added;
 }
 
 void GrantTable::insert(EndedGrant grant) {
@@ -85,6 +127,8 @@ Result<const Grant*> GrantTable::resize(GrantId id, Bytes bytes) {
     Grant grown = grant;
     grown.bytes = bytes;
     GPUADMIT_TRY(listener_.store(grown, false));
+  } else {
+    yielding_.note_yield(grant, devices_);
   }
   for (const GrantDevice& part : grant.devices) {
     Account& account = device_at(devices_, part.device).account;
@@ -96,6 +140,9 @@ Result<const Grant*> GrantTable::resize(GrantId id, Bytes bytes) {
   }
   grant.bytes = bytes;
   listener_.changed(grant, Change::kResized);
+  if (grant.recall && bytes <= grant.recall->keep_bytes) {
+    end_recall(id);
+  }
   return &grant;
 }
 
@@ -106,62 +153,128 @@ void GrantTable::end(GrantId id, const EndCause& cause) {
   }
   Grant& grant = node.mapped();
   Request& request = grant.request;
-  for (const GrantDevice& part : grant.devices) {
-    Device& device = device_at(devices_, part.device);
-    device.remove(grant);
-    // The peak is the holder's, so it outlasts the grant that showed it.
-    if (Grant* heir = device.first_grant_of(grant.holder())) {
-      raise_peak(device, *heir, part.peak_bytes);
-    }
-  }
+  yielding_.note_yield(grant, devices_);
+  detach(grant);
   --counts_[request.owner.uid];
-  if (request.process) {
-    by_process_.erase({*request.process, id});
-  }
   if (cause.reason == EndReason::kAbandoned) {
     // Nobody saw this grant, so a retry of its request id deserves a new one.
     log_.forget(request);
     request.request_id.clear();
   }
   set_deadline(grant, &Grant::lease_deadline, kNever);
+  set_deadline(grant, &Grant::late_deadline, kNever);
   grant.end_cause = cause;
+  if (grant.recall && cause.detail.empty()) {
+    grant.end_cause.detail = cat("it was recalled for ", describe(grant.recall->waiter));
+  }
   transition(grant, GrantEvent::kEnded);
-  insert(EndedGrant{id, request.asker_uid(), request.request_id, request.fingerprint, cause});
+  insert(EndedGrant{id, request.asker_uid(), request.request_id, request.fingerprint,
+                    grant.end_cause});
 }
 
-void GrantTable::end_all_of(ProcessId process) {
+// A lingering grant has no process. So what its holder left on the GPU is charged as an orphan's,
+// and does not pass for the use of its successor.
+void GrantTable::leave(GrantId id, const EndCause& cause, Instant now) {
+  Grant* grant = live(id);
+  if (grant == nullptr || grant->lingers()) {
+    return;
+  }
+  Request& request = grant->request;
+  if (request.linger_ms == 0 || grant->recall) {
+    end(id, cause);
+    return;
+  }
+  detach(*grant);
+  request.process.reset();
+  request.ancestors.clear();
+  request.ttl.reset();
+  attach(*grant);
+  set_deadline(*grant, &Grant::lease_deadline, kNever);
+  grant->limit = {};
+  if (grant->idle) {
+    grant->idle = Idle{0, true, grant->idle->worth};
+  }
+  transition(*grant, GrantEvent::kHolderLeft, now + clamp_span(request.linger_ms));
+}
+
+void GrantTable::leave_all_of(ProcessId process, Instant now) {
   while (has_any(process)) {
-    end(by_process_.lower_bound({process, {}})->second, {EndReason::kProcessExited});
+    leave(by_process_.lower_bound({process, {}})->second, {EndReason::kProcessExited}, now);
   }
 }
 
 void GrantTable::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
-  const auto found = grants_.find(id);
-  if (found == grants_.end() || (!ttl && !found->second.request.ttl)) {
+  Grant* grant = live(id);
+  if (grant == nullptr || grant->lingers() || (!ttl && !grant->request.ttl)) {
     return;
   }
-  Grant& grant = found->second;
-  const bool differs = grant.overdue() || (ttl && ttl != grant.request.ttl);
-  grant.request.ttl = ttl ? ttl : grant.request.ttl;
-  set_deadline(grant, &Grant::lease_deadline, now + grant.request.ttl.value());
+  const bool differs = grant->overdue() || (ttl && ttl != grant->request.ttl);
+  grant->request.ttl = ttl ? ttl : grant->request.ttl;
+  set_deadline(*grant, &Grant::lease_deadline, now + grant->request.ttl.value());
   if (differs) {
-    listener_.changed(grant, Change::kLease);
+    listener_.changed(*grant, Change::kLease);
   }
 }
 
 void GrantTable::mark_ready(GrantId id) {
-  if (const auto found = grants_.find(id); found != grants_.end()) {
-    transition(found->second, GrantEvent::kMarkedReady);
+  if (Grant* grant = live(id)) {
+    transition(*grant, GrantEvent::kMarkedReady);
   }
 }
 
 void GrantTable::report_limit(GrantId id, ReportedLimit limit) {
-  if (const auto found = grants_.find(id); found != grants_.end()) {
-    limit.attached = limit.attached || found->second.limit.attached;
-    if (std::exchange(found->second.limit, limit) != limit) {
-      listener_.changed(found->second, Change::kLimit);
+  if (Grant* grant = live(id)) {
+    limit.attached = limit.attached || grant->limit.attached;
+    if (std::exchange(grant->limit, limit) != limit) {
+      listener_.changed(*grant, Change::kLimit);
     }
   }
+}
+
+bool GrantTable::set_idle(GrantId id, std::optional<Idle> idle) {
+  Grant* grant = live(id);
+  if (grant == nullptr) {
+    return false;
+  }
+  if (idle && (idle->keep_bytes == 0 || grant->lingers())) {
+    idle = Idle{0, true, idle->worth};
+  }
+  if (std::exchange(grant->idle, idle) == idle) {
+    return false;
+  }
+  yielding_.note(*grant);
+  listener_.changed(*grant, Change::kIdle);
+  return true;
+}
+
+void GrantTable::recall(GrantId id, Recall recall) {
+  Grant& grant = grants_.at(id);
+  const std::optional<Recall>& old = grant.recall;
+  const bool asks_anew =
+      !old || old->keep_bytes != recall.keep_bytes || old->preempts != recall.preempts;
+  if (!asks_anew && old->waiter_rank == recall.waiter_rank) {
+    return;
+  }
+  if (old) {
+    recall.deadline = old->deadline;
+  } else {
+    set_deadline(grant, &Grant::late_deadline, recall.deadline + kLateAfter);
+  }
+  grant.recall_count += asks_anew ? 1 : 0;
+  grant.recall = std::move(recall);
+  yielding_.note(grant);
+  listener_.changed(grant, Change::kRecalled);
+  if (grant.lingers()) {
+    end(id, {EndReason::kProcessExited});
+  }
+}
+
+void GrantTable::end_recall(GrantId id) {
+  Grant& grant = grants_.at(id);
+  grant.recall.reset();
+  set_deadline(grant, &Grant::late_deadline, kNever);
+  yielding_.note(grant);
+  listener_.changed(grant, Change::kRecallEnded);
 }
 
 void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
@@ -169,7 +282,10 @@ void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
     grant.state = *next;
     set_deadline(grant, &Grant::state_deadline, deadline);
     gate_.note(grant);
-    listener_.changed(grant, grant.ended() ? Change::kEnded : Change::kGate);
+    yielding_.note(grant);
+    listener_.changed(grant, grant.ended()     ? Change::kEnded
+                             : grant.lingers() ? Change::kLingers
+                                               : Change::kGate);
   }
 }
 
@@ -210,10 +326,17 @@ void GrantTable::note_use(Device& device) {
 
 bool GrantTable::advance(Instant now) {
   const std::size_t before = grants_.size();
-  while (next_deadline() <= now) {
+  bool time_is_up = yielding_.advance(now);
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const auto [due, id] = *deadlines_.begin();
     Grant& grant = grants_.at(id);
-    if (grant.state_deadline == due) {
+    if (grant.late_deadline == due) {
+      time_is_up = true;
+      set_deadline(grant, &Grant::late_deadline, kNever);
+      listener_.changed(grant, Change::kLate);
+    } else if (grant.lingers()) {
+      end(id, {EndReason::kProcessExited, "no successor came"});
+    } else if (grant.state_deadline == due) {
       transition(grant, GrantEvent::kGateTimedOut);
     } else if (grant.request.process) {
       // Its process lives, so its bytes are still in use, whatever the lease says.
@@ -226,17 +349,34 @@ bool GrantTable::advance(Instant now) {
   for (Grant* grant : gate_.take_due()) {
     transition(*grant, GrantEvent::kGateOpened, now + grant->request.gate_timeout.value());
   }
-  return grants_.size() != before;
+  return time_is_up || grants_.size() != before;
 }
 
 Instant GrantTable::next_deadline() const {
-  return deadlines_.empty() ? kNever : deadlines_.begin()->first;
+  return std::min(deadlines_.empty() ? kNever : deadlines_.begin()->first,
+                  yielding_.next_deadline());
 }
 
 void GrantTable::postpone_deadlines(Duration by) {
   for (auto& [id, grant] : grants_) {
-    for (const auto which : {&Grant::lease_deadline, &Grant::state_deadline}) {
+    for (const auto which : kDeadlines) {
       set_deadline(grant, which, postponed(grant.*which, by));
+    }
+  }
+  yielding_.postpone_deadlines(by);
+}
+
+void GrantTable::restart_clocks(Instant now) {
+  for (auto& [id, grant] : grants_) {
+    if (!grant.overdue()) {
+      renew(id, std::nullopt, now);
+    }
+    if (grant.lingers()) {
+      set_deadline(grant, &Grant::state_deadline, now + clamp_span(grant.request.linger_ms));
+    }
+    if (grant.recall && !grant.late()) {
+      set_deadline(grant, &Grant::late_deadline,
+                   std::max(grant.recall->deadline, now) + kLateAfter);
     }
   }
 }

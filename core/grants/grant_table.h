@@ -4,10 +4,25 @@
 #include "core/grants/device.h"
 #include "core/grants/request_log.h"
 #include "core/grants/start_gate.h"
+#include "core/grants/yield_index.h"
 
 namespace gpuadmit::core {
 
-enum class Change { kResized, kGate, kLease, kOverdue, kLimit, kPeak, kOverrun, kEnded };
+enum class Change {
+  kResized,
+  kGate,
+  kLease,
+  kOverdue,
+  kLimit,
+  kPeak,
+  kOverrun,
+  kIdle,
+  kRecalled,
+  kRecallEnded,
+  kLate,
+  kLingers,
+  kEnded
+};
 
 class GrantListener {
  public:
@@ -26,35 +41,51 @@ class GrantTable {
   GrantTable(const Devices& devices, RequestLog& log, std::uint64_t backend_generation,
              GrantListener& listener);
 
-  // The grant that would be opened next.
+  // The grant that would be opened next. With a predecessor, which lingers, it takes that one's
+  // place, and opening it ends that one.
   [[nodiscard]] Grant draft(const Request& request, Arrival arrival,
-                            const std::vector<Device*>& devices, Bytes bytes, Instant now) const;
-  Result<const Grant*> open(Grant draft);
+                            const std::vector<Device*>& devices, Bytes bytes, Instant now,
+                            const Grant* predecessor) const;
+  Result<const Grant*> open(Grant draft, const Grant* predecessor);
   Result<const Grant*> resize(GrantId id, Bytes bytes);
   const Grant& insert(Grant grant);
   void insert(EndedGrant grant);
 
   // These do nothing to a grant that has ended.
   void end(GrantId id, const EndCause& cause);
+  // For a grant whose holder has gone: it lingers if it asked to and is not recalled, or else ends.
+  void leave(GrantId id, const EndCause& cause, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id);
   void report_limit(GrantId id, ReportedLimit limit);
-  void end_all_of(ProcessId process);
+  // Returns whether that changed anything.
+  bool set_idle(GrantId id, std::optional<Idle> idle);
+  // A grant that is recalled already keeps its deadline. One that lingers ends.
+  void recall(GrantId id, Recall recall);
+  void end_recall(GrantId id);
+  void leave_all_of(ProcessId process, Instant now);
   // Brings the use and the peaks of a device's grants up to its last sample.
   void note_use(Device& device);
 
-  // Acts on the deadlines that have come, and moves the gate on. Returns whether a grant ended.
+  // Acts on the deadlines that have come, and moves the gate on. Returns whether that can matter to
+  // the queue.
   bool advance(Instant now);
   [[nodiscard]] Instant next_deadline() const;
   void postpone_deadlines(Duration by);
+  // Nobody could renew, yield or take over while the daemon was away.
+  void restart_clocks(Instant now);
 
   [[nodiscard]] const std::map<GrantId, Grant>& all() const { return grants_; }
   [[nodiscard]] const Grant* find(GrantId id) const;
   [[nodiscard]] GrantId next_id() const { return GrantId{next_id_}; }
   [[nodiscard]] std::uint32_t count_of(std::uint32_t uid) const;
   [[nodiscard]] bool has_any(ProcessId process) const;
+  [[nodiscard]] const YieldIndex& yielding() const { return yielding_; }
 
  private:
+  Grant* live(GrantId id);
+  void attach(Grant& grant);
+  void detach(Grant& grant);
   void set_deadline(Grant& grant, Instant Grant::*which, Instant to);
   void transition(Grant& grant, GrantEvent event, Instant deadline = kNever);
   void raise_peak(const Device& device, Grant& grant, Bytes bytes);
@@ -67,6 +98,7 @@ class GrantTable {
   std::unordered_map<std::uint32_t, std::uint32_t> counts_;  // by uid
   std::multiset<std::pair<Instant, GrantId>> deadlines_;
   StartGate gate_;
+  YieldIndex yielding_;
   std::uint64_t next_id_;
 };
 

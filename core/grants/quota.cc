@@ -27,6 +27,25 @@ Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays
   }
 }
 
+void Quota::set_share(const Device& device, Share& held, const Share& to) {
+  used_ = used_ - quota_charge(*device.record, held) + quota_charge(*device.record, to);
+  held = to;
+}
+
+void Quota::add(const Device& device, const Share& share, Slots slots) {
+  Share& held = shares_[{&device, share.holder}];
+  set_share(device, held,
+            {share.holder, held.bytes + share.bytes, held.processes + share.processes});
+  slots_.at(&device) += slots;
+}
+
+void Quota::remove(const Device& device, const Share& share, Slots slots) {
+  Share& held = shares_.at({&device, share.holder});
+  set_share(device, held,
+            {share.holder, held.bytes - share.bytes, held.processes - share.processes});
+  slots_.at(&device) -= slots;
+}
+
 bool Quota::allows(const Device& device, Slots slots) const {
   const Record& record = *device.record;
   const Slots& held = slots_.at(&device);

@@ -10,12 +10,19 @@ namespace gpuadmit::core {
 struct Slots {
   std::uint64_t attempts = 0;
   std::uint64_t streams = 0;
+
+  void operator+=(Slots more) { *this = {attempts + more.attempts, streams + more.streams}; }
+  void operator-=(Slots less) { *this = {attempts - less.attempts, streams - less.streams}; }
 };
 
 class Quota {
  public:
   // Counts those of the user's grants that stay.
   Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays& stays);
+
+  // For a forecast. Only what was counted may be removed.
+  void add(const Device& device, const Share& share, Slots slots);
+  void remove(const Device& device, const Share& share, Slots slots);
 
   // The most that the claim may add here, as one of `gpu_count` devices that each get an equal
   // part of what is left.
@@ -27,6 +34,8 @@ class Quota {
   [[nodiscard]] Bytes used() const { return used_; }
 
  private:
+  void set_share(const Device& device, Share& held, const Share& to);
+
   Bytes limit_;
   Bytes used_ = 0;
   std::map<const Device*, Slots> slots_;

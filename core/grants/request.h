@@ -10,14 +10,24 @@
 
 // A new field of AcquireRequest becomes a member of Request, of the same name and type, and is
 // listed here. That is all that the daemon needs to read it, compare it in a repeat and store it.
-#define GPUADMIT_LATER_REQUEST_FIELDS(X, OPTIONAL) X(encloses_command) X(refuse_deadlock)
+// clang-format off
+#define GPUADMIT_LATER_REQUEST_FIELDS(X, OPTIONAL) \
+  X(encloses_command) X(refuse_deadlock) X(preemptible) OPTIONAL(grace_ms) X(linger_ms) X(requeues)
+// clang-format on
 
 namespace gpuadmit::core {
+
+inline constexpr Duration kDefaultGrace = std::chrono::seconds(30);
 
 struct Owner {
   std::uint32_t uid = 0;
   std::string user;
   bool contained = false;  // called from another PID namespace
+
+  // Root in a container has root's uid, and must not reach what the host's root has.
+  [[nodiscard]] bool may_act_for(const Owner& other) const {
+    return uid == other.uid && (other.contained || !contained);
+  }
 };
 
 // proto/gpuadmit/v1/admission.proto describes the fields that it shares with AcquireRequest.
@@ -46,9 +56,18 @@ struct Request {
   std::uint64_t fingerprint = 0;  // of what a repeat of the request id must leave unchanged
   bool encloses_command = false;
   bool refuse_deadlock = false;
+  bool preemptible = false;
+  std::optional<std::uint64_t> grace_ms;
+  std::uint64_t linger_ms = 0;
+  std::string requeues;
+  bool spares_equals = false;  // it recalls no idle grant of its own priority
 
   // The user whose request id it is.
   [[nodiscard]] std::uint32_t asker_uid() const { return admin_uid.value_or(owner.uid); }
+  [[nodiscard]] Duration grace() const { return grace_ms ? clamp_span(*grace_ms) : kDefaultGrace; }
+  [[nodiscard]] bool preempts(const Request& other) const {
+    return other.preemptible && other.priority < priority;
+  }
 };
 
 }  // namespace gpuadmit::core

@@ -116,7 +116,31 @@ bool waits_for_itself(const Snapshot& snapshot, const Waiter& waiter, bool enclo
   const Stays stays = [&](const Grant& grant) {
     return demand.owns(grant) && (!enclosing_only || grant.request.encloses_command);
   };
-  return !waiter.grows && has_grants(snapshot, demand) && !snapshot.could_ever_fit(demand, stays);
+  return (!waiter.grows || waiter.is_patient()) && has_grants(snapshot, demand) &&
+         !snapshot.could_ever_fit(demand, stays);
+}
+
+const Grant* deadlocked_growth(const Snapshot& snapshot, const Queue& queue, const Waiter& growth) {
+  std::map<GrantId, const Waiter*> stuck(queue.growths().begin(), queue.growths().end());
+  stuck[growth.grows.value()] = &growth;
+  // A growth that fits beside the others that wait can be served, and its grant may then end.
+  const auto goes_on = [&](const auto& entry) {
+    const Demand demand = snapshot.demand_of(*entry.second);
+    return demand.growing == nullptr || snapshot.could_ever_fit(demand, [&](const Grant& grant) {
+      return stuck.contains(grant.id) && !demand.request.preempts(grant.request);
+    });
+  };
+  const auto own = *stuck.find(*growth.grows);
+  while (!goes_on(own)) {
+    if (std::erase_if(stuck, goes_on) == 0) {
+      stuck.erase(own.first);
+      return stuck.empty() ? nullptr : snapshot.grants.find(stuck.begin()->first);
+    }
+    if (!stuck.contains(own.first)) {
+      break;
+    }
+  }
+  return nullptr;
 }
 
 std::vector<const Grant*> waiting_for_each_other(const Snapshot& snapshot, const Waiters& waiters) {

@@ -19,6 +19,10 @@ bool waits_for(const Snapshot& snapshot, const Waiter& waiter, const Demand& ask
 // just the grants that outlast the waiter's process count.
 bool waits_for_itself(const Snapshot& snapshot, const Waiter& waiter, bool enclosing_only = false);
 
+// Whether the growth, which is not in the queue yet, and those that wait there would each need
+// another's grant to end. Returns one of those others, or null.
+const Grant* deadlocked_growth(const Snapshot& snapshot, const Queue& queue, const Waiter& growth);
+
 // The grants of holders that each wait, and none of which can be served until another of them
 // gives memory back.
 std::vector<const Grant*> waiting_for_each_other(const Snapshot& snapshot, const Waiters& waiters);

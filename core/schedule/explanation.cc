@@ -7,7 +7,7 @@ namespace gpuadmit::core {
 namespace {
 
 constexpr std::size_t kUsesPerRefusal = 16;
-constexpr std::size_t kBlockersInWords = 3;
+constexpr std::size_t kGrantsInWords = 3;
 
 std::string size_of(const Demand& demand) {
   return cat(
@@ -78,26 +78,45 @@ std::string over_quota(const Snapshot& snapshot, const Demand& demand) {
 }
 
 WaiterAhead waiter_ahead(const Snapshot& snapshot, const Waiter& waiter, Instant now) {
-  WaiterAhead ahead{.waiter = use_of(waiter.request, waiter.request.min_bytes),
-                    .steps_aside_in = steps_aside_in(waiter, snapshot.limits, now)};
-  for (const Grant* grant : blocking_grants(snapshot, waiter)) {
-    ahead.blocking_grants.push_back(grant->use());
+  WaiterAhead ahead{
+      .waiter = use_of(waiter.request, waiter.request.min_bytes),
+  };
+  if (waiter.plan) {
+    for (const Yield& yield : waiter.plan->yields) {
+      if (const Grant* grant = snapshot.grants.find(yield.grant)) {
+        ahead.blocking_grants.push_back(grant->use());
+      }
+    }
+  } else {
+    ahead.steps_aside_in = steps_aside_in(waiter, snapshot.limits, now);
+    for (const Grant* grant : blocking_grants(snapshot, waiter)) {
+      ahead.blocking_grants.push_back(grant->use());
+    }
   }
   keep_largest(ahead.blocking_grants, kUsesPerRefusal);
   return ahead;
 }
 
-std::string in_words(const WaiterAhead& ahead, const Demand& its_demand) {
-  std::vector<std::string> blockers;
-  for (const Use& use : ahead.blocking_grants) {
-    if (blockers.size() == kBlockersInWords) {
-      blockers.emplace_back("others");
+std::string in_words(const std::vector<Use>& grants) {
+  std::vector<std::string> names;
+  for (const Use& use : grants) {
+    if (names.size() == kGrantsInWords) {
+      names.emplace_back("others");
       break;
     }
-    blockers.push_back(cat("grant ", use.grant_id, " to ", describe(use)));
+    names.push_back(cat("grant ", use.grant_id, " to ", describe(use)));
   }
-  return cat(describe(ahead.waiter), " wants ", size_of(its_demand),
-             blockers.empty() ? "" : ", is blocked by ", join(blockers, ", "), ", and ",
+  return join(names, ", ");
+}
+
+std::string in_words(const WaiterAhead& ahead, const Demand& its_demand) {
+  const std::string wants = cat(describe(ahead.waiter), " wants ", size_of(its_demand));
+  const std::string blockers = in_words(ahead.blocking_grants);
+  if (its_demand.plan != nullptr) {
+    return cat(wants, ", which is kept for it", blockers.empty() ? "" : " while it recalls ",
+               blockers);
+  }
+  return cat(wants, blockers.empty() ? "" : ", is blocked by ", blockers, ", and ",
              ahead.steps_aside_in ? cat("steps aside in ", format_duration(*ahead.steps_aside_in))
                                   : "never steps aside");
 }
@@ -159,11 +178,26 @@ DetailedRefusal explain(const Snapshot& snapshot, const Queue& queue, const Wait
   return refusal;
 }
 
-Refusal ended_refusal(const RequestLog& log, GrantId id) {
+void add_would_recall(const GrantTable& grants, const std::vector<Yield>& yields,
+                      DetailedRefusal& refusal) {
+  for (const Yield& yield : yields) {
+    refusal.would_recall.emplace_back(grants.find(yield.grant)->use()).bytes -= yield.keep_bytes;
+  }
+  keep_largest(refusal.would_recall, kUsesPerRefusal);
+  if (!yields.empty()) {
+    refusal.message += "; waiting would recall " + in_words(refusal.would_recall);
+  }
+}
+
+Refusal ended_refusal(const GrantTable& grants, const RequestLog& log, GrantId id) {
   Refusal refusal{RefusalReason::kGrantEnded, false,
                   cat("grant ", format_grant_id(id), " has ended")};
   if (const EndedGrant* known = log.ended(id)) {
     refusal.ending = ending_of(known->ending);
+  } else if (grants.find(id) != nullptr) {
+    refusal.ending = ending_of({EndReason::kProcessExited, "its bytes linger for a successor"});
+  }
+  if (refusal.ending) {
     refusal.message += ": " + refusal.ending->message;
   }
   return refusal;
@@ -176,6 +210,13 @@ Refusal closing_refusal() {
 Decision unstorable(const Error& error) {
   return {.reason = RefusalReason::kDeviceUnavailable,
           .detail = cat("nothing is granted while the state cannot be stored: ", error.message)};
+}
+
+Decision deadlock_with(const Grant& other) {
+  return {.reason = RefusalReason::kWouldDeadlock,
+          .waiting_can_help = false,
+          .detail = cat(in_words({other.use()}),
+                        " waits to grow too, and neither can until the other has ended")};
 }
 
 std::optional<Duration> steps_aside_in(const Waiter& waiter, const Limits& limits, Instant now) {

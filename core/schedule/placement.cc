@@ -121,9 +121,77 @@ Decision choose(const QueueRule& rule, const Demand& demand,
   return best;
 }
 
+// A waiter with a plan may have what that says, where the queue would allow it nothing else.
+Decision choose_or_follow_plan(const QueueRule& rule, const Demand& demand,
+                               const std::vector<Candidate>& candidates, View view) {
+  Decision chosen = choose(rule, demand, candidates, view);
+  if (chosen.granted() || demand.plan == nullptr) {
+    return chosen;
+  }
+  std::vector<Candidate> planned = candidates;
+  std::erase_if(planned, [&](const Candidate& one) {
+    return std::ranges::count(demand.plan->devices, one.device->id) == 0;
+  });
+  Decision followed = place(rule, {demand, demand.min_bytes, {}, true}, planned, view);
+  return followed.granted() ? followed : chosen;
+}
+
+// A successor takes no more than its predecessor gives up, so neither the queue nor its quota has a
+// say. The two rules still do: a stranger may have come, or the old process may have left one.
+Decision take_over(const Snapshot& snapshot, const Demand& demand, const Grant& predecessor) {
+  Claim claim = demand.claim;
+  claim.replaces = std::get<Lease>(predecessor.holder());
+  Decision decision{.bytes = std::min(demand.max_bytes, predecessor.bytes),
+                    .predecessor = &predecessor};
+  for (const GrantDevice& part : predecessor.devices) {
+    Device& device = device_at(snapshot.devices, part.device);
+    const Bytes now = device.account.most(claim, decision.bytes, View::kNow);
+    const Bytes later = device.account.most(claim, decision.bytes, View::kAfterSample);
+    if (!device.open() || std::max(now, later) < demand.min_bytes) {
+      return {};
+    }
+    decision.needs_sample = decision.needs_sample || now < later;
+    decision.bytes = std::max(now, later);
+    decision.devices.push_back(&device);
+  }
+  const auto fits = [&](const Device* device) {
+    return device->account.most(claim, decision.bytes, View::kNow) == decision.bytes;
+  };
+  if (decision.needs_sample || !std::ranges::all_of(decision.devices, fits)) {
+    return {.needs_sample = decision.needs_sample};
+  }
+  return decision;
+}
+
 }  // namespace
 
+const Grant* predecessor_of(const Snapshot& snapshot, const Demand& demand) {
+  const Request& request = demand.request;
+  const auto suits = [&](const GrantDevice& part) {
+    return device_at(snapshot.devices, part.device).suits(request);
+  };
+  for (const Grant* grant : snapshot.grants.yielding().lingering(request.label)) {
+    const Request& old = grant->request;
+    // What passed waiters because they could preempt it must stay within their reach.
+    const bool is_as_meek =
+        !old.preemptible || (request.preemptible && request.priority <= old.priority);
+    if (demand.growing == nullptr && request.owner.may_act_for(old.owner) && is_as_meek &&
+        request.min_bytes <= grant->bytes && request.gpu_count == old.gpu_count &&
+        request.processes <= std::max(1U, old.processes) && request.streams <= old.streams &&
+        std::ranges::all_of(grant->devices, suits)) {
+      return grant;
+    }
+  }
+  return nullptr;
+}
+
 Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& demand) {
+  if (const Grant* predecessor = predecessor_of(snapshot, demand)) {
+    if (Decision taken = take_over(snapshot, demand, *predecessor);
+        taken.granted() || taken.needs_sample) {
+      return taken;
+    }
+  }
   const Request& request = demand.request;
   std::array<std::uint32_t, kHurdles.size()> meeting{};
   std::vector<Candidate> candidates;
@@ -150,7 +218,7 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
       return refused_at(i, snapshot, demand);
     }
   }
-  if (demand.growing == nullptr && snapshot.grants.all().size() >= snapshot.limits.grants) {
+  if (!snapshot.has_grant_to_spare(demand)) {
     return {.reason = RefusalReason::kQuota,
             .detail = cat("the daemon has its limit of ", snapshot.limits.grants, " grants")};
   }
@@ -160,11 +228,11 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
     return std::tuple(!one.adopts, request.pack ? one.after_sample : kMaxBytes - one.after_sample,
                       one.device->record->device_ordinal);
   });
-  Decision decision = choose(rule, demand, candidates, View::kNow);
+  Decision decision = choose_or_follow_plan(rule, demand, candidates, View::kNow);
   if (!holds_back || decision.bytes == demand.max_bytes) {
     return decision;
   }
-  Decision later = choose(rule, demand, candidates, View::kAfterSample);
+  Decision later = choose_or_follow_plan(rule, demand, candidates, View::kAfterSample);
   if (decision.granted()) {
     decision.gains_from_sample = later.bytes > decision.bytes;
   } else if (later.granted()) {
@@ -177,7 +245,7 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
 }
 
 Bytes most_that_passes(const QueueRule& rule, Device& device, Bytes cap) {
-  const Request request;
+  const Request request{.owner = {std::numeric_limits<std::uint32_t>::max()}};
   const Demand newcomer{request, {0, Arrival{kMaxBytes}}, {Lease{}}, {1, 1}};
   const auto passes = [&](Bytes bytes) {
     return rule.blocker({newcomer, bytes, {&device}}) == nullptr;

@@ -1,8 +1,15 @@
 #include "core/schedule/queue.h"
 
 namespace gpuadmit::core {
+namespace {
 
-const Waiter& Queue::add(Waiter waiter) {
+Rank place_of_plan(const Waiter& waiter) {
+  return {waiter.request.priority, Arrival{waiter.plan.value().number}};
+}
+
+}  // namespace
+
+Waiter& Queue::add(Waiter waiter) {
   const Rank rank = waiter.rank();
   Waiter& added = waiters_.emplace(rank, std::move(waiter)).first->second;
   for (const Waiter::Call& call : added.calls) {
@@ -10,6 +17,13 @@ const Waiter& Queue::add(Waiter waiter) {
   }
   if (added.request.process && !added.grows) {
     by_process_[{*added.request.process, added.arrival}] = &added;
+  }
+  if (added.grows && added.is_patient()) {
+    by_grant_.emplace(*added.grows, &added);
+  }
+  if (added.plan) {
+    planned_.emplace(place_of_plan(added), &added);
+    last_plan_ = std::max(last_plan_, added.plan->number);
   }
   ++counts_[added.request.owner.uid];
   log_.remember(added.request, rank);
@@ -36,6 +50,13 @@ void Queue::remove(const Waiter& waiter) {
   if (request.process) {
     by_process_.erase({*request.process, waiter.arrival});
   }
+  if (const auto growth = by_grant_.find(waiter.grows.value_or(GrantId{}));
+      growth != by_grant_.end() && growth->second == &waiter) {
+    by_grant_.erase(growth);
+  }
+  if (waiter.plan) {
+    planned_.erase(place_of_plan(waiter));
+  }
   --counts_[request.owner.uid];
   if (waiter.stored) {
     listener_.dequeued(waiter);
@@ -61,9 +82,23 @@ void Queue::set_hold(Waiter& waiter, const Hold& hold) {
   }
 }
 
-// Only a request id lets a client find its place again after a restart.
+void Queue::set_plan(Waiter& waiter, std::optional<Plan> plan) {
+  if (waiter.plan) {
+    planned_.erase(place_of_plan(waiter));
+  }
+  waiter.plan = std::move(plan);
+  if (waiter.plan) {
+    waiter.plan->number = ++last_plan_;
+    planned_.emplace(place_of_plan(waiter), &waiter);
+  }
+  if (waiter.stored) {
+    listener_.queued(waiter);
+  }
+}
+
+// Only a request id, or the grant that is to grow, lets a client find its place after a restart.
 void Queue::store_if_new(Waiter& waiter) {
-  if (!waiter.stored && waiter.waits() && !waiter.request.request_id.empty()) {
+  if (!waiter.stored && waiter.waits() && (waiter.grows || !waiter.request.request_id.empty())) {
     waiter.stored = true;
     listener_.queued(waiter);
   }

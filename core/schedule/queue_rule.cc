@@ -6,7 +6,38 @@ namespace gpuadmit::core {
 namespace {
 
 Stays passers_of(const Waiter& waiter) {
-  return [&waiter](const Grant& grant) { return waiter.passed_by(grant); };
+  return
+      [&waiter](const Grant& grant) { return waiter.passed_by(grant) || grant.id == waiter.grows; };
+}
+
+bool can_hold(const Waiter& waiter, const Demand& demand) {
+  return !waiter.request.dry_run &&
+         (!waiter.grows || (demand.growing != nullptr && waiter.is_patient()));
+}
+
+// Whether the asker would count among the waiter's passers.
+bool would_pass(const Waiter& waiter, const Demand& asker) {
+  return waiter.rank() < asker.rank &&
+         (asker.growing == nullptr ? !waiter.could_preempt(asker.request)
+                                   : waiter.passed_by(*asker.growing));
+}
+
+// Plans count as passers from when they are made. An asker need not count those that it may undo,
+// nor, once it has a plan, those that came after that one and counted it.
+std::vector<Addition> planned_passers(const Plans& plans, const Waiter& waiter,
+                                      const Addition* asker) {
+  std::vector<Addition> found;
+  for (const Plans::Entry& entry : plans.all()) {
+    const bool is_askers = asker != nullptr && entry.demand.plan == asker->demand.plan;
+    if ((is_askers && asker->is_planned) ||
+        (asker != nullptr && entry.demand.rank.priority < asker->demand.rank.priority)) {
+      break;
+    }
+    if (!is_askers && would_pass(waiter, entry.demand)) {
+      found.push_back(entry.addition());
+    }
+  }
+  return found;
 }
 
 bool quota_allows(const Snapshot& snapshot, const Demand& demand) {
@@ -39,11 +70,12 @@ void QueueRule::note_leaving(const Waiter& waiter) {
 
 // Holding is of no use to a waiter that the end of other holders' grants would not serve.
 bool QueueRule::holds(const Waiter& waiter) const {
-  if (waiter.hold.stepped_aside || waiter.request.dry_run || waiter.grows) {
+  if (waiter.hold.stepped_aside) {
     return false;
   }
   const Demand demand = snapshot_.demand_of(waiter);
-  return quota_allows(snapshot_, demand) && snapshot_.would_fit(demand, demand.own_grants());
+  return can_hold(waiter, demand) && quota_allows(snapshot_, demand) &&
+         snapshot_.would_fit(demand, demand.own_grants());
 }
 
 std::optional<Hold> QueueRule::next_hold(const Waiter& waiter, Instant now) const {
@@ -56,8 +88,11 @@ std::optional<Hold> QueueRule::next_hold(const Waiter& waiter, Instant now) cons
     hold = {hold.began, next_grant, hold.doublings, true};
   }
   const Demand demand = snapshot_.demand_of(waiter);
-  const Stays earlier = [&](const Grant& grant) { return grant.id < hold.first_later_grant; };
-  if (!waiter.grows && quota_allows(snapshot_, demand) && snapshot_.would_fit(demand, earlier)) {
+  const Stays earlier = [&](const Grant& grant) {
+    return grant.seniority() < hold.first_later_grant;
+  };
+  if (can_hold(waiter, demand) && quota_allows(snapshot_, demand) &&
+      snapshot_.would_fit(demand, earlier)) {
     return Hold{now, next_grant, hold.doublings + 1};
   }
   return waiter.hold.stepped_aside ? std::nullopt : std::optional(hold);
@@ -76,10 +111,12 @@ void QueueRule::list_up_to(Rank rank) const {
 void QueueRule::list(const Waiter& waiter) const {
   const Demand demand = snapshot_.demand_of(waiter);
   std::vector<std::pair<const Device*, std::optional<Room>>> rooms;
+  const std::vector<Addition> planned = planned_passers(plans_, waiter, nullptr);
   std::size_t fitting = 0;
   for (const auto& device : snapshot_.devices) {
     if (device->could_ever_serve(waiter.request)) {
-      rooms.emplace_back(device.get(), Snapshot::room(*device, demand, passers_of(waiter)));
+      rooms.emplace_back(device.get(),
+                         Snapshot::room(*device, demand, passers_of(waiter), nullptr, planned));
       fitting += rooms.back().second ? 1U : 0U;
     }
   }
@@ -87,10 +124,11 @@ void QueueRule::list(const Waiter& waiter) const {
   const bool fits = fitting >= waiter.request.gpu_count;
   const std::size_t spare = saturating_sub(fitting, waiter.request.gpu_count);
   for (const auto& [device, left] : rooms) {
-    if (fits && !left) {
+    // An asker need not count every plan, so the waiter may have room here after all.
+    if (fits && !left && planned.empty()) {
       continue;
     }
-    const Room room = fits ? *left : Room{};
+    const Room room = fits ? left.value_or(Room{}) : Room{};
     std::vector<List>& lists = lists_[device];
     lists.resize(std::max(lists.size(), spare + 1));
     List& own = lists[spare];
@@ -102,14 +140,19 @@ void QueueRule::list(const Waiter& waiter) const {
 
 bool QueueRule::blocks(const Waiter& waiter, const Addition& addition) const {
   const Demand& asker = addition.demand;
-  const bool is_passed =
-      asker.growing == nullptr ? waiter.rank() < asker.rank : waiter.passed_by(*asker.growing);
-  return is_passed &&
-         !snapshot_.would_fit(snapshot_.demand_of(waiter), passers_of(waiter), &addition) &&
+  return would_pass(waiter, asker) &&
+         (!addition.is_planned || waiter.request.priority > asker.rank.priority) &&
+         !snapshot_.would_fit(snapshot_.demand_of(waiter), passers_of(waiter), &addition,
+                              planned_passers(plans_, waiter, &addition)) &&
          !waits_for(snapshot_, waiter, asker);
 }
 
 const Waiter* QueueRule::blocker(const Addition& addition) const {
+  const Waiter* robbed = plans_.robbed_by(addition);
+  return robbed != nullptr ? robbed : delayed_by(addition);
+}
+
+const Waiter* QueueRule::delayed_by(const Addition& addition) const {
   const Demand& asker = addition.demand;
   list_up_to(asker.rank);
   const auto found = lists_.find(addition.devices.back());

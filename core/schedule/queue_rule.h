@@ -1,9 +1,8 @@
 // Who may pass whom. A waiter that holds may be passed only if it would still fit beside all that
-// passed it, or by a holder that it is waiting for.
+// passed it, by a holder that it is waiting for, or by a request that it could preempt.
 #pragma once
 
-#include "core/schedule/queue.h"
-#include "core/schedule/snapshot.h"
+#include "core/schedule/plans.h"
 
 namespace gpuadmit::core {
 
@@ -12,8 +11,8 @@ namespace gpuadmit::core {
 // settled by the least of those rooms.
 class QueueRule {
  public:
-  QueueRule(const Snapshot& snapshot, const Waiters& waiters)
-      : snapshot_(snapshot), waiters_(waiters) {}
+  QueueRule(const Snapshot& snapshot, const Waiters& waiters, const Plans& plans)
+      : snapshot_(snapshot), waiters_(waiters), plans_(plans) {}
 
   // Call it after any change to the snapshot.
   void refresh();
@@ -24,6 +23,8 @@ class QueueRule {
   // The waiter's hold as it is at this time, if that has changed.
   [[nodiscard]] std::optional<Hold> next_hold(const Waiter& waiter, Instant now) const;
   // A waiter that the addition may not pass, or null. All but its last device have passed before.
+  [[nodiscard]] const Waiter* delayed_by(const Addition& addition) const;
+  // A waiter whose plan counts on what the addition would take, or else the same.
   [[nodiscard]] const Waiter* blocker(const Addition& addition) const;
 
  private:
@@ -44,6 +45,7 @@ class QueueRule {
 
   const Snapshot& snapshot_;
   const Waiters& waiters_;
+  const Plans& plans_;
   // For each device, by how many more devices the waiters fit on than they need.
   mutable std::map<const Device*, std::vector<List>> lists_;
   mutable std::optional<Rank> last_listed_;

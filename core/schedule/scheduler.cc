@@ -25,57 +25,15 @@ Scheduler::Scheduler(const Devices& devices, GrantTable& grants, RequestLog& log
       snapshot_(devices, grants, limits),
       next_arrival_(static_cast<std::uint64_t>(grants.next_id())) {}
 
-Status Scheduler::acquire(CallId call, Request request, Duration wait, Instant now) {
-  if (request.dry_run) {
-    wait = {};
-    request.request_id.clear();
-  }
-  if (const RequestLog::Entry* entry = log_.find(request.asker_uid(), request.request_id);
-      entry != nullptr && !closed_) {
-    return repeat(*entry, request, make_call(call, wait, now));
-  }
-  if (request.adopt) {
-    keep_to_adopted_devices(snapshot_.devices, request);
-  }
-  arrive({.request = std::move(request), .calls = {make_call(call, wait, now)}}, now);
-  return Done{};
-}
-
-void Scheduler::resize(CallId call, GrantId id, Bytes bytes, Instant now) {
-  Waiter waiter{.grows = id, .calls = {make_call(call, {}, now)}};
-  if (const Grant* grant = grants_.find(id)) {
-    Request& request = waiter.request = grant->request;
-    request.min_bytes = request.max_bytes = bytes;
-    request.request_id.clear();
-    request.devices.clear();
-    for (const GrantDevice& part : grant->devices) {
-      request.devices.push_back(part.device);
-    }
-  }
-  arrive(std::move(waiter), now);
-}
-
-Status Scheduler::repeat(const RequestLog::Entry& entry, const Request& request,
-                         const Waiter::Call& call) {
-  if (entry.fingerprint != request.fingerprint) {
-    return invalid("request_id: ", quote(request.request_id),
-                   " was first used with other parameters");
-  }
-  if (const GrantId* id = std::get_if<GrantId>(&entry.outcome)) {
-    if (const Grant* live = grants_.find(*id)) {
-      listener_.granted(call.id, *live, false);
-    } else {
-      listener_.refused(call.id, request, {ended_refusal(log_, *id)});
-    }
-    return Done{};
-  }
-  Waiter& waiter = queue_.all().at(std::get<Rank>(entry.outcome));
+Status Scheduler::join(Rank rank, const Waiter::Call& call) {
+  Waiter& waiter = queue_.all().at(rank);
   if (waiter.calls.size() >= kMostCallsPerWaiter) {
-    return failure(ErrorCode::kLimitReached, "request_id: ", kMostCallsPerWaiter,
+    return failure(ErrorCode::kLimitReached,
+                   waiter.grows ? "grant_id: " : "request_id: ", kMostCallsPerWaiter,
                    " calls wait with this id already");
   }
   queue_.add_call(waiter, call);
-  pass_by(kAtOnce);
+  note_change();
   return Done{};
 }
 
@@ -89,36 +47,48 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     serve(now);
   }
   store_failure_.reset();
-  waiter.arrival = Arrival{next_arrival_++};
+  waiter.arrival = waiter.arrival == Arrival{} ? Arrival{next_arrival_++} : waiter.arrival;
   waiter.since = now;
   waiter.hold = {now, grants_.next_id()};
   if (try_waiter(waiter, now)) {
     return;
   }
-  if (!has_room_for(waiter)) {
-    const Decision full{.reason = RefusalReason::kQueueFull};
-    refuse_all(waiter, explain(snapshot_, queue_, waiter, full, now));
+  if (const std::optional<Decision> reason = reason_not_to_queue(waiter)) {
+    refuse_all(waiter, explain(snapshot_, queue_, waiter, *reason, now));
     return;
   }
   pass_by(waiter.hold.end(snapshot_.limits.hold));
-  rule_.note_arrival(queue_.add(std::move(waiter)));
+  Waiter& queued = queue_.add(std::move(waiter));
+  rule_.note_arrival(queued);
+  // It may hold back the plans of lower priorities.
+  const auto& planned = queue_.planned();
+  if (!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) {
+    note_change();
+  }
+  plan(queued, now);
 }
 
-// A request that needs only a sample may exceed the queue's limits up to twice over. Otherwise a
-// full queue would get it refused although its memory is free.
-bool Scheduler::has_room_for(const Waiter& waiter) const {
+std::optional<Decision> Scheduler::reason_not_to_queue(const Waiter& waiter) const {
+  // A request that needs only a sample may exceed the queue's limits up to twice over. Otherwise a
+  // full queue would get it refused although its memory is free.
   const std::size_t factor = waiter.awaits_sample ? 2 : 1;
-  return queue_.all().size() < factor * snapshot_.limits.waiters &&
-         queue_.count_of(waiter.request.owner.uid) < factor * snapshot_.limits.waiters_per_user;
+  if (queue_.all().size() >= factor * snapshot_.limits.waiters ||
+      queue_.count_of(waiter.request.owner.uid) >= factor * snapshot_.limits.waiters_per_user) {
+    return Decision{.reason = RefusalReason::kQueueFull};
+  }
+  const Grant* other =
+      waiter.grows && waiter.waits() ? deadlocked_growth(snapshot_, queue_, waiter) : nullptr;
+  return other == nullptr ? std::nullopt : std::optional(deadlock_with(*other));
 }
 
 void Scheduler::note_change() {
   snapshot_.refresh();
-  rule_.refresh();
+  planner_.refresh();
   pass_by(kAtOnce);
 }
 
 // A grant calls for another pass: it can turn a waiter ahead into one that holds nobody back.
+// Holders hear of the plans only after the last pass, so none is recalled and spared in one batch.
 void Scheduler::serve(Instant now) {
   while (next_pass_ <= now) {
     next_pass_ = kNever;
@@ -128,16 +98,33 @@ void Scheduler::serve(Instant now) {
     store_failure_.reset();
     update_holds(now);
     for (auto next = queue_.all().begin(); next != queue_.all().end();) {
+      planner_.review(now, listener_.can_store());
       if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
-        rule_.note_leaving(waiter);
-        queue_.remove(waiter);
+        remove(waiter);
+      } else {
+        plan(waiter, now);
       }
     }
+    if (next_pass_ > now && planner_.recall(grants_, now)) {
+      note_change();
+    }
+    pass_by(planner_.next_deadline(now));
+  }
+}
+
+void Scheduler::plan(Waiter& waiter, Instant now) {
+  if (grants_.yielding().recallable().empty() && queue_.planned().empty()) {
+    return;
+  }
+  const bool can_store = listener_.can_store();
+  pass_by(can_store ? kNever : now + kStoreRetry);
+  if (!waiter.plan && planner_.plan(waiter, can_store)) {
+    pass_by(kAtOnce);
   }
 }
 
 void Scheduler::update_holds(Instant now) {
-  rule_.refresh();
+  planner_.refresh();
   for (auto& [rank, waiter] : queue_.all()) {
     if (const std::optional<Hold> hold = rule_.next_hold(waiter, now)) {
       queue_.set_hold(waiter, *hold);
@@ -150,14 +137,14 @@ void Scheduler::update_holds(Instant now) {
 
 // Answers the calls that can be answered now. Returns whether the waiter is done.
 bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
+  const Demand demand = snapshot_.demand_of(waiter);
+  if (waiter.grows && demand.growing == nullptr) {
+    refuse_all(waiter, {ended_refusal(grants_, log_, *waiter.grows)});
+    return true;
+  }
   if (waiter.calls.empty()) {
     pass_by(now < rejoin_deadline_ ? rejoin_deadline_ : kNever);
     return now >= rejoin_deadline_;
-  }
-  const Demand demand = snapshot_.demand_of(waiter);
-  if (waiter.grows && demand.growing == nullptr) {
-    refuse_all(waiter, {ended_refusal(log_, *waiter.grows)});
-    return true;
   }
   const bool shrinks = demand.min_bytes == 0 && waiter.grows;
   Decision decision = shrinks ? Decision{} : decide(snapshot_, rule_, demand);
@@ -188,6 +175,8 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     if (call.waits && decision.waiting_can_help) {
       refusal.reason = RefusalReason::kWaitElapsed;
       refusal.message = cat("the wait is over, and ", refusal.message);
+    } else if (decision.waiting_can_help && !waiter.waits()) {
+      add_would_recall(grants_, planner_.would_recall(waiter), refusal);
     }
     queue_.remove_call(waiter, call.id);
     listener_.refused(call.id, waiter.request, refusal);
@@ -218,11 +207,12 @@ bool Scheduler::awaits_sample(Waiter& waiter, const Decision& decision, Instant 
 
 Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
   const Request& request = waiter.request;
-  Grant draft = grants_.draft(request, waiter.arrival, decision.devices, decision.bytes, now);
+  Grant draft = grants_.draft(request, waiter.arrival, decision.devices, decision.bytes, now,
+                              decision.predecessor);
   const Grant* made = &draft;
   if (!request.dry_run) {
     GPUADMIT_ASSIGN(made, waiter.grows ? grants_.resize(*waiter.grows, request.min_bytes)
-                                       : grants_.open(std::move(draft)));
+                                       : grants_.open(std::move(draft), decision.predecessor));
     note_change();
     // Ask before the held-back bytes get in the way, so that the next request need not wait.
     for (const Device* device : decision.devices) {
@@ -231,7 +221,7 @@ Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
       }
     }
   }
-  const bool is_alone = waiter.calls.size() == 1;
+  const bool is_alone = waiter.calls.size() == 1 && !waiter.grows;
   while (!waiter.calls.empty()) {
     const Waiter::Call call = waiter.calls.front();
     const bool was_queued = queue_.remove_call(waiter, call.id);
@@ -248,9 +238,19 @@ void Scheduler::refuse_all(Waiter& waiter, const DetailedRefusal& refusal) {
   }
 }
 
-void Scheduler::leave(const Waiter& waiter) {
+void Scheduler::remove(const Waiter& waiter) {
+  const bool had_plan = waiter.plan.has_value();
   rule_.note_leaving(waiter);
   queue_.remove(waiter);
+  if (planner_.note_leaving() || had_plan) {
+    note_change();
+  }
+}
+
+void Scheduler::dismiss(Rank rank, const Refusal& refusal) {
+  Waiter& waiter = queue_.all().at(rank);
+  refuse_all(waiter, {refusal});
+  remove(waiter);
   pass_by(kAtOnce);
 }
 
@@ -258,26 +258,23 @@ void Scheduler::cancel(CallId call) {
   if (Waiter* waiter = queue_.find(call)) {
     queue_.remove_call(*waiter, call);
     if (waiter->calls.empty()) {
-      leave(*waiter);
+      remove(*waiter);
     }
+    pass_by(kAtOnce);
   }
-}
-
-void Scheduler::withdraw(Rank rank) {
-  Waiter& waiter = queue_.all().at(rank);
-  refuse_all(waiter, {{RefusalReason::kGrantEnded, false, "the request was withdrawn"}});
-  leave(waiter);
 }
 
 void Scheduler::process_exited(ProcessId process) {
   while (Waiter* waiter = queue_.find(process)) {
-    refuse_all(*waiter, {{RefusalReason::kGrantEnded, false,
-                          cat("process ", process.pid, " exited while its request waited")}});
-    leave(*waiter);
+    dismiss(waiter->rank(), {RefusalReason::kGrantEnded, false,
+                             cat("process ", process.pid, " exited while its request waited")});
   }
 }
 
 void Scheduler::restore(Waiter waiter) {
+  if (waiter.plan) {
+    waiter.plan->yields = recalled_for(grants_, waiter.rank());
+  }
   queue_.restore(std::move(waiter));
   note_change();
 }

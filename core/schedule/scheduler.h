@@ -3,12 +3,15 @@
 #pragma once
 
 #include "core/schedule/explanation.h"
+#include "core/schedule/planner.h"
 
 namespace gpuadmit::core {
 
 class SchedulerListener : public QueueListener {
  public:
   virtual void wants_sample(const Device& device) = 0;
+  // Nothing is granted while this is false, so nothing is recalled either.
+  [[nodiscard]] virtual bool can_store() const = 0;
   // Each call gets exactly one of these two, unless it is cancelled first. `abandon_if_unheard`
   // says that the grant came from the queue and no other call was told of it.
   virtual void granted(CallId call, const Grant& grant, bool abandon_if_unheard) = 0;
@@ -31,11 +34,12 @@ class Scheduler {
   Scheduler(const Devices& devices, GrantTable& grants, RequestLog& log, const Limits& limits,
             SchedulerListener& listener);
 
-  // An error means that the call will get no answer, and that nothing changed.
-  Status acquire(CallId call, Request request, Duration wait, Instant now);
-  void resize(CallId call, GrantId id, Bytes bytes, Instant now);
+  // A waiter without an arrival goes last among those of its priority.
+  void arrive(Waiter waiter, Instant now);
+  // An error means that the call will get no answer.
+  Status join(Rank rank, const Waiter::Call& call);
   void cancel(CallId call);
-  void withdraw(Rank rank);
+  void dismiss(Rank rank, const Refusal& refusal);
   void process_exited(ProcessId process);
   void restore(Waiter waiter);
   void put_back(Waiter waiter);
@@ -50,20 +54,20 @@ class Scheduler {
   [[nodiscard]] Instant next_deadline() const { return next_pass_; }
   void postpone_deadlines(Duration by);
 
-  [[nodiscard]] const Waiters& waiters() const { return queue_.all(); }
+  [[nodiscard]] bool closed() const { return closed_; }
+  [[nodiscard]] const Queue& queue() const { return queue_; }
   [[nodiscard]] const Snapshot& snapshot() const { return snapshot_; }
   [[nodiscard]] const QueueRule& rule() const { return rule_; }
 
  private:
-  Status repeat(const RequestLog::Entry& entry, const Request& request, const Waiter::Call& call);
-  void arrive(Waiter waiter, Instant now);
-  [[nodiscard]] bool has_room_for(const Waiter& waiter) const;
+  [[nodiscard]] std::optional<Decision> reason_not_to_queue(const Waiter& waiter) const;
   void update_holds(Instant now);
+  void plan(Waiter& waiter, Instant now);
   bool try_waiter(Waiter& waiter, Instant now);
   bool awaits_sample(Waiter& waiter, const Decision& decision, Instant now);
   Status grant(Waiter& waiter, const Decision& decision, Instant now);
   void refuse_all(Waiter& waiter, const DetailedRefusal& refusal);
-  void leave(const Waiter& waiter);
+  void remove(const Waiter& waiter);
   void pass_by(Instant when) { next_pass_ = std::min(next_pass_, when); }
 
   GrantTable& grants_;
@@ -71,7 +75,9 @@ class Scheduler {
   SchedulerListener& listener_;
   Queue queue_;
   Snapshot snapshot_;
-  QueueRule rule_{snapshot_, queue_.all()};
+  Plans plans_{snapshot_, queue_};
+  QueueRule rule_{snapshot_, queue_.all(), plans_};
+  Planner planner_{snapshot_, queue_, plans_, rule_};
   Instant next_pass_ = kNever;
   Instant rejoin_deadline_ = kNever;
   std::optional<Error> store_failure_;

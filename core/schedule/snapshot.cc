@@ -11,9 +11,11 @@ bool Demand::owns(const Grant& grant) const {
 
 Demand Snapshot::demand_of(const Waiter& waiter) const {
   const Request& request = waiter.request;
-  if (const Grant* grant = waiter.grows ? grants.find(*waiter.grows) : nullptr) {
+  const Plan* plan = waiter.plan ? &*waiter.plan : nullptr;
+  if (const Grant* grant = waiter.grows ? grants.find(*waiter.grows) : nullptr;
+      grant != nullptr && !grant->lingers()) {
     const Bytes more = saturating_sub(request.min_bytes, grant->bytes);
-    return {request, waiter.rank(), {grant->holder()}, {}, more, more, grant};
+    return {request, waiter.rank(), {grant->holder()}, {}, more, more, grant, plan};
   }
   // A lease alone needs a holder that no grant and no other waiter has. No grant id has the top
   // bit.
@@ -23,21 +25,36 @@ Demand Snapshot::demand_of(const Waiter& waiter) const {
           {holder_of(request, id), request.processes, request.adopt},
           {1, request.streams},
           request.min_bytes,
-          request.max_bytes};
+          request.max_bytes,
+          nullptr,
+          plan};
 }
 
 std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, const Stays& stays,
-                                   const Addition* passer) {
+                                   const Addition* passer, std::span<const Addition> planned) {
   if (!device.open() || !device.could_ever_serve(demand.request)) {
     return std::nullopt;
   }
   Device::Left left = device.left(stays);
   Slots taken{left.attempts + demand.slots.attempts, left.streams + demand.slots.streams};
   std::optional<Prospect> passing;
-  if (passer != nullptr && std::ranges::count(passer->devices, &device) > 0) {
+  const auto lands_here = [&](const Addition& addition) {
+    const bool is_here = std::ranges::count(addition.devices, &device) > 0;
+    taken += is_here ? addition.demand.slots : Slots{};
+    return is_here;
+  };
+  if (passer != nullptr && lands_here(*passer)) {
     passing = Prospect{passer->demand.claim, passer->bytes};
-    taken.attempts += passer->demand.slots.attempts;
-    taken.streams += passer->demand.slots.streams;
+  }
+  for (const Addition& one : planned) {
+    if (lands_here(one)) {
+      // What it adopts from other holders would stay with it. Strangers count as staying anyway.
+      Prospect prospect{one.demand.claim, one.bytes};
+      for (const ProcessTable::Entry* entry : device.account.processes().claimed(prospect.claim)) {
+        prospect.bytes += entry->holder ? entry->process.bytes : 0;
+      }
+      add_to(left.shares, prospect);
+    }
   }
   const Record& record = *device.record;
   if (taken.attempts > record.max_active_attempts || taken.streams > record.stream_pool_size) {
@@ -52,10 +69,11 @@ std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, c
               record.stream_pool_size - taken.streams};
 }
 
-bool Snapshot::would_fit(const Demand& demand, const Stays& stays, const Addition* passer) const {
+bool Snapshot::would_fit(const Demand& demand, const Stays& stays, const Addition* passer,
+                         std::span<const Addition> planned) const {
   std::uint32_t fitting = 0;
   return std::ranges::any_of(devices, [&](const auto& device) {
-    return room(*device, demand, stays, passer) && ++fitting == demand.request.gpu_count;
+    return room(*device, demand, stays, passer, planned) && ++fitting == demand.request.gpu_count;
   });
 }
 
@@ -85,6 +103,12 @@ bool Snapshot::could_ever_fit(const Demand& demand, const Stays& stays) const {
             then->room(*device, demand.claim, demand.slots, request.gpu_count) >= demand.min_bytes);
   };
   return std::ranges::count_if(devices, fits) >= request.gpu_count;
+}
+
+bool Snapshot::has_grant_to_spare(const Demand& demand) const {
+  return demand.growing != nullptr ||
+         (grants.all().size() < limits.grants &&
+          grants.count_of(demand.request.owner.uid) < limits.grants_per_user);
 }
 
 const Quota* Snapshot::quota(std::uint32_t uid) const {

@@ -2,6 +2,8 @@
 // grants were left? It changes nothing.
 #pragma once
 
+#include <span>
+
 #include "core/account/projection.h"
 #include "core/grants/grant_table.h"
 #include "core/grants/quota.h"
@@ -18,6 +20,7 @@ struct Demand {
   Bytes min_bytes = 0;
   Bytes max_bytes = 0;
   const Grant* growing = nullptr;
+  const Plan* plan = nullptr;
 
   // Whether the grant is of its own holder: of its process, or of an ancestor, in whose tree it is.
   [[nodiscard]] bool owns(const Grant& grant) const;
@@ -31,6 +34,8 @@ struct Addition {
   const Demand& demand;
   Bytes bytes = 0;
   std::vector<Device*> devices;
+  // It is its waiter's plan, which only a waiter of a higher priority may still hold back.
+  bool is_planned = false;
 };
 
 // What one more holder could be granted on a device.
@@ -49,17 +54,21 @@ class Snapshot {
 
   [[nodiscard]] Demand demand_of(const Waiter& waiter) const;
 
-  // Nothing if the demand would not fit on this device, beside the grants that stay and `passer`.
-  // Otherwise what would be left. Strangers, overruns and the device's health count as they are.
+  // Nothing if the demand would not fit on this device, beside the grants that stay, `passer` and
+  // `planned`. Otherwise what would be left. Strangers, overruns and health count as they are.
   [[nodiscard]] static std::optional<Room> room(const Device& device, const Demand& demand,
                                                 const Stays& stays,
-                                                const Addition* passer = nullptr);
+                                                const Addition* passer = nullptr,
+                                                std::span<const Addition> planned = {});
   // Whether that is so on enough devices.
   [[nodiscard]] bool would_fit(const Demand& demand, const Stays& stays,
-                               const Addition* passer = nullptr) const;
+                               const Addition* passer = nullptr,
+                               std::span<const Addition> planned = {}) const;
   // The same at the very best: every device healthy, no stranger and no overrun. The quota counts.
   [[nodiscard]] bool could_ever_fit(const Demand& demand, const Stays& stays) const;
 
+  // Whether the limits on the number of grants leave room for the demand.
+  [[nodiscard]] bool has_grant_to_spare(const Demand& demand) const;
   // Null for a user who has none.
   [[nodiscard]] const Quota* quota(std::uint32_t uid) const;
   // The most that its user's quota lets the demand add to this device.

@@ -26,6 +26,21 @@ struct Hold {
   }
 };
 
+// What a grant is to keep once its holder has yielded. 0: it is to end.
+struct Yield {
+  GrantId grant{};
+  Bytes keep_bytes = 0;
+  friend bool operator==(const Yield&, const Yield&) = default;
+};
+
+// Where a waiter will fit, at its least size, once these grants and those of the plans before it
+// have yielded. It lasts until the waiter is served, so it may have no yield left.
+struct Plan {
+  std::uint64_t number = 0;  // orders the plans of one priority
+  std::vector<DeviceId> devices;
+  std::vector<Yield> yields;  // by grant
+};
+
 struct Waiter {
   struct Call {
     CallId id{};
@@ -44,15 +59,23 @@ struct Waiter {
   Instant better_answer_by = kNever;
   bool awaits_sample = false;
   bool stored = false;
+  std::optional<Plan> plan;
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
   [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
+  // Whether it asked to wait, if only before a restart.
+  [[nodiscard]] bool is_patient() const { return calls.empty() || waits(); }
+  [[nodiscard]] bool could_preempt(const Request& other) const {
+    return request.preempts(other) && is_patient();
+  }
+  // A grant that it could preempt cannot delay it, and so does not count.
   [[nodiscard]] bool passed_by(const Grant& grant) const {
-    return grant.id >= hold.first_later_grant && rank() < grant.rank();
+    return grant.seniority() >= hold.first_later_grant && rank() < grant.rank() &&
+           !could_preempt(grant.request);
   }
 };
 
 // The numbers are those of the API.
-enum class WaiterState { kHolding = 1, kSteppedAside, kWaitingForItself, kNotHolding };
+enum class WaiterState { kHolding = 1, kSteppedAside, kWaitingForItself, kNotHolding, kRecalling };
 
 }  // namespace gpuadmit::core

@@ -29,7 +29,7 @@ Status Admission::answer_with(core::GrantId id, Response& out) const {
   if (const core::Grant* grant = ledger_.grant(id)) {
     fill(ledger_, *grant, *out.mutable_grant());
   } else {
-    *out.mutable_refusal() = to_api(ended_refusal(ledger_.requests(), id));
+    *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
   }
   return Done{};
 }
@@ -87,6 +87,11 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
   // A repeat is told what became of the first request, even if that one's process has gone.
   const bool is_repeat =
       !in.dry_run() && ledger_.requests().find(caller.owner.uid, in.request_id()) != nullptr;
+  if (!in.requeues().empty() && !is_repeat) {
+    if (const auto old = own(in.requeues(), caller); !old) {
+      return prefixed("requeues", old.error());
+    }
+  }
   if (!in.lease_only() && !is_repeat) {
     if (named != nullptr) {
       GPUADMIT_ASSIGN(NamedProcess found, std::move(*named));
@@ -137,8 +142,9 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
   if (const core::Grant* grant = id ? ledger_.grant(*id) : nullptr) {
     GPUADMIT_TRY(caller.may_change(*grant));
     const bool by_owner = grant->request.owner.uid == caller.owner.uid;
-    ledger_.end(grant->id, {EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user});
-    out.set_released(true);
+    const core::EndCause cause{EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user};
+    out.set_released(!in.linger() || !grant->lingers());
+    in.linger() ? ledger_.leave(grant->id, cause, now()) : ledger_.end(grant->id, cause);
   }
   return Done{};
 }
@@ -159,9 +165,9 @@ Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0; release the grant to give all of it back");
   }
-  return ask_ledger(out, call, {}, [&](core::CallId call_id) {
-    ledger_.resize(call_id, id, in.bytes(), now());
-    return Status(Done{});
+  const Duration wait = clamp_span(in.wait_ms());
+  return ask_ledger(out, call, wait, [&](core::CallId call_id) {
+    return ledger_.resize(call_id, id, in.bytes(), wait, now());
   });
 }
 
@@ -179,6 +185,20 @@ Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimit
     return invalid("bytes: must be above 0");
   }
   ledger_.report_limit(id, {in.bytes(), in.attached()});
+  return answer_with(id, out);
+}
+
+Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out,
+                           const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  if (const core::Grant* grant = ledger_.grant(id)) {
+    GPUADMIT_ASSIGN(const std::optional<core::Idle> idle, read_idle(in, grant->bytes));
+    ledger_.set_idle(id, idle);
+    // A holder that declines must not be told that it is still recalled.
+    if (grant->recall) {
+      ledger_.serve(now());
+    }
+  }
   return answer_with(id, out);
 }
 

@@ -33,6 +33,7 @@ class Admission {
                     const CallPtr& call);
   Status report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
                       const CallPtr& call);
+  Status set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out, const CallPtr& call);
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
  private:

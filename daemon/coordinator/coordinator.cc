@@ -43,6 +43,9 @@ void Coordinator::changed(const core::Grant& grant, core::Change change) {
   writer_.changed(grant, change);
   events_.changed(grant, change);
   watchers_.changed(grant, change);
+  if (change == core::Change::kRecalled && calls_.observer != nullptr) {
+    calls_.observer->recalled(grant.recall.value().preempts);
+  }
 }
 
 void Coordinator::noticed(const core::Device& device, const Use& use) {
@@ -133,7 +136,7 @@ std::set<core::ProcessId> Coordinator::watched_processes() const {
 }
 
 void Coordinator::process_exited(core::ProcessId process) {
-  ledger_.process_exited(process);
+  ledger_.process_exited(process, now());
   maintenance_.process_exited(process);
   // The driver frees its memory only now, even if it released its grant earlier.
   sampler_.want_all_samples();
@@ -259,11 +262,16 @@ bool Coordinator::undo(const StateWriter::Unstored& unstored) {
       }
       ledger_.take_back(id, std::move(waiting), now());
     } else if (grant != nullptr && grant->bytes > *old_bytes) {
-      ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, now());
+      std::ignore = ledger_.resize(PendingCalls::kNoCall, id, *old_bytes, {}, now());
     }
     events_.retract(id);
     for (const auto& [call, bytes] : calls) {
-      ledger_.resize(call.id, id, bytes, now());
+      const Duration left = std::chrono::ceil<Duration>(call.deadline - now());
+      if (const Status asked =
+              ledger_.resize(call.id, id, bytes, call.waits ? left : Duration{}, now());
+          !asked) {
+        calls_.refused(call.id, {{RefusalReason::kQueueFull, true, asked.error().message}});
+      }
     }
   }
   return !unstored.empty();

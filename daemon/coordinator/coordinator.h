@@ -44,6 +44,7 @@ class Coordinator : private core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override { store_.put(store::erasure_of(waiter)); }
   void noticed(const core::Device& device, const Use& use) override;
   void wants_sample(const core::Device& device) override { sampler_.want_sample(device.id); }
+  [[nodiscard]] bool can_store() const override { return store_.problem().empty(); }
   void granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) override;
   void refused(core::CallId call_id, const core::Request& request,
                const core::DetailedRefusal& refusal) override;

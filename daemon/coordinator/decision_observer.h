@@ -17,6 +17,7 @@ class DecisionObserver {
   virtual void answered(std::optional<RefusalReason> refusal, Seconds waited) = 0;
   // The ledger took this long over an Acquire, without the commit that its batch shares.
   virtual void decided(Seconds took) = 0;
+  virtual void recalled(bool preempts) = 0;
 };
 
 }  // namespace gpuadmit::daemon

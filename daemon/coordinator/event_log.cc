@@ -78,7 +78,33 @@ void EventLog::changed(const core::Grant& grant, core::Change change) {
     append(
         about(grant, v1::Event::GATE_TIMED_OUT, " did not report ready in time; the gate moves on"),
         LogLevel::kWarning);
+  } else if (change == core::Change::kLingers) {
+    const Duration length = clamp_span(grant.request.linger_ms);
+    append(
+        about(grant, v1::Event::LINGERING,
+              cat(": its holder has gone, and its bytes are kept for ", format_duration(length))),
+        LogLevel::kDebug);
+  } else if (change == core::Change::kRecallEnded) {
+    append(about(grant, v1::Event::RECALL_ENDED, " is no longer recalled"), LogLevel::kDebug);
+  } else if (change == core::Change::kRecalled || change == core::Change::kLate) {
+    recalled(grant);
   }
+}
+
+void EventLog::recalled(const core::Grant& grant) {
+  const core::Recall& recall = grant.recall.value();
+  const std::string task =
+      recall.keep_bytes == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes);
+  const auto left = std::chrono::ceil<std::chrono::seconds>(recall.deadline - now());
+  v1::Event event = grant.late()
+                        ? about(grant, v1::Event::LATE,
+                                cat(" is late: it was to ", task, " for ", describe(recall.waiter)))
+                        : about(grant, v1::Event::RECALLED,
+                                cat(recall.preempts ? " is preempted" : " is idle and recalled",
+                                    " for ", describe(recall.waiter), ": it is to ", task,
+                                    " within ", format_duration(std::max<Duration>(left, {}))));
+  *event.mutable_waiter() = waiter_to_api(recall.waiter);
+  append(std::move(event), grant.late() ? LogLevel::kWarning : LogLevel::kDebug);
 }
 
 void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
@@ -118,8 +144,7 @@ void EventLog::refused(const core::Request& request, const Refusal& refusal) {
   v1::Event event;
   event.set_kind(v1::Event::REFUSED);
   event.set_message(cat("refused ", describe(asker), ": ", refusal.message));
-  *event.mutable_subject() = to_api(asker);
-  event.mutable_subject()->clear_kind();
+  *event.mutable_subject() = waiter_to_api(asker);
   std::vector<Use> uses;
   for (const DeviceStatus& device : refusal.devices) {
     event.add_device_uuids(device.uuid);

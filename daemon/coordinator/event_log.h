@@ -37,6 +37,7 @@ class EventLog {
   v1::Event about(const core::Grant& grant, v1::Event::Kind kind, std::string_view what) const;
   void add_uses(v1::Event& event) const;
   void ended(const core::Grant& grant, const core::EndCause& ending);
+  void recalled(const core::Grant& grant);
   void append(v1::Event event, LogLevel level, std::optional<core::GrantId> retractable = {});
 
   const CurrentSettings& settings_;

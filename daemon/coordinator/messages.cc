@@ -7,7 +7,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 static_assert(static_cast<int>(core::GrantState::kTimedOut) == v1::Grant::TIMED_OUT);
-static_assert(static_cast<int>(core::WaiterState::kNotHolding) == v1::Waiter::NOT_HOLDING);
+static_assert(static_cast<int>(core::WaiterState::kRecalling) == v1::Waiter::RECALLING);
 
 template <class Span>
 std::uint64_t whole_ms(Span span) {
@@ -28,7 +28,35 @@ void fill_request(const core::Request& request, Message& out) {
   out.set_priority(request.priority);
 }
 
+void fill_yielding(const core::Grant& grant, v1::Grant& out) {
+  out.set_preemptible(grant.request.preemptible);
+  out.set_grace_ms(whole_ms(grant.request.grace()));
+  out.set_linger_ms(grant.request.linger_ms);
+  if (grant.lingers()) {
+    out.set_lingers_for_ms(whole_ms(grant.state_deadline - now()));
+  }
+  if (grant.idle) {
+    *out.mutable_idle() = to_api(*grant.idle);
+  }
+  out.set_recall_count(grant.recall_count);
+  if (const auto& recall = grant.recall) {
+    v1::Recall& shown = *out.mutable_recall();
+    shown.set_keep_bytes(recall->keep_bytes);
+    shown.set_deadline_unix_ms(unix_ms(recall->deadline));
+    shown.set_deadline_in_ms(whole_ms(recall->deadline - now()));
+    *shown.mutable_waiter() = waiter_to_api(recall->waiter);
+    shown.set_preempts(recall->preempts);
+    shown.set_late(grant.late() && !grant.ended());
+  }
+}
+
 }  // namespace
+
+v1::Use waiter_to_api(const Use& waiter) {
+  v1::Use out = to_api(waiter);
+  out.clear_kind();
+  return out;
+}
 
 std::uint64_t unix_ms(core::Instant instant) {
   // The two clocks are never read at quite the same time. Small changes in their distance are
@@ -81,10 +109,11 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
     out.set_limit_bytes(grant.limit.bytes);
   }
   out.set_enforced(grant.limit.attached);
+  fill_yielding(grant, out);
   if (grant.ended()) {
     *out.mutable_ending() = to_api(ending_of(grant.end_cause));
   } else {
-    out.set_gate(static_cast<v1::Grant::Gate>(grant.state));
+    out.set_gate(grant.lingers() ? v1::Grant::NONE : static_cast<v1::Grant::Gate>(grant.state));
   }
 }
 
@@ -114,10 +143,12 @@ void fill(const core::Ledger& ledger, const core::Waiter& waiter, v1::Waiter& ou
 
 void fill(const core::DetailedRefusal& refusal, v1::Refusal& out) {
   out = to_api(refusal);
+  for (const Use& use : refusal.would_recall) {
+    *out.add_would_recall() = to_api(use);
+  }
   if (const auto& ahead = refusal.waiter_ahead) {
     v1::WaiterAhead& named = *out.mutable_waiter_ahead();
-    *named.mutable_waiter() = to_api(ahead->waiter);
-    named.mutable_waiter()->clear_kind();
+    *named.mutable_waiter() = waiter_to_api(ahead->waiter);
     for (const Use& use : ahead->blocking_grants) {
       *named.add_blocking_grants() = to_api(use);
     }

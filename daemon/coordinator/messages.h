@@ -7,6 +7,8 @@
 namespace gpuadmit::daemon {
 
 std::uint64_t unix_ms(core::Instant instant);
+// It has no memory yet, and so no kind.
+v1::Use waiter_to_api(const Use& waiter);
 
 void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out);
 // Of a grant that has ended, only the id and the ending are left.

@@ -36,6 +36,23 @@ Result<PageStart> parse_token(const std::string& token) {
   return store::bad_page_token(token);
 }
 
+void fill_recalls(const core::Ledger& ledger, v1::GetStatusResponse& out) {
+  std::vector<const core::Grant*> recalled;
+  for (const auto& [id, grant] : ledger.recallable()) {
+    out.set_idle_count(out.idle_count() + (grant->idle ? 1 : 0));
+    out.set_late_count(out.late_count() + (grant->late() ? 1 : 0));
+    if (grant->recall) {
+      recalled.push_back(grant);
+    }
+  }
+  out.set_recalled_count(static_cast<std::uint32_t>(recalled.size()));
+  std::ranges::stable_partition(recalled, &core::Grant::late);
+  recalled.resize(std::min(recalled.size(), kUsesPerStatus));
+  for (const core::Grant* grant : recalled) {
+    fill(ledger, *grant, *out.add_recalled_grants());
+  }
+}
+
 }  // namespace
 
 v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
@@ -63,6 +80,7 @@ void Reports::fill_status(v1::GetStatusResponse& out) const {
   for (const Use& use : stuck) {
     *out.add_waiting_for_each_other() = to_api(use);
   }
+  fill_recalls(ledger_, out);
   out.set_simulated(simulated_);
   out.set_detached(registry_.daemon_state().is_detached());
   out.set_backend_health_generation(registry_.daemon_state().backend_generation);

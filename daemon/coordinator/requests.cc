@@ -1,6 +1,7 @@
 #include "daemon/coordinator/requests.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/base/check.h"
 #include "proto/convert.h"
@@ -74,6 +75,10 @@ Status check_fields(const v1::AcquireRequest& in) {
   GPUADMIT_TRY(rule(in.lease_only() && (in.has_pid() || in.adopt()),
                     "lease_only: binds no process, so it cannot go with pid or adopt"));
   GPUADMIT_TRY(rule(in.has_gate_timeout_ms() && !in.gate(), "gate_timeout_ms: needs gate"));
+  GPUADMIT_TRY(rule(in.linger_ms() > 0 && in.label().empty(),
+                    "linger_ms: needs a label, by which the successor is known"));
+  GPUADMIT_TRY(rule(in.linger_ms() > 0 && in.lease_only(),
+                    "linger_ms: follows the exit of a process, and a lease alone has none"));
   const auto at_most = [](const char* field, auto count, auto most, const char* unit) {
     return count > most ? invalid(field, ": has ", count, unit, ", and may have at most ", most)
                         : Status(Done{});
@@ -82,6 +87,14 @@ Status check_fields(const v1::AcquireRequest& in) {
   GPUADMIT_TRY(at_most("request_id", in.request_id().size(), kLongestRequestId, " bytes"));
   GPUADMIT_TRY(at_most("devices", in.devices_size(), kMostNamedDevices, " entries"));
   return at_most("processes", in.processes(), kMostProcesses, "");
+}
+
+Status check_against_max_grace(std::string_view field, std::uint64_t ms, Duration most) {
+  if (clamp_span(ms) > most) {
+    return invalid(field, ": ", format_duration(clamp_span(ms)), " is above the daemon's limit of ",
+                   format_duration(most), " ([access] max_grace)");
+  }
+  return Done{};
 }
 
 Status read_devices(const v1::AcquireRequest& in, const std::vector<core::DeviceName>& names,
@@ -112,6 +125,9 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                                    const std::vector<core::DeviceName>& names) {
   constexpr Duration kDefaultGateTimeout = std::chrono::minutes(15);
   GPUADMIT_TRY(check_fields(in));
+  GPUADMIT_TRY(check_against_max_grace("grace_ms", in.grace_ms(), settings.max_grace));
+  GPUADMIT_TRY(check_against_max_grace("linger_ms", in.linger_ms(), settings.max_grace));
+  const bool is_best_effort = in.preemptible() && in.priority() == 0 && !in.explicit_priority();
   core::Request request{.owner = caller.owner,
                         .adopt = in.adopt(),
                         .min_bytes = in.bytes(),
@@ -119,7 +135,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                         .gpu_count = std::max(1U, in.gpu_count()),
                         .processes = in.processes(),
                         .streams = std::max(1U, in.streams()),
-                        .priority = in.priority(),
+                        .priority = is_best_effort ? -1 : in.priority(),
                         .pack = in.pack(),
                         .dry_run = in.dry_run(),
                         .label = in.label(),
@@ -148,7 +164,27 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   if (request.gate_timeout > settings.max_gate_timeout && !caller.admin) {
     request.gate_timeout = settings.max_gate_timeout;
   }
+  if (request.grace() > settings.max_grace) {
+    request.grace_ms = settings.max_grace.count();
+  }
   return request;
+}
+
+Result<std::optional<core::Idle>> read_idle(const v1::SetIdleRequest& in, Bytes granted) {
+  if (in.busy()) {
+    if (in.keep_bytes() > 0 || in.can_stop() || in.worth() != 0) {
+      return invalid("busy: offers nothing, so it cannot go with keep_bytes, can_stop or worth");
+    }
+    return std::optional<core::Idle>();
+  }
+  if (in.keep_bytes() > granted) {
+    return invalid("keep_bytes: ", format_exact_size(in.keep_bytes()), " is more than the grant's ",
+                   format_exact_size(granted));
+  }
+  if (!std::isfinite(in.worth()) || in.worth() < 0) {
+    return invalid("worth: must be a finite number, 0 or more");
+  }
+  return std::optional(core::Idle{in.keep_bytes(), in.can_stop(), in.worth()});
 }
 
 }  // namespace gpuadmit::daemon

@@ -13,5 +13,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
                                    const std::vector<core::DeviceName>& names);
 // Reads a field of milliseconds that must be above 0.
 Result<Duration> read_span(std::string_view field, std::uint64_t ms);
+// Nothing where the holder says that it is busy.
+Result<std::optional<core::Idle>> read_idle(const v1::SetIdleRequest& in, Bytes granted);
 
 }  // namespace gpuadmit::daemon

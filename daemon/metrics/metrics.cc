@@ -91,6 +91,22 @@ class Gauges : public prometheus::Collectable {
         status.backend_health_generation());
     set(registry, "grants", "Live grants.", {}, status.grant_count());
     set(registry, "waiters", "Requests in the queue.", {}, status.waiter_count());
+    set(registry, "idle_grants", "Grants whose holders say that they are idle.", {},
+        status.idle_count());
+    set(registry, "recalled_grants", "Grants whose holders are asked to give memory back.", {},
+        status.recalled_count());
+    set(registry, "late_grants", "Recalled grants that are 10 s or more past their deadline.", {},
+        status.late_count());
+    for (const v1::Grant& grant : status.recalled_grants()) {
+      const v1::Recall& recall = grant.recall();
+      set(registry, "recall_late", "For each recalled grant: 1 if its holder is late, or else 0.",
+          {{"grant", grant.id()},
+           {"user", grant.user()},
+           {"name", grant.label().empty() ? grant.process_name() : grant.label()},
+           {"for_user", recall.waiter().user()},
+           {"for_name", recall.waiter().name()}},
+          recall.late());
+    }
     set(registry, "driver_failing", "1 while the driver cannot be read.", {},
         !status.driver_problem().empty());
     set(registry, "store_failing", "1 while the state cannot be stored.", {},
@@ -118,6 +134,11 @@ class Metrics : public DecisionObserver {
       decisions_.push_back(
           &family.Add({{"reason", reason == 0 ? "GRANTED" : v1::Refusal::Reason_Name(reason)}}));
     }
+    auto& recalls = prometheus::BuildCounter()
+                        .Name("gpuadmit_recalls_total")
+                        .Help("Recalls of idle grants, which may decline, and preemptions.")
+                        .Register(*registry_);
+    recalls_ = {&recalls.Add({{"kind", "idle"}}), &recalls.Add({{"kind", "preemption"}})};
     exposer_.RegisterCollectable(registry_);
     exposer_.RegisterCollectable(gauges_);
   }
@@ -127,6 +148,7 @@ class Metrics : public DecisionObserver {
     waits_.Observe(waited.count());
   }
   void decided(Seconds took) override { decision_times_.Observe(took.count()); }
+  void recalled(bool preempts) override { recalls_.at(preempts ? 1 : 0)->Increment(); }
 
  private:
   prometheus::Histogram& histogram(const char* name, const char* help,
@@ -136,6 +158,7 @@ class Metrics : public DecisionObserver {
 
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::vector<prometheus::Counter*> decisions_;  // by reason
+  std::vector<prometheus::Counter*> recalls_;
   prometheus::Histogram& waits_ =
       histogram("gpuadmit_wait_seconds", "From a request's arrival to its answer.",
                 {0.001, 0.01, 0.1, 1, 10, 60, 300, 900, 3600, 14400});

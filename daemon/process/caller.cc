@@ -68,9 +68,8 @@ Status Caller::require_admin(std::string_view action) const {
 }
 
 Status Caller::may_change(const core::Grant& grant) const {
-  // Root in a container has root's uid, and must not reach the grants of the host's root.
   const core::Owner& theirs = grant.request.owner;
-  if (admin || (theirs.uid == owner.uid && (theirs.contained || !owner.contained))) {
+  if (admin || owner.may_act_for(theirs)) {
     return Done{};
   }
   return failure(ErrorCode::kPermissionDenied, "grant ", core::format_grant_id(grant.id),

@@ -65,7 +65,6 @@ void read_rule(const TomlTable& table, Settings& settings) {
   }
 }
 
-// Accounts get deleted, and that must not keep the daemon from starting.
 void read_span(const TomlTable& table, std::string_view key, Duration& span) {
   span = table.is_word(key, "forever") ? kForever : table.duration(key).value_or(span);
   if (span == Duration::zero()) {
@@ -73,6 +72,7 @@ void read_span(const TomlTable& table, std::string_view key, Duration& span) {
   }
 }
 
+// Accounts get deleted, and that must not keep the daemon from starting.
 void read_access(const TomlTable& table, Settings& settings) {
   const auto warn = [&](const std::string& key, std::uint32_t line, const std::string& problem) {
     settings.unknown_names.push_back(core::TomlError{key, line, problem}.message(settings.file));
@@ -88,6 +88,7 @@ void read_access(const TomlTable& table, Settings& settings) {
     }
   }
   read_span(table, "max_gate_timeout", settings.max_gate_timeout);
+  read_span(table, "max_grace", settings.max_grace);
   settings.limits.default_quota_bytes = read_size(table, "default_quota");
   const TomlTable quotas = table.table("quotas");
   for (const std::string& user : quotas.keys()) {
@@ -173,16 +174,16 @@ void check_keys(const TomlTable& table, const Keys& own, const Sections& section
 }
 
 void check_keys(const TomlTable& root, Settings& settings) {
-  Sections sections = {
-      {"daemon", {"class_dir", "sample_interval", "log_level"}},
-      {"defaults", device_keys()},
-      {"device", device_keys()},
-      {"access",
-       {"priority_ceiling", "admin_group", "default_quota", "quotas", "max_gate_timeout"}},
-      {"queue", {"hold"}},
-      {"run", {"enforce"}},
-      {"metrics", {"listen"}},
-      {"health", {"fatal_xids", "application_xids"}}};
+  Sections sections = {{"daemon", {"class_dir", "sample_interval", "log_level"}},
+                       {"defaults", device_keys()},
+                       {"device", device_keys()},
+                       {"access",
+                        {"priority_ceiling", "admin_group", "default_quota", "quotas",
+                         "max_gate_timeout", "max_grace"}},
+                       {"queue", {"hold"}},
+                       {"run", {"enforce"}},
+                       {"metrics", {"listen"}},
+                       {"health", {"fatal_xids", "application_xids"}}};
   sections["device"].emplace_back("match");
   for (const auto& [key, target] : limits_by_key(settings)) {
     sections["limits"].push_back(key);

@@ -36,6 +36,7 @@ struct Settings {
   std::vector<DeviceRule> rules;
   std::int32_t priority_ceiling = 0;
   Duration max_gate_timeout = std::chrono::hours(1);  // of a user who is no admin
+  Duration max_grace = std::chrono::minutes(10);      // of a recall, and of lingering
   std::optional<std::uint32_t> admin_gid;
   bool enforce_by_default = false;  // for `gpuadmit run`
   std::string metrics_address;      // empty: no metrics

@@ -10,7 +10,7 @@
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X) \
   X(process_name) X(adopt) X(min_bytes) X(max_bytes) X(gpu_count) X(processes) X(streams) \
-  X(priority) X(pack) X(label) X(request_id) X(fingerprint)
+  X(priority) X(pack) X(label) X(request_id) X(fingerprint) X(spares_equals)
 #define GPUADMIT_GRANT_DEVICE_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
 #define GPUADMIT_HEALTH_FIELDS(X, OPTIONAL) \
   X(generation) X(drained) X(drain_action) X(declared_reset) X(persistence_mode) \
@@ -88,6 +88,46 @@ void get(const state::Grant::GrantDevice& in, core::GrantDevice& out) {
   GPUADMIT_GRANT_DEVICE_FIELDS(GPUADMIT_READ)
 }
 
+void put_yielding(const core::Grant& in, state::Grant& out) {
+  if (in.idle) {
+    *out.mutable_idle() = to_api(*in.idle);
+  }
+  out.set_recall_count(in.recall_count);
+  if (const auto& recall = in.recall) {
+    state::Grant::Recall& row = *out.mutable_recall();
+    row.set_keep_bytes(recall->keep_bytes);
+    row.set_deadline_ms(ms_of(recall->deadline));
+    row.set_waiter_priority(recall->waiter_rank.priority);
+    row.set_waiter_arrival(static_cast<std::uint64_t>(recall->waiter_rank.arrival));
+    *row.mutable_waiter() = to_api(recall->waiter);
+    row.set_preempts(recall->preempts);
+    row.set_late(in.late());
+  }
+}
+
+void get_yielding(const state::Grant& in, core::Grant& out) {
+  if (in.has_idle()) {
+    out.idle = core::Idle{in.idle().keep_bytes(), in.idle().can_stop(), in.idle().worth()};
+  }
+  out.recall_count = in.recall_count();
+  if (const state::Grant::Recall& row = in.recall(); in.has_recall()) {
+    out.recall = core::Recall{row.keep_bytes(),
+                              instant_of(row.deadline_ms()),
+                              {row.waiter_priority(), core::Arrival{row.waiter_arrival()}},
+                              from_api(row.waiter()),
+                              row.preempts()};
+    out.late_deadline = row.late() ? core::kNever : out.recall->deadline + core::kLateAfter;
+  }
+}
+
+// No grant has the id 0.
+std::uint64_t number_of(std::optional<core::GrantId> id) {
+  return static_cast<std::uint64_t>(id.value_or(core::GrantId{}));
+}
+std::optional<core::GrantId> id_of(std::uint64_t number) {
+  return number == 0 ? std::nullopt : std::optional(core::GrantId{number});
+}
+
 void put(const core::DeviceHealth& in, state::Device& out) {
   if (in.fault) {
     out.set_fault_source(static_cast<std::uint32_t>(in.fault->source));
@@ -152,6 +192,8 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                                             .created = instant_of(in.created_ms()),
                                             .state = static_cast<core::GrantState>(in.gate())});
   out.limit = {in.limit_bytes(), in.enforced()};
+  out.origin = id_of(in.origin());
+  get_yielding(in, out);
   for (const state::Grant::GrantDevice& part : in.devices()) {
     get(part, out.devices.emplace_back());
   }
@@ -165,8 +207,12 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
 void take(std::int64_t key, const state::Waiter& in, State& state) {
   const core::Hold hold{instant_of(in.has_hold_began_ms() ? in.hold_began_ms() : in.since_ms()),
                         core::GrantId{in.first_later_grant()}, in.doublings(), in.stepped_aside()};
-  state.waiters.push_back(
-      {get(in.request()), static_cast<core::Arrival>(key), instant_of(in.since_ms()), hold});
+  state.waiters.push_back({get(in.request()), static_cast<core::Arrival>(key),
+                           instant_of(in.since_ms()), hold, id_of(in.grows())});
+  if (!in.plan_devices().empty()) {
+    state.waiters.back().plan =
+        core::Plan{in.plan_number(), {in.plan_devices().begin(), in.plan_devices().end()}};
+  }
 }
 
 template <class Message>
@@ -258,6 +304,8 @@ Row row_of(const core::Grant& grant) {
     out.set_overdue(grant.overdue());
     out.set_limit_bytes(grant.limit.bytes);
     out.set_enforced(grant.limit.attached);
+    out.set_origin(number_of(grant.origin));
+    put_yielding(grant, out);
     out.set_gate(static_cast<std::uint32_t>(grant.state));
     if (grant.state_deadline != core::kNever) {
       out.set_gate_deadline_ms(ms_of(grant.state_deadline));
@@ -274,6 +322,11 @@ Row row_of(const core::Waiter& waiter) {
   out.set_hold_began_ms(ms_of(waiter.hold.began));
   out.set_doublings(waiter.hold.doublings);
   out.set_stepped_aside(waiter.hold.stepped_aside);
+  out.set_grows(number_of(waiter.grows));
+  if (waiter.plan) {
+    out.mutable_plan_devices()->Add(waiter.plan->devices.begin(), waiter.plan->devices.end());
+    out.set_plan_number(waiter.plan->number);
+  }
   return {Table::kWaiters, static_cast<std::int64_t>(waiter.arrival), out.SerializeAsString()};
 }
 

@@ -16,6 +16,9 @@ Figures measure(const std::vector<std::string>& words) {
   if (what == "decisions") {
     return time_decisions(number(1));
   }
+  if (what == "choice") {
+    return time_choice(number(1));
+  }
   if (what == "queue") {
     return time_queue(words.at(1), number(2));
   }

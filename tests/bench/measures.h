@@ -28,6 +28,8 @@ void serve_floor(const std::string& kind, const std::string& socket, const std::
 
 // decisions.cc
 Figures time_decisions(int grants);
+// A waiter's arrival among so many preemptible grants, of which it recalls a sixteenth.
+Figures time_choice(int grants);
 Figures time_reservations(const std::string& socket, int threads);
 
 // queue.cc
@@ -36,8 +38,8 @@ Figures time_queue(const std::string& shape, int waiters);
 
 // trace.cc
 // A line has a job's arrival and length in ms, its GPUs, its thousandths of each, and its priority.
-// `hold` is default or forever. Waits are in hours.
-Figures replay_jobs(std::istream& lines, const std::string& hold);
+// `policy` is default, forever (for the hold) or preemptible. Waits are in hours.
+Figures replay_jobs(std::istream& lines, const std::string& policy);
 
 inline void require(bool holds, const std::string& otherwise) {
   if (!holds) {

@@ -56,7 +56,7 @@ Figures time_queue(const std::string& shape, int waiters) {
   std::vector<double> times;
   for (Bytes less = 1; less <= kEvents; ++less) {
     times.push_back(microseconds_of([&] {
-      rig.ledger.resize({}, held[less % held.size()], 40 * kGiB - less, rig.now);
+      std::ignore = rig.ledger.resize({}, held[less % held.size()], 40 * kGiB - less, {}, rig.now);
       rig.ledger.advance(rig.now);
       rig.sample();
     }));

@@ -59,15 +59,21 @@ class Rig : core::LedgerListener {
   core::Ledger ledger{{.waiters = 1'000'000, .waiters_per_user = 1'000'000}, 1, *this};
   core::Instant now;
   std::function<void(const core::Grant&)> on_grant;
+  std::vector<core::GrantId> recalled;  // since it was last cleared
 
  private:
   Status store(const core::Grant& /*grant*/, bool /*is_new*/) override { return Done{}; }
-  void changed(const core::Grant& /*grant*/, core::Change /*change*/) override {}
+  void changed(const core::Grant& grant, core::Change change) override {
+    if (change == core::Change::kRecalled) {
+      recalled.push_back(grant.id);
+    }
+  }
   void forgotten(core::GrantId /*ended_grant*/) override {}
   void queued(const core::Waiter& /*waiter*/) override {}
   void dequeued(const core::Waiter& /*waiter*/) override {}
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& /*device*/) override {}
+  [[nodiscard]] bool can_store() const override { return true; }
   void granted(core::CallId /*call*/, const core::Grant& grant,
                bool /*abandon_if_unheard*/) override {
     granted_ = grant.id;

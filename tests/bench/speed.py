@@ -66,29 +66,53 @@ def calls(host, scale):
 
 
 def ledger(_host, scale):
-    def median(grants):
-        return lambda: measure("decisions", grants)["median"]
+    def median(grants, of="decisions"):
+        return lambda: measure(of, grants)["median"]
 
     results = interleave(scale.of(9), many=median(5000), few=median(50))
     what = "Decision with 5,000 grants / with 50"
     report_ratio(what, results["many"], results["few"], "µs", at_most=2)
+    results = interleave(scale.of(9), many=median(1000, "choice"), few=median(100, "choice"))
+    what = "Choosing among 1,000 recallable grants / 100"
+    report_ratio(what, results["many"], results["few"], "µs", at_most=12)
+
+
+def time_handover(api, start):
+    """From `start()`, which gives the waiter's call, until its grant."""
+    began = time.perf_counter()
+    grant = start().result().grant
+    elapsed = (time.perf_counter() - began) * 1000
+    assert api.Release(grant_id=grant.id).released
+    return elapsed
 
 
 def handover(host, scale):
     api = host.start("h100", interval="1s").api
-    times = []
-    for _ in range(scale.of(100)):
+    ask = partial(api.future, "Acquire", bytes=60 * GiB, wait_ms=30_000)
+
+    def after_a_death():
         holder = host.gpu_process("60GiB")
         host.grant("60GiB", holder=holder)
-        waiter = api.future("Acquire", bytes=60 * GiB, wait_ms=30_000)
+        waiter = ask()
         eventually(lambda: api.GetStatus().waiter_count)
-        began = time.perf_counter()
-        holder.kill()
-        grant = waiter.result().grant
-        times.append((time.perf_counter() - began) * 1000)
-        assert api.Release(grant_id=grant.id).released
-        holder.wait()
-    report("SIGKILL of a holder until the waiter's grant", times, "ms", at_most=10)
+        elapsed = time_handover(api, lambda: holder.kill() or waiter)
+        host.end(holder)
+        return elapsed
+
+    def by_a_recall():
+        job = ["gpuadmit-sim", "use", 0, "60GiB"]
+        holder = host.spawn("gpuadmit", "run", "--preemptible", "--mem", "60GiB", "--", *job)
+        assert holder.line().startswith("ok")
+        host.grants()  # for a sample that shows its use, as the other holder has had
+        elapsed = time_handover(api, ask)
+        assert holder.wait() == 75
+        host.end(holder)
+        return elapsed
+
+    results = interleave(scale.of(100), death=after_a_death, recall=by_a_recall)
+    report("SIGKILL of a holder until the waiter's grant", results["death"], "ms", at_most=10)
+    what = "A waiter's arrival until `run` has yielded / that"
+    report_ratio(what, results["recall"], results["death"], "ms", at_most=3)
 
 
 def hold(host, count):

@@ -13,6 +13,11 @@ from servers import measure
 NUMBERS = {"num_gpu": 8, "gpu_milli": 1000, "creation_time": 10**9, "deletion_time": 10**9}
 PRIORITIES = {"be": -1, "ls": 0, "burstable": 0, "guaranteed": 0}
 HOUR = 3600
+POLICIES = {
+    "default": "hold default",
+    "forever": "hold forever",
+    "preemptible": "best effort preemptible",
+}
 
 
 def job_of(row):
@@ -62,12 +67,20 @@ def replay(traces):
             f"{start * 1000} {length * 1000} {gpus} {share} {priority}\n"
             for start, length, gpus, share, priority in jobs
         )
-        for hold in ("default", "forever"):
-            got = measure("jobs", hold, lines=lines)
-            met = got["mean"] <= 2 and got["served"] == got["jobs"]
-            target = f"; at most 2 h: {'met' if met else 'MISSED'}" if hold == "default" else ""
-            print(
-                f"{f'{name}, hold {hold}':<52} {got['served']:.0f} of {got['jobs']:.0f} served; "
-                f"{got['waited']:.0f}% waited, longest {got['longest']:.0f} h, "
-                f"mean {got['mean']:.2f} h{target}"
+        results = {policy: measure("jobs", policy, lines=lines) for policy in POLICIES}
+        most = {"default": 2, "preemptible": results["default"]["mean"]}
+        for policy, got in results.items():
+            line = (
+                f"{f'{name}, {POLICIES[policy]}':<52} "
+                f"{got['served']:.0f} of {got['jobs']:.0f} served; {got['waited']:.0f}% waited, "
+                f"longest {got['longest']:.0f} h, mean {got['mean']:.2f} h"
             )
+            if policy in most:
+                met = got["mean"] <= most[policy] and got["served"] == got["jobs"]
+                line += f"; at most {most[policy]:.2f} h: {'met' if met else 'MISSED'}"
+            if policy == "preemptible":
+                line += (
+                    f"; {got['preempted']:.0f} preemptions lost {got['lost']:.0f} GPU-hours, "
+                    f"beside {got['best_effort']:.0f} of best-effort work"
+                )
+            print(line)

@@ -96,8 +96,8 @@ def test_the_command_line_sends_every_field_and_every_option_changes_one(host, d
     values |= {"X.Y": ["8.6"], "URL": ["http://127.0.0.1:1/"], "NAME": ["vllm"]}
     # These concern the command's own work, and not its request.
     local_options = {"--help", "--help-all", "--socket", "--json", "--ignore-faults"}
-    local_options |= {"--enforce", "--no-enforce"}
-    sent = set()
+    local_options |= {"--enforce", "--no-enforce", "--requeue"}
+    sent = {"requeues"}  # only after a recall: tests/run/test_recalled.py
 
     def request_of(command, *words):
         mem = [] if "--mem" in words else ["--mem", "1GiB"]

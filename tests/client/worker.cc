@@ -80,6 +80,9 @@ AcquireRequest request_of(const std::string& size, const Words& words) {
   with("pack", request.pack, flag);
   with("gate", request.gate, flag);
   with("gate_timeout", request.gate_timeout, time);
+  with("preemptible", request.preemptible, flag);
+  with("grace", request.grace, time);
+  with("linger", request.linger, time);
   return request;
 }
 
@@ -125,6 +128,15 @@ class Worker {
       reservations_.clear();
       return "ok";
     }
+    std::string more;
+    in >> more;
+    if (command == "resize" && !more.empty()) {
+      return answer(grant_.value().resize(*parse_size(word), *parse_duration(more),
+                                          interruption.get_token()));
+    }
+    if (command == "idle") {
+      return answer(grant_.value().set_idle(*parse_size(word), !more.empty(), 2.5));
+    }
     return use(grant_.value(), command, word);
   }
 
@@ -164,6 +176,26 @@ class Worker {
         const std::string done = releases ? "; " + answer(grant.release()) : "";
         std::cerr << "revoked " + std::to_string(static_cast<int>(why.reason)) + " " + why.message +
                          done + "\n";
+      });
+      return "ok";
+    }
+    if (command == "busy") {
+      return answer(grant.set_busy());
+    }
+    if (command == "recall") {
+      return grant.recall() ? "ok " + std::to_string(grant.recall()->keep_bytes) : "none";
+    }
+    if (command == "listen") {
+      grant.on_recalled([&grant, obeys = word == "obeying"](const Recall& recall) {
+        const auto left = recall.deadline - std::chrono::steady_clock::now();
+        std::string text = "recalled " + std::to_string(recall.keep_bytes) + " " +
+                           recall.waiter.name + (recall.preempts ? " preempts " : " asks ") +
+                           std::to_string(std::chrono::round<std::chrono::minutes>(left).count());
+        if (obeys) {
+          text += "; " +
+                  answer(recall.keep_bytes > 0 ? grant.resize(recall.keep_bytes) : grant.release());
+        }
+        std::cerr << text + "\n";
       });
       return "ok";
     }

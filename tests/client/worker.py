@@ -13,7 +13,7 @@ import gpuadmit
 from gpuadmit._values import EndReason, Reason
 
 NUMBERS = {"priority", "gpu_count", "pid", "processes", "streams"}
-FLAGS = {"lease_only", "pack", "gate"}
+FLAGS = {"lease_only", "pack", "gate", "preemptible"}
 
 
 class Worker:
@@ -54,8 +54,26 @@ class Worker:
     def release(self):
         self.grant.release()
 
-    def resize(self, size):
-        self.grant.resize(size)
+    def resize(self, size, wait=None):
+        self.grant.resize(size, wait=wait)
+
+    def idle(self, keep, can_stop=False):
+        self.grant.set_idle(keep, can_stop=bool(can_stop), worth=2.5)
+
+    def busy(self):
+        self.grant.set_busy()
+
+    def recall(self):
+        return f"ok {self.grant.recall.keep_bytes}" if self.grant.recall else "none"
+
+    def listen(self, obeying=False):
+        def tell(recall):
+            keep, minutes = recall.keep_bytes, round((recall.deadline - time.monotonic()) / 60)
+            done = f"; {self.obey(f'resize {keep}' if keep else 'release')}" if obeying else ""
+            kind = "preempts" if recall.preempts else "asks"
+            os.write(2, f"recalled {keep} {recall.waiter.name} {kind} {minutes}{done}\n".encode())
+
+        self.grant.on_recalled(tell)
 
     def bytes(self):
         return f"ok {self.grant.bytes}"

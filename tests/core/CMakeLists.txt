@@ -21,8 +21,7 @@ endif()
 
 add_executable(core_test
   account_test.cc classes_test.cc health_test.cc ledger_test.cc hold_test.cc queue_test.cc
-  quota_test.cc toml_test.cc
-  values_test.cc)
+  growth_test.cc quota_test.cc recall_test.cc toml_test.cc values_test.cc)
 set_target_properties(core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(core_test PRIVATE sanitized_core GTest::gtest_main)
@@ -31,7 +30,8 @@ add_test(NAME core COMMAND core_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 # The long run is on the core as it ships. A shorter one, on other seeds, is under the sanitizers.
 add_library(simulation OBJECT
   simulation/auditor.cc simulation/book.cc simulation/episode.cc simulation/judgement.cc
-  simulation/main.cc simulation/rig.cc simulation/what_if.cc simulation/calm.cc)
+  simulation/main.cc simulation/rig.cc simulation/what_if.cc simulation/calm.cc
+  simulation/answers.cc simulation/listener.cc simulation/recalls.cc simulation/yielding.cc)
 set_target_properties(simulation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 add_executable(core_simulation)
 target_link_libraries(core_simulation PRIVATE simulation gpuadmit_core gpuadmit_values)

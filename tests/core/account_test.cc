@@ -145,7 +145,7 @@ TEST_F(Usage, LeftBehindIsAnOrphansEvenUnderAPartition) {
   const Bytes idle = status().available_bytes;
   ask(1, 20 * kGiB);
   sample({on_gpu(2, 12 * kGiB, {1})});
-  act()->process_exited(pid(1));
+  act()->process_exited(pid(1), now);
   sample({on_gpu(2, 12 * kGiB)});
   EXPECT_EQ(status().available_bytes, idle - 12 * kGiB);
   sample({on_gpu(2, 12 * kGiB), on_gpu(3, kGiB, {2})});

@@ -149,9 +149,9 @@ TEST_F(Grants, EndWithTheirProcessAndNotWithItsNamesake) {
   add();
   const Answer& first = ask(1, kGiB);
   const Answer& second = ask(1, kGiB);
-  act()->process_exited({1, 5});
+  act()->process_exited({1, 5}, now);
   EXPECT_EQ(ledger->grants().size(), 2U);
-  act()->process_exited(pid(1));
+  act()->process_exited(pid(1), now);
   release(first);
   EXPECT_EQ(end_of(first), EndReason::kProcessExited);
   EXPECT_EQ(end_of(second), EndReason::kProcessExited);

@@ -126,7 +126,7 @@ TEST_F(Waiters, ThatTimeOutCancelOrDieLetThoseBehindThrough) {
   pass(1s);
   EXPECT_EQ(timed.reason(), RefusalReason::kWaitElapsed);
   act()->cancel(cancelled.call_id);
-  act()->process_exited(pid(4));
+  act()->process_exited(pid(4), now);
   EXPECT_EQ(dead.reason(), RefusalReason::kGrantEnded);
   EXPECT_TRUE(behind.pending());
   EXPECT_FALSE(act()->withdraw(0, "a"));

@@ -179,9 +179,9 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   Answer& wait(std::uint32_t process, Bytes bytes, Request request = {}, Duration time = 1h) {
     return ask(process, bytes, std::move(request), time);
   }
-  Answer& resize(const Answer& held, Bytes bytes) {
+  Answer& resize(const Answer& held, Bytes bytes, Duration wait = {}) {
     Answer& answer = expect();
-    act()->resize(answer.call_id, held.id(), bytes, now);
+    last_status = act()->resize(answer.call_id, held.id(), bytes, wait, now);
     return answer;
   }
   void release(const Answer& held) { act()->end(held.id(), {}); }
@@ -210,6 +210,7 @@ class LedgerFixture : public testing::Test, public LedgerListener {
   void dequeued(const Waiter& waiter) override { stored_waiters.erase(waiter.arrival); }
   void noticed(const Device& /*device*/, const Use& use) override { news.push_back(use); }
   void wants_sample(const Device& device) override { wanted.insert(device.id); }
+  [[nodiscard]] bool can_store() const override { return !disk_is_full; }
   void granted(CallId call_id, const Grant& grant, bool abandon_if_unheard) override {
     Answer& answer = unanswered(call_id);
     answer.grant = grant;

@@ -13,6 +13,7 @@ struct IdleListener : core::LedgerListener {
   void dequeued(const core::Waiter&) override {}
   void noticed(const core::Device&, const Use&) override {}
   void wants_sample(const core::Device&) override {}
+  [[nodiscard]] bool can_store() const override { return true; }
   void granted(core::CallId, const core::Grant&, bool) override {}
   void refused(core::CallId, const core::Request&, const core::DetailedRefusal&) override {}
 };

@@ -64,7 +64,9 @@ TEST(Requests, KeepEveryFieldThroughTheStoreAndCompareItInARepeat) {
   using Field = google::protobuf::FieldDescriptor;
   const std::map<std::string, std::string> special = {
       {"devices", "'1'"}, {"min_capability", "'9.0'"}, {"bytes", "2"}};
-  const std::map<std::string, std::string> needs = {{"gate_timeout_ms", "gate: true"}};
+  const std::map<std::string, std::string> needs = {{"gate_timeout_ms", "gate: true"},
+                                                    {"linger_ms", "label: 'x'"},
+                                                    {"explicit_priority", "preemptible: true"}};
   // These say how to answer the call or what to bind, which Admission acts on.
   const std::set<std::string> not_stored = {"wait_ms", "dry_run", "pid", "lease_only"};
   const std::set<std::string> not_compared = {"request_id", "encloses_command", "refuse_deadlock"};

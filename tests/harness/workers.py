@@ -4,7 +4,10 @@ A worker answers each line with "ok ...", or with the kind of its error and the 
 
     acquire SIZE [OPTION=VALUE]...      ok ID BYTES UUID/ORDINAL/LANE/VISIBLE...
     status                              ok AVAILABLE
-    release | resize SIZE | ready | bytes
+    release | resize SIZE [WAIT] | ready | bytes
+    idle KEEP [can_stop] | busy
+    recall                              ok KEEP, or "none"
+    listen [obeying]                    later, "recalled KEEP NAME preempts|asks MINUTES" on stderr
     drop                                leaves the grant's scope
     watch [releasing]                   later, "revoked REASON MESSAGE" on stderr
     reserve SIZE | unreserve            "none" if it does not fit
@@ -13,7 +16,7 @@ A worker answers each line with "ok ...", or with the kind of its error and the 
     fork LINE                           the child's answer, and then "exited STATUS"
     move | parse size|duration TEXT     in C++ only
 
-SIGINT cancels an acquire.
+SIGINT cancels an acquire, or a resize that waits.
 """
 
 import contextlib

@@ -12,6 +12,7 @@ tests:
       - {series: 'gpuadmit_store_failing{job="gpuadmit",instance="bad"}', values: 1x90}
       - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",device_ordinal="0",state="foreign"}', values: 2e9x90}
       - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="bad",device_ordinal="0",state="orphan"}', values: 2e9x90}
+      - {series: 'gpuadmit_recall_late{job="gpuadmit",instance="bad",grant="1-1"}', values: 1x90}
       - {series: 'gpuadmit_waiters{job="gpuadmit",instance="bad"}', values: 2x90}
       - {series: 'gpuadmit_decisions_total{job="gpuadmit",instance="bad",reason="GRANTED"}', values: 7x90}
 
@@ -23,6 +24,7 @@ tests:
       - {series: 'gpuadmit_store_failing{job="gpuadmit",instance="good"}', values: 0x90}
       - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",device_ordinal="0",state="foreign"}', values: 2e9x90}
       - {series: 'gpuadmit_device_bytes{job="gpuadmit",instance="good",device_ordinal="0",state="granted"}', values: 8e10x90}
+      - {series: 'gpuadmit_recall_late{job="gpuadmit",instance="good",grant="1-1"}', values: 0x90}
       - {series: 'gpuadmit_waiters{job="gpuadmit",instance="good"}', values: 2x90}
       - {series: 'gpuadmit_decisions_total{job="gpuadmit",instance="good",reason="GRANTED"}', values: 0+1x90}
     promql_expr_test:
@@ -36,4 +38,5 @@ tests:
           - {value: 1, labels: '{alertname="GpuadmitDeviceFaulted",instance="bad"}'}
           - {value: 1, labels: '{alertname="GpuadmitStoreFailing",instance="bad"}'}
           - {value: 1, labels: '{alertname="GpuadmitMemoryUsedWithoutGrant",instance="bad"}'}
+          - {value: 1, labels: '{alertname="GpuadmitHolderLate",instance="bad"}'}
           - {value: 1, labels: '{alertname="GpuadmitQueueStuck",instance="bad"}'}

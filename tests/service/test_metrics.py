@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB
+from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB, eventually
 from harness.promtool import promtool
 
 RULES = ROOT / "config/alerts/gpuadmit.yml"
@@ -82,11 +82,26 @@ def test_the_metrics_give_the_ledgers_figures(host, port):
     assert values(text, "info", "simulated") == {"true": 1}
 
 
+def test_the_metrics_show_who_is_recalled_for_whom(host, port):
+    host.start(config=listen(port))
+    host.cli("idle", host.grant("1GiB")["id"])
+    job = host.grant("60GiB", "--preemptible", "--grace", "0")
+    host.waiter("60GiB", "--label", "urgent")
+    text = scrape(port)
+    assert [values(text, f"{name}_grants") for name in ("idle", "recalled", "late")] == [1, 1, 0]
+    assert values(text, "recalls_total", "kind") == {"idle": 0, "preemption": 1}
+    assert values(text, "recall_late", "for_name") == {"urgent": 0}
+    eventually(lambda: values(scrape(port), "late_grants") == 1)
+    assert values(scrape(port), "recall_late", "grant") == {job["id"]: 1}
+
+
 def test_promtool_accepts_the_metrics_whatever_a_label_holds(host, port):
     host.start("workstation", listen(port))
-    host.grant("1GiB", "--label", '"} 1\nforged_metric{a="\\')
+    label = ("--label", '"} 1\nforged_metric{a="\\', "--device", "0")
+    host.grant("1GiB..100GiB", "--preemptible", *label)
+    host.waiter("1GiB", *label)
     text = scrape(port)
-    assert "forged" not in text
+    assert "\nforged" not in text
     with host.write("metrics", text).open() as metrics:
         done = host.run(promtool(), "check", "metrics", stdin=metrics)
     assert done.stdout + done.stderr == ""

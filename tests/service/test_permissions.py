@@ -12,7 +12,7 @@ from harness.users import ALICE, BOB, CAROL, as_user, call_as, needs_root
 pytestmark = needs_root
 
 ADMINS = 61100
-CHANGES = [("release",), ("renew",), ("resize", "1GiB"), ("ready",)]
+CHANGES = [("release",), ("renew",), ("resize", "1GiB"), ("ready",), ("idle",), ("busy",)]
 MAINTENANCE = [("drain", 0), ("resume", 0), ("reset", 0), ("detach",), ("attach",)]
 
 
@@ -42,12 +42,13 @@ def test_another_user_may_read_my_grant_but_not_change_it(shared):
 
 def test_the_api_answers_another_user_with_permission_denied(h100):
     mine = {"grant_id": h100.grant("1GiB")["id"]}
-    calls = [(name, mine) for name in ("Release", "Renew", "MarkReady")]
+    calls = [(name, mine) for name in ("Release", "Renew", "MarkReady", "SetIdle")]
+    calls += [("Acquire", {"bytes": 1, "requeues": mine["grant_id"]})]
     calls += [(name, mine | {"bytes": 1}) for name in ("Resize", "ReportLimit")]
     calls += [("Detach", {}), ("Attach", {})]
     calls += [(name, {"device": "0"}) for name in ("Drain", "Resume")]
     calls += [("Acquire", {"bytes": 1} | more) for more in ({"pid": os.getpid()}, {"priority": 1})]
-    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 11
+    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 13
 
 
 def test_request_ids_belong_to_their_user(shared):

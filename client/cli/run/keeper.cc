@@ -5,13 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "client/cli/commands.h"
 #include "client/cli/engines/sizing.h"
 #include "client/cli/output.pb.h"
+#include "client/cli/phrases.h"
 #include "client/cli/run/label.h"
-#include "client/cli/run/notices.h"
 #include "client/cli/run/preload.h"
 #include "client/cli/run/readiness.h"
 #include "client/cli/waiting.h"
@@ -19,8 +18,6 @@
 
 namespace gpuadmit::cli {
 namespace {
-
-constexpr Duration kReadinessInterval{250};
 
 // Whoever reads the command's output must see its end, though the keeper stays.
 void detach_from_stdio() {
@@ -58,13 +55,13 @@ Status Keeper::check_setting_early(const std::vector<std::string>& allowed) cons
   return Done{};
 }
 
-Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusResponse>& status) {
+Status Keeper::make_request(const Result<v1::GetStatusResponse>& status) {
   const std::stop_token stop = tree_.start_cancelled();
   GPUADMIT_TRY(status);
   GPUADMIT_ASSIGN(v1::ListRecordsResponse records, console_.list(v1::ListRecordsRequest(), {stop}));
   const detail::Reachable& reachable = reachable_.emplace(std::move(records), status->simulated());
 
-  AcquireRequest request = arguments_.request;
+  AcquireRequest& request = request_ = arguments_.request;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_setting_early(request.devices));
   request.wait = kForever;
@@ -73,7 +70,12 @@ Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusRespo
   request.gate = request.gate || !arguments_.ready_url.empty() ||
                  (!approach_.library && !health_url(approach_.first).empty());
   request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
-  GPUADMIT_ASSIGN(const auto response, acquire_with_progress(console_, arguments_, request, stop));
+  return Done{};
+}
+
+Result<std::optional<v1::Grant>> Keeper::acquire() {
+  GPUADMIT_ASSIGN(const auto response,
+                  acquire_with_progress(console_, arguments_, request_, tree_.start_cancelled()));
   if (!response.has_refusal()) {
     return std::optional(response.grant());
   }
@@ -85,7 +87,7 @@ Result<std::optional<v1::Grant>> Keeper::acquire(const Result<v1::GetStatusRespo
   return std::optional<v1::Grant>();
 }
 
-Result<Launch> Keeper::prepare(const v1::Grant& grant) {
+Result<Launch> Keeper::prepare(const v1::Grant& grant, const LimitServer* limit) {
   // The wait may have been long, and engines size themselves from what is free now.
   const Engine* engine = approach_.first.engine;
   const bool wants_ordinals = engine != nullptr && engine->wants_ordinals;
@@ -122,8 +124,11 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
   environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID";
   environment["GPUADMIT_SOCKET"] = console_.daemon.socket();
   // The limit of a `run` around this one is not this grant's.
-  if (limit_ != nullptr || !os::environment_variable(limit::kVariable).empty()) {
-    environment[limit::kVariable] = limit_ != nullptr ? limit_->variable() : "";
+  if (limit != nullptr || !os::environment_variable(limit::kVariable).empty()) {
+    environment[limit::kVariable] = limit != nullptr ? limit->variable() : "";
+  }
+  if (arguments_.requeue) {
+    environment["GPUADMIT_RESTARTS"] = cat(starts_);
   }
   if (approach_.library) {
     preload(*approach_.library, launch.command);
@@ -135,11 +140,12 @@ Result<Launch> Keeper::prepare(const v1::Grant& grant) {
 Result<int> Keeper::dry_run() {
   const Result<v1::GetStatusResponse> status = console_.fresh_status();
   GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
-  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire(status));
+  GPUADMIT_TRY(make_request(status));
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
   if (!granted) {
     return kRunFailed;
   }
-  GPUADMIT_ASSIGN(const Launch launch, prepare(*granted));
+  GPUADMIT_ASSIGN(const Launch launch, prepare(*granted, nullptr));
   DryRunOutput output;
   *output.mutable_grant() = *granted;
   std::string text;
@@ -162,74 +168,13 @@ Result<int> Keeper::dry_run() {
   return kDone;
 }
 
-// The limit holds whether or not the daemon hears of it. After a restart the watch tells it again.
-void Keeper::report_limit(const std::string& grant_id) {
-  const std::scoped_lock lock(reporting_);
-  v1::ReportLimitRequest request;
-  request.set_grant_id(grant_id);
-  request.set_bytes(limit_->limit());
-  request.set_attached(limit_->attached());
-  std::ignore = console_.daemon.call(request, {finished_.get_token(), Duration::zero()});
-}
-
-// The threads end with the process, and all that they use lasts as long.
-void Keeper::watch_in_background(const v1::Grant& grant, const std::string& ready_url) {
-  std::thread([this, id = grant.id()] {
-    Notices notices;
-    const auto last = console_.daemon.watch(id, finished_.get_token(), [&](const v1::Grant& now) {
-      holds_gate_ = now.gate() == v1::Grant::STARTING;
-      if (limit_ != nullptr && !now.has_ending()) {
-        limit_->set_limit(now.bytes());
-        if (now.limit_bytes() != now.bytes() || now.enforced() != limit_->attached()) {
-          report_limit(id);
-        }
-      }
-      notices.update(now, limit_ != nullptr, limit_ != nullptr && limit_->attached());
-      return false;
-    });
-    if (finished_.stop_requested()) {
-      return;
-    }
-    const v1::Ending ending = last ? last->ending() : v1::Ending();
-    const bool gpu_failed = ending.reason() == v1::Ending::DEVICE_FAULTED ||
-                            ending.reason() == v1::Ending::DEVICE_RESET;
-    const bool terminates = gpu_failed && !arguments_.ignore_faults;
-    say(cat("gpuadmit: grant ", id,
-            " has ended: ", printable(last ? ending.message() : last.error().message),
-            terminates ? "; sending the command SIGTERM" : "; the command runs on without one"));
-    if (terminates) {
-      tree_.terminate_all();
-    }
-  }).detach();
-
-  if (limit_ != nullptr) {
-    std::thread([this, id = grant.id()] {
-      limit_->serve([&] { std::thread([&] { report_limit(id); }).detach(); });
-    }).detach();
-  }
-
-  if (const auto url = parse_url(ready_url); url && grant.gate() == v1::Grant::STARTING) {
-    std::thread([this, id = grant.id(), url = *url] {
-      while (!answers_ok(url)) {
-        std::this_thread::sleep_for(kReadinessInterval);
-        if (!holds_gate_) {
-          return;
-        }
-      }
-      v1::MarkReadyRequest request;
-      request.set_grant_id(id);
-      std::ignore = console_.daemon.call(request, {finished_.get_token(), kForever});
-    }).detach();
-  }
-}
-
 int Keeper::fail_to_spawn(const Error& error) {
   console_.fail(exit_status_of_spawn(error), error.message);
   return exit_status_of_spawn(error);
 }
 
-// Returns kDone if the command runs, and otherwise the exit status.
-Result<int> Keeper::start(v1::Grant& grant) {
+// Returns kDone, or the exit status.
+Result<int> Keeper::check_command() {
   // What is wrong with the command is told even where there is no daemon.
   const Result<v1::GetStatusResponse> status = console_.fresh_status(tree_.start_cancelled());
   GPUADMIT_ASSIGN(approach_, preflight(arguments_, status && status->enforce_by_default()));
@@ -238,7 +183,13 @@ Result<int> Keeper::start(v1::Grant& grant) {
       !found && program.find('{') == std::string::npos) {
     return fail_to_spawn(found.error());
   }
-  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire(status));
+  GPUADMIT_TRY(make_request(status));
+  return kDone;
+}
+
+// Returns kDone if the command runs, and otherwise the exit status.
+Result<int> Keeper::start() {
+  GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
   if (!granted) {
     return kRunFailed;
   }
@@ -246,12 +197,17 @@ Result<int> Keeper::start(v1::Grant& grant) {
     return failure(ErrorCode::kFailedPrecondition,
                    "that request id already runs a command, under grant ", granted->id());
   }
-  grant = *granted;
-  if (approach_.library) {
-    GPUADMIT_ASSIGN(limit_, LimitServer::create(grant));
-    report_limit(grant.id());
+  grant_id_ = granted->id();
+  if (granted->has_recall()) {
+    say(cat("gpuadmit: ", recalled_for(*granted), " before the command has started"));
+    return kRecalled;
   }
-  GPUADMIT_ASSIGN(Launch launch, prepare(grant));
+  std::unique_ptr<LimitServer> limit;
+  if (approach_.library) {
+    GPUADMIT_ASSIGN(limit, LimitServer::create(*granted));
+  }
+  monitor_.emplace(arguments_, console_, tree_, *granted, std::move(limit));
+  GPUADMIT_ASSIGN(Launch launch, prepare(*granted, monitor_->limit()));
   if (const auto url = parse_url(launch.ready_url);
       url && arguments_.ready_url.empty() && answers_ok(*url)) {
     say(cat("gpuadmit: another server answers at ", launch.ready_url,
@@ -265,41 +221,79 @@ Result<int> Keeper::start(v1::Grant& grant) {
     }
     return fail_to_spawn(started.error());
   }
-  watch_in_background(grant, launch.ready_url);
+  ++starts_;
+  monitor_->start(launch.ready_url);
   return kDone;
 }
 
-// If the daemon is away, it finds this process gone when it returns.
-void Keeper::release(const v1::Grant& grant) {
-  finished_.request_stop();
-  if (!grant.id().empty()) {
-    std::ignore = console_.daemon.release(
-        grant.id(), {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+void Keeper::stop_monitor() {
+  if (monitor_) {
+    monitor_->finish();
   }
 }
 
-void Keeper::keep(const std::function<void(int)>& report) {
-  v1::Grant grant;
-  const Result<int> started = start(grant);
-  if (!started || *started != kDone) {
-    release(grant);
-    const int signal = tree_.cancelling_signal();
-    if (!started && signal == 0) {
-      console_.fail(kRunFailed, started.error().message);
-    }
-    report(signal != 0 ? W_EXITCODE(0, signal) : W_EXITCODE(started ? *started : kRunFailed, 0));
-    return;
+// If the daemon is away, it finds this process gone when it returns.
+void Keeper::release(bool may_linger) {
+  stop_monitor();
+  if (!grant_id_.empty()) {
+    std::ignore = console_.daemon.release(
+        grant_id_, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)},
+        may_linger);
   }
-  const int status = tree_.await_command();
+}
+
+// The daemon ends the old grant as it takes the new request, so that its place is never lost.
+bool Keeper::requeue() {
+  stop_monitor();
+  if (!arguments_.requeue || !tree_.prepare_restart()) {
+    return false;
+  }
+  say("gpuadmit: the command has yielded, and waits to be restarted");
+  request_.requeues = grant_id_;
+  request_.request_id.clear();
+  return true;
+}
+
+void Keeper::give_up(const Result<int>& outcome, const Report& report) {
+  release(request_.requeues != grant_id_);
+  const int signal = tree_.cancelling_signal();
+  if (!outcome && signal == 0) {
+    console_.fail(kRunFailed, outcome.error().message);
+  }
+  report(signal != 0 ? W_EXITCODE(0, signal) : W_EXITCODE(outcome ? *outcome : kRunFailed, 0));
+}
+
+void Keeper::finish(int status, const Report& report) {
   if (tree_.reap_descendants(false)) {
     detach_from_stdio();
     report(status);
     tree_.reap_descendants(true);
-    release(grant);
+    release(true);
   } else {
-    release(grant);
+    release(true);
     report(status);
   }
+}
+
+void Keeper::keep(const Report& report) {
+  if (const Result<int> checked = check_command(); !checked || *checked != kDone) {
+    return give_up(checked, report);
+  }
+  do {
+    const Result<int> started = start();
+    if (!started || (*started != kDone && *started != kRecalled)) {
+      return give_up(started, report);
+    }
+    if (*started == kDone) {
+      const int status = tree_.await_command();
+      if (!monitor_.value().eviction().has_stopped_command()) {
+        return finish(status, report);
+      }
+      tree_.reap_descendants(true);
+    }
+  } while (requeue());
+  release(false);
+  report(W_EXITCODE(kRecalled, 0));
 }
 
 }  // namespace gpuadmit::cli

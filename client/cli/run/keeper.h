@@ -1,20 +1,20 @@
 // The holder of a command's grant: it waits for the grant, starts the command, and releases the
-// grant when the last descendant has gone.
+// grant when the last descendant has gone. After a recall it may do so again.
 #pragma once
 
-#include <atomic>
 #include <functional>
 
 #include "client/cli/console.h"
 #include "client/cli/run/launch.h"
-#include "client/cli/run/limit_server.h"
-#include "client/cli/run/process_tree.h"
+#include "client/cli/run/monitor.h"
 #include "client/reachable.h"
 
 namespace gpuadmit::cli {
 
 class Keeper {
  public:
+  using Report = std::function<void(int)>;
+
   Keeper(const Arguments& arguments, Console& console, ProcessTree& tree)
       : arguments_(arguments), console_(console), tree_(tree) {}
 
@@ -22,28 +22,32 @@ class Keeper {
   Result<int> dry_run();
   // `report` is given the status, as from waitpid, with which the wrapper is to exit. This returns
   // after that, when nothing of the command is left.
-  void keep(const std::function<void(int)>& report);
+  void keep(const Report& report);
 
  private:
-  // Nothing where it is refused, which the user is then told.
-  Result<std::optional<v1::Grant>> acquire(const Result<v1::GetStatusResponse>& status);
+  Result<int> check_command();
+  Status make_request(const Result<v1::GetStatusResponse>& status);
   Status check_setting_early(const std::vector<std::string>& allowed) const;
-  Result<Launch> prepare(const v1::Grant& grant);
-  Result<int> start(v1::Grant& grant);
+  // Nothing where it is refused, which the user is then told.
+  Result<std::optional<v1::Grant>> acquire();
+  Result<Launch> prepare(const v1::Grant& grant, const LimitServer* limit);
+  Result<int> start();
   int fail_to_spawn(const Error& error);
-  void report_limit(const std::string& grant_id);
-  void watch_in_background(const v1::Grant& grant, const std::string& ready_url);
-  void release(const v1::Grant& grant);
+  void stop_monitor();
+  void release(bool may_linger);
+  bool requeue();
+  void give_up(const Result<int>& outcome, const Report& report);
+  void finish(int status, const Report& report);
 
   const Arguments& arguments_;
   Console& console_;
   ProcessTree& tree_;
   Approach approach_;
-  std::unique_ptr<LimitServer> limit_;
-  std::mutex reporting_;
   std::optional<detail::Reachable> reachable_;
-  std::stop_source finished_;
-  std::atomic<bool> holds_gate_ = true;
+  AcquireRequest request_;
+  std::string grant_id_;
+  std::uint64_t starts_ = 0;
+  std::optional<Monitor> monitor_;
 };
 
 }  // namespace gpuadmit::cli

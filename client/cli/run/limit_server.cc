@@ -87,6 +87,12 @@ Result<std::unique_ptr<LimitServer>> LimitServer::create(const v1::Grant& grant)
   return server;
 }
 
+LimitServer::~LimitServer() {
+  if (counters_ != nullptr) {
+    munmap(counters_, sizeof(limit::CounterFile));
+  }
+}
+
 void LimitServer::set_limit(Bytes bytes) {
   {
     const std::scoped_lock lock(mutex_);
@@ -132,8 +138,9 @@ void LimitServer::hand_over(int caller) const {
   sendmsg(caller, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
-void LimitServer::serve(const std::function<void()>& on_attached) {
-  for (bool has_told = false;;) {
+void LimitServer::serve(const std::stop_token& stop, const std::function<void()>& on_attached) {
+  const std::stop_callback wake(stop, [this] { shutdown(listener_.get(), SHUT_RDWR); });
+  for (bool has_told = false; !stop.stop_requested();) {
     pollfd calls{listener_.get(), POLLIN};
     poll(&calls, 1, kRepairIntervalMs);
     const os::Fd caller(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 
 #include "client/limit/counter_file.h"
 #include "gpuadmit/v1/types.pb.h"
@@ -15,6 +16,7 @@ namespace gpuadmit::cli {
 class LimitServer {
  public:
   static Result<std::unique_ptr<LimitServer>> create(const v1::Grant& grant);
+  ~LimitServer();
 
   // For limit::kVariable.
   [[nodiscard]] const std::string& variable() const { return variable_; }
@@ -22,8 +24,8 @@ class LimitServer {
   Bytes limit();
   bool attached();
 
-  // Never returns. It calls `on_attached` once, which must not block.
-  [[noreturn]] void serve(const std::function<void()>& on_attached);
+  // Until it is stopped. It calls `on_attached` once, which must not block.
+  void serve(const std::stop_token& stop, const std::function<void()>& on_attached);
 
  private:
   void repair();

@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <map>
+
 #include "core/base/check.h"
 #include "os/procfs.h"
 
@@ -46,7 +48,7 @@ bool ProcessTree::reap_one(bool wait) {
     command_status_ = status;
   }
   terminated_.erase(about.si_pid);
-  if (terminating_) {
+  if (terminating_ || killing_) {
     terminate_new_children();
   }
   return true;
@@ -114,8 +116,8 @@ void ProcessTree::signal(int number, bool reached_group) {
 // A shell dies of SIGTERM without passing it on, and its children then become ours.
 void ProcessTree::terminate_new_children() {
   for (const pid_t pid : children()) {
-    if (terminated_.insert(pid).second) {
-      kill(pid, SIGTERM);
+    if (killing_ || terminated_.insert(pid).second) {
+      kill(pid, killing_ ? SIGKILL : SIGTERM);
     }
   }
 }
@@ -126,9 +128,60 @@ void ProcessTree::terminate_all() {
   terminate_new_children();
 }
 
+// Where /proc is another namespace's, its pids are not ours, and only the children are reached.
+void ProcessTree::terminate_descendants() {
+  const std::scoped_lock lock(mutex_);
+  terminating_ = true;
+  terminated_.clear();
+  std::multimap<pid_t, pid_t> by_parent;
+  if (os::read_link("/proc/self") == cat(getpid())) {
+    for (const std::uint32_t pid : os::all_pids()) {
+      if (const auto process = os::read_stat(pid)) {
+        by_parent.emplace(process->parent, pid);
+      }
+    }
+  }
+  // Parents come first, so that none starts anew what has been stopped.
+  std::vector<pid_t> all = children();
+  for (std::size_t next = 0; next < all.size(); ++next) {
+    const pid_t pid = all[next];
+    if (terminated_.insert(pid).second) {
+      kill(pid, SIGTERM);
+      kill(pid, SIGCONT);
+      for (auto [child, last] = by_parent.equal_range(pid); child != last; ++child) {
+        all.push_back(child->second);
+      }
+    }
+  }
+}
+
+void ProcessTree::stop_terminating() {
+  const std::scoped_lock lock(mutex_);
+  terminating_ = false;
+  terminated_.clear();
+}
+
+// The children of each that dies become ours, and are killed when it is reaped.
+void ProcessTree::kill_all() {
+  const std::scoped_lock lock(mutex_);
+  killing_ = true;
+  terminate_new_children();
+}
+
+bool ProcessTree::prepare_restart() {
+  const std::scoped_lock lock(mutex_);
+  started_ = terminating_ = killing_ = false;
+  terminated_.clear();
+  return !is_unwanted_;
+}
+
 void ProcessTree::cancel_start(int number) {
   {
     const std::scoped_lock lock(mutex_);
+    // A command that runs on may take an interrupt or a hang-up for something else.
+    const bool interrupts = number == SIGINT || number == SIGHUP || number == SIGQUIT;
+    is_unwanted_ =
+        is_unwanted_ || number == SIGTERM || number == SIGKILL || (interrupts && terminating_);
     if (started_ || cancelling_signal_ != 0) {
       return;
     }

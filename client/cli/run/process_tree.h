@@ -31,8 +31,15 @@ class ProcessTree {
   void resume();
   // SIGTERM for the command, and for each process that it leaves behind.
   void terminate_all();
-  // Prevents the start because of that signal, unless the command has started already.
+  // The same, and at once for every descendant: a shell with a trap would not pass it on.
+  void terminate_descendants();
+  void stop_terminating();
+  void kill_all();
+  // Prevents the start because of that signal. Once the command has started, one that asks it to
+  // end prevents a restart.
   void cancel_start(int number);
+  // Call it when no descendant is left. Returns whether start() may be called again.
+  bool prepare_restart();
   [[nodiscard]] std::stop_token start_cancelled() const { return cancellation_.get_token(); }
   [[nodiscard]] int cancelling_signal();
 
@@ -54,6 +61,8 @@ class ProcessTree {
   bool stopped_ = false;
   bool had_terminal_ = false;  // at one of its stops
   bool terminating_ = false;
+  bool killing_ = false;
+  bool is_unwanted_ = false;
   std::set<pid_t> terminated_;
 };
 

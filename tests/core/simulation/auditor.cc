@@ -1,7 +1,8 @@
-// The auditor's bookkeeping. judgement.cc says what is right.
+// The auditor's bookkeeping of events. judgement.cc says what is right.
 #include "tests/core/simulation/auditor.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace audit {
 namespace {
@@ -9,12 +10,6 @@ namespace {
 constexpr Time kRejoinGrace = 10'000;
 constexpr Time kSampleTimeout = 2000;
 constexpr Time kTenYears = Time{3650} * 24 * 3600 * 1000;
-
-template <class Value>
-std::optional<Value> take(std::map<Id, Value>& from, Id key) {
-  const auto node = from.extract(key);
-  return node.empty() ? std::nullopt : std::optional(node.mapped());
-}
 
 }  // namespace
 
@@ -35,9 +30,6 @@ std::vector<Id> Auditor::open_calls() const {
       calls.push_back(call.id);
     }
   }
-  for (const auto& [call, resize] : resizes_) {
-    calls.push_back(call);
-  }
   return calls;
 }
 
@@ -51,26 +43,56 @@ std::list<Auditor::Waiter>::iterator Auditor::waiter_of(Id call) {
 
 void Auditor::ask(Id call, const Ask& ask, Time wait) {
   if (const auto known = grant_of_request_.find(ask.request_id); known != grant_of_request_.end()) {
-    if (grants_.contains(known->second)) {
+    if (grants_.contains(known->second) && !grants_.at(known->second).shown.lingers) {
       owed_grants_[call] = known->second;
     } else {
       owed_refusals_[call] = Reason::kEnded;
     }
     return;
   }
-  auto waiter = std::ranges::find_if(queue_, [&](const Waiter& one) {
+  const auto waiter = std::ranges::find_if(queue_, [&](const Waiter& one) {
     return ask.request_id != 0 && one.ask.request_id == ask.request_id;
   });
-  if (waiter == queue_.end()) {
-    waiter = queue_.insert(
-        std::ranges::find_if(queue_,
-                             [&](const Waiter& one) { return one.ask.priority < ask.priority; }),
-        {ask, call, end_of_hold(0)});
-    keep_to_adopted_gpus(waiter->ask);
+  if (waiter != queue_.end()) {
+    add_call(waiter, call, ask.dry_run ? 0 : wait);
+    return;
   }
-  const bool waits = wait > 0 && !ask.dry_run;
-  waiter->calls.push_back({call, now_ + (waits ? wait : kSampleTimeout), waits});
-  waiter->survives_restart = waiter->survives_restart || (waits && ask.request_id != 0);
+  Ask own = ask;
+  keep_to_adopted_gpus(own);
+  Id order = call;
+  // The episode requeues a grant only with the request that it had.
+  if (const auto old = grants_.find(ask.requeues); old != grants_.end()) {
+    const Grant& grant = old->second;
+    const bool was_preempted =
+        grant.recall ? grant.recall->preempts : ask.preemptible && !grant.idle;
+    order = was_preempted ? grant.order : order;
+    end(ask.requeues, End::kReleased);
+  }
+  own.spares_equals = ask.requeues != 0 && order == call;
+  add_call(enqueue(call, own, order), call, ask.dry_run ? 0 : wait);
+}
+
+std::list<Auditor::Waiter>::iterator Auditor::enqueue(Id call, const Ask& ask, Id order) {
+  const auto is_behind = [&](const Waiter& one) {
+    return std::pair(-one.ask.priority, one.order) > std::pair(-ask.priority, order);
+  };
+  return queue_.insert(std::ranges::find_if(queue_, is_behind), {ask, call, order, end_of_hold(0)});
+}
+
+void Auditor::add_call(std::list<Waiter>::iterator waiter, Id call, Time wait) const {
+  const Ask& ask = waiter->ask;
+  waiter->calls.push_back({call, now_ + (wait > 0 ? wait : kSampleTimeout), wait > 0});
+  waiter->survives_restart =
+      waiter->survives_restart || (wait > 0 && (ask.request_id != 0 || ask.grows != 0));
+}
+
+void Auditor::arrived() {
+  for (Waiter& waiter : queue_) {
+    require(!waiter.is_arriving || waiter.ask.grows == 0 || !waiter.waits() ||
+                !is_deadlocked_growth(waiter),
+            "two growths wait for each other's grants to end");
+    waiter.is_arriving = false;
+  }
 }
 
 void Auditor::keep_to_adopted_gpus(Ask& ask) const {
@@ -93,43 +115,45 @@ Time Auditor::end_of_hold(std::uint32_t doublings) const {
   return now_ + (bounds_.hold == 0 ? 10 * kTenYears : bounds_.hold << doublings);
 }
 
-void Auditor::hold_is(Id id, bool stepped_aside, std::uint32_t doublings) {
-  const auto waiter = std::ranges::find(queue_, id, &Waiter::id);
-  if (waiter == queue_.end() ||
-      (waiter->stepped_aside == stepped_aside && waiter->doublings == doublings)) {
+void Auditor::resize(Id call, Id grant, Bytes bytes, Time wait) {
+  const auto found = grants_.find(grant);
+  if (found == grants_.end() || found->second.shown.lingers) {
+    owed_refusals_[call] = Reason::kEnded;
     return;
   }
-  if (!waiter->stepped_aside) {
-    require(now_ >= waiter->holds_until, "a waiter stepped aside early");
-    waiter->stepped_aside = true;
-    waiter->earlier = all_grants();
+  const Grant& own = found->second;
+  if (bytes > own.shown.bytes || (bytes == own.shown.bytes && wait > 0)) {
+    set_idle(grant, std::nullopt);
   }
-  if (!stepped_aside) {
-    require(may_hold_again(*waiter), "a waiter holds again that earlier grants still block");
-    waiter->stepped_aside = false;
-    waiter->holds_until = end_of_hold(++waiter->doublings);
-    waiter->passers.clear();
+  const auto other = std::ranges::find_if(
+      queue_, [&](const Waiter& one) { return one.ask.grows == grant && one.survives_restart; });
+  if (other != queue_.end() && other->ask.least == bytes) {
+    add_call(other, call, wait);
+    return;
   }
-  require(waiter->doublings == doublings, "a hold is not twice as long as the one before");
-}
-
-void Auditor::resize(Id call, Id grant, Bytes bytes) {
-  resizes_[call] = {grant, bytes, now_ + kSampleTimeout};
+  if (other != queue_.end()) {
+    dismiss(other, Reason::kElapsed);
+  }
+  Ask ask = own.ask;
+  ask.grows = grant;
+  ask.least = ask.most = bytes;
+  ask.named = own.shown.gpus;
+  ask.request_id = 0;
+  ask.adopt = ask.refuses_deadlock = ask.spares_equals = false;
+  add_call(enqueue(call, ask, call), call, wait);
 }
 
 void Auditor::cancel(Id call) {
-  if (resizes_.erase(call) == 0) {
-    const auto waiter = waiter_of(call);
-    std::erase_if(waiter->calls, [&](const Call& one) { return one.id == call; });
-    if (waiter->calls.empty()) {
-      queue_.erase(waiter);
-    }
+  const auto waiter = waiter_of(call);
+  std::erase_if(waiter->calls, [&](const Call& one) { return one.id == call; });
+  if (waiter->calls.empty()) {
+    queue_.erase(waiter);
   }
 }
 
-void Auditor::dismiss(std::list<Waiter>::iterator waiter) {
+void Auditor::dismiss(std::list<Waiter>::iterator waiter, Reason reason) {
   for (const Call& call : waiter->calls) {
-    owed_refusals_[call.id] = Reason::kEnded;
+    owed_refusals_[call.id] = reason;
   }
   queue_.erase(waiter);
 }
@@ -144,6 +168,7 @@ void Auditor::withdraw(Id request_id) {
 
 void Auditor::end(Id grant, End why) {
   if (const std::optional<Grant> gone = take(grants_, grant)) {
+    note_yield(*gone);
     for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {
       if (has(gone->shown.gpus, gpu)) {
         books_[gpu].end(grant);
@@ -154,6 +179,51 @@ void Auditor::end(Id grant, End why) {
     }
     owed_ends_[grant] = why;
   }
+}
+
+void Auditor::note_yield(const Grant& grant) {
+  for (std::size_t gpu = 0; gpu < books_.size() && grant.recall && !grant.shown.late; ++gpu) {
+    for (const Id process : books_[gpu].processes_of(grant.holder)) {
+      if (has(grant.shown.gpus, gpu)) {
+        freeing_.push_back({gpu, process, books_[gpu].overrun(grant.holder), grant.late_at});
+      }
+    }
+  }
+}
+
+void Auditor::leave(Id grant, End why) {
+  const auto found = grants_.find(grant);
+  if (found == grants_.end() || found->second.shown.lingers) {
+    return;
+  }
+  Grant& own = found->second;
+  if (own.ask.linger == 0 || own.recall) {
+    end(grant, why);
+    return;
+  }
+  for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {
+    if (has(own.shown.gpus, gpu)) {
+      books_[gpu].linger(grant);
+    }
+  }
+  own.holder = grant;
+  own.ask.process = 0;
+  own.ask.ttl = 0;
+  own.lease_deadline.reset();
+  own.lingers_until = now_ + own.ask.linger;
+  own.shown.lingers = true;
+  own.shown.overdue = false;
+  own.shown.gate = Gate::kNone;
+  set_idle(grant, own.idle);
+}
+
+void Auditor::set_idle(Id grant, std::optional<Idle> idle) {
+  Grant& own = grants_.at(grant);
+  if (idle && (idle->keep == 0 || own.shown.lingers)) {
+    idle = Idle{0, true, idle->worth};
+  }
+  own.idle = idle;
+  own.shown.idle = idle.has_value();
 }
 
 void Auditor::renew(Id grant) {
@@ -171,11 +241,11 @@ void Auditor::mark_ready(Id grant) {
 void Auditor::process_exited(Id process) {
   for (const auto& [id, grant] : std::map(grants_)) {
     if (grant.ask.process == process) {
-      end(id, End::kExited);
+      leave(id, End::kExited);
     }
   }
   for (auto next = queue_.begin(); next != queue_.end();) {
-    if (const auto waiter = next++; waiter->ask.process == process) {
+    if (const auto waiter = next++; waiter->ask.process == process && waiter->ask.grows == 0) {
       dismiss(waiter);
     }
   }
@@ -191,8 +261,14 @@ void Auditor::revoke(std::size_t gpu, End why) {
 
 void Auditor::set_time(Time now) {
   now_ = now;
+  std::erase_if(freeing_, [&](const Freeing& one) { return one.until <= now; });
   for (auto next = grants_.begin(); next != grants_.end();) {
     Grant& grant = (next++)->second;
+    grant.shown.late = grant.shown.late || (grant.recall && grant.late_at <= now);
+    if (grant.shown.lingers && grant.lingers_until <= now) {
+      end(grant.shown.id, End::kExited);
+      continue;
+    }
     if (grant.shown.gate == Gate::kStarting && grant.gate_deadline <= now) {
       grant.shown.gate = Gate::kTimedOut;
     }
@@ -210,6 +286,8 @@ void Auditor::stall(Time length) {
   rejoin_deadline_ += length;
   for (auto& [id, grant] : grants_) {
     grant.gate_deadline += length;
+    grant.lingers_until += length;
+    grant.late_at += length;
     if (grant.lease_deadline) {
       *grant.lease_deadline += length;
     }
@@ -220,8 +298,8 @@ void Auditor::stall(Time length) {
       call.deadline += call.waits ? 0 : length;
     }
   }
-  for (auto& [call, resize] : resizes_) {
-    resize.deadline += length;
+  for (Freeing& one : freeing_) {
+    one.until += length;
   }
 }
 
@@ -235,7 +313,6 @@ void Auditor::restart(Time now) {
   require(owed_refusals_.empty(), "a call was left unanswered at closing");
   now_ = now;
   rejoin_deadline_ = now + kRejoinGrace;
-  resizes_.clear();
   queue_.remove_if([](const Waiter& waiter) { return !waiter.survives_restart; });
   for (Waiter& waiter : queue_) {
     waiter.calls.clear();
@@ -243,126 +320,16 @@ void Auditor::restart(Time now) {
   for (Book& book : books_) {
     book.restart();
   }
-  for (const auto& [id, grant] : grants_) {
+  freeing_.clear();
+}
+
+void Auditor::serving_again() {
+  for (auto& [id, grant] : grants_) {
+    grant.lingers_until = now_ + grant.ask.linger;
+    grant.late_at = std::max(now_, grant.recall.value_or(Recall{}).deadline) + kLateAfter;
     if (!grant.shown.overdue) {
       renew(id);
     }
-  }
-}
-
-bool Auditor::granted(Id call, const Shown& grant, const std::vector<std::uint32_t>& lanes) {
-  if (const std::optional<Id> owed = take(owed_grants_, call)) {
-    require(grant.id == *owed, "a request id was granted twice");
-    return false;
-  }
-  if (const std::optional<Resize> resize = take(resizes_, call)) {
-    return resized(*resize, grant);
-  }
-  const auto waiter = waiter_of(call);
-  judge_grant(waiter, grant);
-  const bool is_real = !waiter->ask.dry_run;
-  if (is_real) {
-    open(waiter, grant, lanes);
-  }
-  for (const Call& other : waiter->calls) {
-    if (other.id != call) {
-      owed_grants_[other.id] = grant.id;
-    }
-  }
-  queue_.erase(waiter);
-  return is_real;
-}
-
-void Auditor::open(std::list<Waiter>::iterator waiter, const Shown& shown,
-                   const std::vector<std::uint32_t>& lanes) {
-  require(shown.id > last_grant_, "a grant id is not larger than the one before");
-  require(!disk_is_full, "a grant was made that could not be stored");
-  last_grant_ = shown.id;
-  const Ask& ask = waiter->ask;
-  Charge charge = addition_of(ask, shown.bytes, shown.gpus).charge;
-  charge.grant = shown.id;
-  charge.holder = ask.process == 0 ? shown.id : ask.process;
-  for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {
-    if (has(shown.gpus, gpu)) {
-      charge.lane = lanes[gpu];
-      require(charge.lane == books_[gpu].lowest_free_lane(), "a lane is not the lowest free one");
-      books_[gpu].admit(charge, ask.adopt);
-    }
-  }
-  const Gate gate = ask.gate_timeout > 0 ? Gate::kWaiting : Gate::kNone;
-  grants_[shown.id] = {{shown.id, shown.bytes, shown.gpus, gate}, ask, charge.holder};
-  renew(shown.id);
-  if (ask.request_id != 0) {
-    grant_of_request_[ask.request_id] = shown.id;
-  }
-  std::for_each(queue_.begin(), waiter, [&](Waiter& ahead) { ahead.passers.push_back(shown.id); });
-}
-
-bool Auditor::resized(const Resize& resize, const Shown& shown) {
-  require(grants_.contains(resize.grant), "a grant that has ended was resized");
-  require(shown.id == resize.grant && shown.bytes == resize.bytes, "a resize gave another size");
-  Grant& grant = grants_.at(resize.grant);
-  const Bytes before = grant.shown.bytes;
-  const bool grows = resize.bytes > before;
-  require(!grows || (!obstacle(resize, false) && !disk_is_full), "a grant grew against the rules");
-  for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {
-    if (has(shown.gpus, gpu) && grows) {
-      books_[gpu].admit({shown.id, grant.holder, resize.bytes - before}, false);
-    } else if (has(shown.gpus, gpu) && resize.bytes < before) {
-      books_[gpu].shrink(shown.id, before - resize.bytes);
-    }
-  }
-  grant.shown.bytes = resize.bytes;
-  return grows;
-}
-
-void Auditor::refused(Id call, Reason reason, bool waiting_can_help) {
-  if (const std::optional<Reason> owed = take(owed_refusals_, call)) {
-    require(reason == *owed, "a refusal hides that its grant or the daemon has gone");
-  } else if (const std::optional<Resize> resize = take(resizes_, call)) {
-    const std::optional<Reason> right = obstacle(*resize, resize->deadline > now_);
-    const bool is_full = queue_.size() + resizes_.size() >= 2 * bounds_.waiters;
-    // The ledger hopes for more from a sample than the auditor insists on, so it may get further.
-    require(reason == right || (right == Reason::kMemory && reason == Reason::kQueuedAhead) ||
-                (disk_is_full && reason == Reason::kUnavailable) ||
-                (is_full && reason == Reason::kQueueFull),
-            right ? "a growth was refused for the wrong reason"
-                  : "a resize was refused that the rules allow");
-  } else {
-    const auto waiter = waiter_of(call);
-    judge_refusal(waiter, *std::ranges::find(waiter->calls, call, &Call::id), reason,
-                  waiting_can_help);
-    cancel(call);
-  }
-}
-
-void Auditor::ended(Id grant, End why) {
-  require(take(owed_ends_, grant) == why, "a grant ended without the cause that it names");
-}
-
-void Auditor::left_the_queue(Id request_id) {
-  queue_.remove_if([&](const Waiter& waiter) {
-    const bool leaves = waiter.ask.request_id == request_id;
-    require(!leaves || (waiter.calls.empty() && now_ >= rejoin_deadline_),
-            "a waiter lost its place");
-    return leaves;
-  });
-}
-
-void Auditor::move_gates() {
-  GpuSet taken = 0;
-  for (const auto& [id, grant] : grants_) {
-    taken |= grant.shown.gate == Gate::kStarting ? grant.shown.gpus : 0;
-  }
-  for (auto& [id, grant] : grants_) {
-    if (grant.shown.gate != Gate::kWaiting) {
-      continue;
-    }
-    if ((taken & grant.shown.gpus) == 0) {
-      grant.shown.gate = Gate::kStarting;
-      grant.gate_deadline = now_ + grant.ask.gate_timeout;
-    }
-    taken |= grant.shown.gpus;
   }
 }
 

@@ -2,6 +2,7 @@
 // each event just before the ledger is, and throws at the first thing that is wrong.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <list>
@@ -16,6 +17,14 @@ using Time = std::int64_t;     // milliseconds
 using GpuSet = std::uint32_t;  // a bit for each ordinal
 
 inline constexpr GpuSet kAnyGpu = ~GpuSet{0};
+
+inline constexpr Time kLateAfter = 10'000;
+
+template <class Value>
+std::optional<Value> take(std::map<Id, Value>& from, Id key) {
+  const auto node = from.extract(key);
+  return node.empty() ? std::nullopt : std::optional(node.mapped());
+}
 
 inline std::uint32_t count(GpuSet set) { return static_cast<std::uint32_t>(std::popcount(set)); }
 inline bool has(GpuSet set, std::size_t gpu) { return (set >> gpu & 1U) != 0; }
@@ -58,6 +67,37 @@ struct Ask {
   Lineage ancestors{};
   bool encloses = false;
   bool refuses_deadlock = false;
+  bool preemptible = false;
+  Time grace = 30'000;
+  Time linger = 0;
+  Id label = 0;
+  Id requeues = 0;
+  // The auditor sets these two.
+  bool spares_equals = false;
+  Id grows = 0;
+};
+
+struct Idle {
+  Bytes keep = 0;
+  bool can_stop = false;
+  int worth = 0;
+};
+
+using Yields = std::map<Id, Bytes>;  // what each grant is to keep
+
+// What the ledger means to do for a waiter, which goes by its first call.
+struct Plan {
+  Id waiter = 0;
+  std::uint64_t number = 0;
+  GpuSet gpus = 0;
+  Yields yields;
+};
+
+struct Recall {
+  Id waiter = 0;
+  Bytes keep = 0;
+  Time deadline = 0;
+  bool preempts = false;
 };
 
 struct Bounds {
@@ -73,6 +113,10 @@ struct Shown {
   GpuSet gpus = 0;
   Gate gate = Gate::kNone;
   bool overdue = false;
+  bool lingers = false;
+  bool idle = false;
+  bool recalled = false;
+  bool late = false;
   friend bool operator==(const Shown&, const Shown&) = default;
 };
 
@@ -82,10 +126,14 @@ class Auditor {
 
   // Events: auditor.cc.
   void ask(Id call, const Ask& ask, Time wait);
-  void resize(Id call, Id grant, Bytes bytes);
+  void resize(Id call, Id grant, Bytes bytes, Time wait);
+  // The ledger has taken the call in.
+  void arrived();
   void cancel(Id call);
   void withdraw(Id request_id);
   void end(Id grant, End why);
+  void leave(Id grant, End why);
+  void set_idle(Id grant, std::optional<Idle> idle);
   void renew(Id grant);
   void mark_ready(Id grant);
   void process_exited(Id process);
@@ -94,22 +142,30 @@ class Auditor {
   void stall(Time length);
   void close();
   void restart(Time now);
+  void serving_again();
 
-  // What the ledger did. `lanes` are by ordinal. Returns whether bytes were admitted.
+  // What the ledger did: answers.cc. `lanes` are by ordinal. Returns whether bytes were admitted.
   bool granted(Id call, const Shown& grant, const std::vector<std::uint32_t>& lanes);
   void refused(Id call, Reason reason, bool waiting_can_help);
   void ended(Id grant, End why);
-  void left_the_queue(Id request_id);
+  void left_the_queue(Id waiter);
   // How a waiter stands now. It goes by its first call.
   void hold_is(Id id, bool stepped_aside, std::uint32_t doublings);
+  // In the order in which they count on each other.
+  void plans_are(std::vector<Plan> plans) { plans_ = std::move(plans); }
+  void recalled(Id grant, const Recall& recall);
+  void recall_ended(Id grant);
 
   // Checks between events: judgement.cc.
   void check_state(const std::vector<Shown>& grants, std::size_t waiters);
   void check_status(std::size_t gpu, const Totals& totals, Bytes available) const;
   // `sampling` are the GPUs for which a sample is under way or has been asked for.
   void check_nobody_is_kept_waiting(GpuSet sampling) const;
+  // recalls.cc
+  void check_recalls();
 
   [[nodiscard]] Book& book(std::size_t gpu) { return books_[gpu]; }
+  [[nodiscard]] const Ask& ask_of(Id grant) const { return grants_.at(grant).ask; }
   [[nodiscard]] bool knows(Id request_id) const;
   [[nodiscard]] std::vector<Id> open_calls() const;
 
@@ -124,26 +180,41 @@ class Auditor {
   struct Waiter {
     Ask ask;
     Id id = 0;
+    Id order = 0;  // within its priority
     Time holds_until = 0;
     std::uint32_t doublings = 0;
     bool stepped_aside = false;
     std::vector<Id> earlier;  // the grants that were there when it stepped aside
     std::vector<Call> calls;
-    std::vector<Id> passers;
+    std::vector<Id> later;  // the grants made since it began to hold
     bool survives_restart = false;
+    bool is_arriving = true;
+
+    [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
+    [[nodiscard]] bool is_patient() const { return calls.empty() || waits(); }
+    [[nodiscard]] bool could_preempt(const Ask& other) const {
+      return is_patient() && other.preemptible && other.priority < ask.priority;
+    }
   };
   using Place = std::list<Waiter>::const_iterator;
   struct Grant {
     Shown shown;
     Ask ask;
     Id holder = 0;
+    Id order = 0;
+    Id first = 0;  // of the lingering grants that it descends from, or itself
     std::optional<Time> lease_deadline;
     Time gate_deadline = 0;
+    Time lingers_until = 0;
+    std::optional<Idle> idle;
+    std::optional<Recall> recall;
+    Time late_at = 0;
   };
-  struct Resize {
-    Id grant = 0;
-    Bytes bytes = 0;
-    Time deadline = 0;
+  struct Freeing {
+    std::size_t gpu = 0;
+    Id process = 0;
+    Bytes overrun = 0;
+    Time until = 0;
   };
   // A new grant, or the growth of one, that is being thought about.
   struct Addition {
@@ -152,30 +223,45 @@ class Auditor {
     GpuSet gpus = 0;
     bool adopt = false;
   };
+  // What will have happened: these grants have yielded, and these waiters have been granted.
+  struct Future {
+    Yields yields;
+    std::vector<Addition> additions;
+  };
 
-  // auditor.cc
+  // auditor.cc and answers.cc
+  std::list<Waiter>::iterator enqueue(Id call, const Ask& ask, Id order);
+  void add_call(std::list<Waiter>::iterator waiter, Id call, Time wait) const;
   std::list<Waiter>::iterator waiter_of(Id call);
-  void dismiss(std::list<Waiter>::iterator waiter);
+  void dismiss(std::list<Waiter>::iterator waiter, Reason reason = Reason::kEnded);
   void open(std::list<Waiter>::iterator waiter, const Shown& shown,
             const std::vector<std::uint32_t>& lanes);
-  bool resized(const Resize& resize, const Shown& shown);
+  bool resized(Place place, const Shown& shown);
+  void note_yield(const Grant& grant);
   void move_gates();
 
   void keep_to_adopted_gpus(Ask& ask) const;
   [[nodiscard]] Time end_of_hold(std::uint32_t doublings) const;
 
   // what_if.cc
-  static Addition addition_of(const Ask& ask, Bytes bytes, GpuSet gpus);
-  static Addition growth_of(const Grant& grant, Bytes more);
+  [[nodiscard]] Addition addition_of(const Ask& ask, Bytes bytes, GpuSet gpus) const;
+  [[nodiscard]] bool is_moot(const Ask& ask) const;
+  [[nodiscard]] std::vector<Id> passers_of(const Waiter& waiter) const;
   [[nodiscard]] GpuSet where(GpuSet among, const std::function<bool(const Book&)>& test) const;
   [[nodiscard]] GpuSet could_ever_hold(const Ask& ask) const;
   [[nodiscard]] GpuSet holding_back(GpuSet among) const;
   [[nodiscard]] GpuSet with_room(const Addition& addition, bool after_sample) const;
   [[nodiscard]] std::vector<Id> all_grants() const;
   [[nodiscard]] std::vector<Id> own_grants(const Addition& asker) const;
-  [[nodiscard]] GpuSet within_quota(const Addition& addition, const std::vector<Id>& staying) const;
+  [[nodiscard]] GpuSet within_quota(const Addition& addition, const std::vector<Id>& staying,
+                                    const Future& future = {}) const;
   [[nodiscard]] GpuSet fitting(const Ask& ask, std::vector<Id> staying, GpuSet among = kAnyGpu,
-                               const Addition* passer = nullptr) const;
+                               const Addition* passer = nullptr,
+                               const std::vector<Addition>& planned = {}) const;
+  [[nodiscard]] GpuSet fitting_in(const Future& future, const Addition& addition) const;
+  [[nodiscard]] const Grant* predecessor_of(const Ask& ask) const;
+  [[nodiscard]] bool can_take_over(const Ask& ask, Bytes bytes) const;
+  [[nodiscard]] bool is_deadlocked_growth(const Waiter& growth) const;
   [[nodiscard]] bool could_ever_fit(const Addition& addition, const std::vector<Id>& staying) const;
   [[nodiscard]] bool quota_allows(const Ask& ask) const;
   [[nodiscard]] bool waits_for(const Waiter& waiter, const Addition& asker) const;
@@ -185,13 +271,35 @@ class Auditor {
   // judgement.cc
   [[nodiscard]] std::pair<GpuSet, std::optional<Reason>> with_slots(const Ask& ask,
                                                                     Bytes bytes) const;
-  [[nodiscard]] bool may_pass(const Waiter& waiter, const Addition& passer) const;
-  [[nodiscard]] bool may_pass_all(Place place, const Addition& passer) const;
+  [[nodiscard]] bool may_pass(const Waiter& waiter, const Addition& passer,
+                              const std::vector<Addition>& planned = {}) const;
+  [[nodiscard]] bool follows_plan(Place place, const Addition& addition) const;
+  [[nodiscard]] bool may_pass_all(Place place, const Addition& passer,
+                                  bool as_planned = false) const;
   [[nodiscard]] bool must_be_granted(Place place, Bytes bytes, bool after_sample) const;
-  [[nodiscard]] std::optional<Reason> obstacle(const Resize& resize, bool after_sample) const;
+  [[nodiscard]] std::optional<Reason> obstacle(Place place, bool after_sample) const;
+  void judge_refused_growth(Place place, const Call& call, Reason reason) const;
   void judge_grant(Place place, const Shown& shown) const;
   void judge_placement(Place place, const Shown& shown) const;
   void judge_refusal(Place place, const Call& call, Reason reason, bool waiting_can_help) const;
+
+  // recalls.cc
+  [[nodiscard]] Place place_of(Id waiter) const;
+  [[nodiscard]] const Plan* plan_of(Id waiter) const;
+  [[nodiscard]] Addition addition_of(const Plan& plan) const;
+  // Whether another waiter has a plan that this one may not undo.
+  [[nodiscard]] bool is_behind_a_plan(Place place) const;
+  [[nodiscard]] static bool offers(const Grant& grant, Bytes keep, const Ask& to);
+  [[nodiscard]] Future future_before(Place place, bool is_its_plan) const;
+  [[nodiscard]] GpuSet serving(Place place, Future future, const Yields& yields,
+                               GpuSet among) const;
+  [[nodiscard]] Yields all_offers(Place place, const Future& future,
+                                  const std::function<bool(const Grant&, Bytes)>& test) const;
+  [[nodiscard]] GpuSet open_to(Place place) const;
+  void judge_what_is_kept(Place place, const Addition& addition) const;
+  void judge_plan(const Plan& plan, bool is_new) const;
+  void judge_preference(const Plan& plan) const;
+  void judge_lack_of_plan(Place place) const;
 
   std::vector<Book> books_;
   Bounds bounds_;
@@ -200,7 +308,11 @@ class Auditor {
   std::list<Waiter> queue_;  // in the order of service, with the request being decided
   std::map<Id, Grant> grants_;
   std::map<Id, Id> grant_of_request_;
-  std::map<Id, Resize> resizes_;  // by call
+  std::vector<Plan> plans_;
+  std::vector<Plan> judged_plans_;
+  std::vector<Freeing> freeing_;
+  bool recalled_a_lingerer_ = false;  // which ends it, so that its plan cannot be judged as new
+  Id taken_over_ = 0;  // the lingering grant that has ended for the one about to be answered
   Id last_grant_ = 0;
   // What the ledger must say before the present event is over.
   std::map<Id, Id> owed_grants_;

@@ -1,6 +1,7 @@
 #include "tests/core/simulation/book.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace audit {
 namespace {
@@ -85,7 +86,7 @@ bool Book::holds_with_only(const std::vector<Id>& grants) const {
   for (const Id holder : holders()) {
     then.free_ += measured(holder);
     if (const Sum left = sum(holder, stays); left.any) {
-      const Bytes bytes = need(left) + excess(measured(holder), need(sum(holder, any_charge)));
+      const Bytes bytes = need(left) + excess(overrun(holder), then.to_be_freed_[holder]);
       then.seen_.push_back({{.bytes = bytes}, holder});
       used += bytes;
     }
@@ -162,6 +163,45 @@ void Book::end(Id grant) {
     if (one.holder == own.holder && !one.left_behind && allowance(own.holder) == 0) {
       one = {one.listed, one.holder, true, samples_begun_};
     }
+  }
+}
+
+void Book::linger(Id grant) {
+  Charge kept = *std::ranges::find(charges_, grant, &Charge::grant);
+  end(grant);
+  kept.holder = grant;
+  charges_.push_back(kept);
+}
+
+void Book::drop(Id grant) {
+  std::erase_if(charges_, [&](const Charge& one) { return one.holder == grant; });
+}
+
+std::vector<Id> Book::processes_of(Id holder) const {
+  std::vector<Id> found;
+  for (const Seen& one : seen_) {
+    if (one.holder == holder) {
+      found.push_back(one.listed.process);
+    }
+  }
+  return found;
+}
+
+Bytes Book::overrun(Id holder) const {
+  return excess(measured(holder), need(sum(holder, any_charge)));
+}
+
+void Book::expect_freed(Id process, Bytes overrun_that_stays) {
+  const auto own =
+      std::ranges::find(seen_, process, [](const Seen& one) { return one.listed.process; });
+  if (own == seen_.end()) {
+    return;
+  }
+  if (own->left_behind || own->holder == 0) {
+    free_ += std::exchange(own->listed.bytes, 0);
+  } else {
+    Bytes& to_be_freed = to_be_freed_[own->holder];
+    to_be_freed = std::max(to_be_freed, excess(overrun(own->holder), overrun_that_stays));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <vector>
@@ -69,6 +70,12 @@ class Book {
   void set_past_aside(Id holder);
   void shrink(Id grant, Bytes less);
   void end(Id grant);
+  // The grant's holder goes, and the grant becomes a holder by itself.
+  void linger(Id grant);
+  // As if the grant had never been.
+  void drop(Id grant);
+  // As if the process had freed what no grant covers, but for that much of its holder's overrun.
+  void expect_freed(Id process, Bytes overrun_that_stays);
   void begin_sample() { ++samples_begun_; }
   void sample(Bytes free, const std::vector<Listed>& listed);
   void restart();
@@ -78,6 +85,8 @@ class Book {
   [[nodiscard]] const std::vector<Charge>& charges() const { return charges_; }
   // What the processes use that an adoption would bring, or nothing if there are none.
   [[nodiscard]] std::optional<Bytes> adoptable(Id holder) const;
+  [[nodiscard]] std::vector<Id> processes_of(Id holder) const;
+  [[nodiscard]] Bytes overrun(Id holder) const;
   [[nodiscard]] Totals totals() const;
   [[nodiscard]] bool rules_hold() const;
   // Whether the rules, the attempts and the streams would hold once only these grants were left.
@@ -118,6 +127,7 @@ class Book {
 
   std::vector<Charge> charges_;
   std::vector<Seen> seen_;
+  std::map<Id, Bytes> to_be_freed_;  // of each holder's overrun
   Bytes free_ = 0;
   Id last_past_ = Id{1} << 62U;  // above every other id
   std::uint64_t samples_begun_ = 0;

@@ -29,7 +29,7 @@ void Episode::end_oldest() {
 // From a holder and a user of its own, behind every waiter.
 void Episode::ask_for_a_job(Bytes bytes) {
   rig_.last_refusal.reset();
-  rig_.ask({.user = 3, .least = bytes, .most = bytes, .priority = -1, .ttl = kForever.count()}, 0);
+  rig_.ask({.user = 3, .least = bytes, .most = bytes, .priority = -3, .ttl = kForever.count()}, 0);
   rig_.check();
 }
 
@@ -70,7 +70,9 @@ void Episode::keep_servers() {
   };
   audit::Time waited = 0;
   for (audit::Time step = bounds_.hold; is_frozen(); step *= 2) {
-    audit::require(waited < bounds_.hold << 16U, "servers that never exit freeze the host");
+    // Each holder that ignores a recall may keep a plan alive until it is late.
+    audit::require(waited < (bounds_.hold << 16U) + (has_recalls_ ? 1'000'000 : 0),
+                   "servers that never exit freeze the host");
     rig_.pass(step);
     rig_.check();
     waited += step;
@@ -103,6 +105,8 @@ void Episode::empty_out() {
   }
   end_oldest();
   end_oldest();
+  rig_.pass(60'000);
+  rig_.check();
   audit::require(ledger.next_deadline() == core::kNever && ledger.processes().empty(),
                  "a deadline or a process has leaked");
   for (const auto& device : ledger.devices()) {

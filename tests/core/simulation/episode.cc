@@ -108,6 +108,9 @@ audit::Ask Episode::make_ask() {
   ask.most = ask.least + (one_in(4) ? some_size() : 0);
   ask.ttl = ask.process == 0 || one_in(8) ? some_time(10'000) : 0;
   ask.request_id = !ask.dry_run && one_in(2) ? asked_.size() + 1 : 0;
+  if (has_recalls_) {
+    make_recallable(ask);
+  }
   return ask;
 }
 
@@ -143,7 +146,11 @@ void Episode::give_up() {
 
 void Episode::release() {
   const Id grant = some_grant();
-  rig_.end(grant, one_in(10) ? audit::End::kAbandoned : audit::End::kReleased);
+  if (one_in(4)) {
+    rig_.leave(grant);
+  } else {
+    rig_.end(grant, one_in(10) ? audit::End::kAbandoned : audit::End::kReleased);
+  }
   if (!one_in(4)) {
     free_all_but_granted();
   }
@@ -153,7 +160,13 @@ void Episode::resize() {
   const Id id = some_grant();
   const core::Grant* grant = rig_.ledger().grant(core::GrantId{id});
   const Bytes bytes = grant == nullptr ? 1 : grant->bytes;
-  rig_.resize(id, one_in(2) ? 1 + below(bytes) : bytes + some_size());
+  const audit::Time wait = one_in(2) ? 0 : one_in(4) ? kLongWait : some_time(20'000);
+  for (const auto& [rank, waiter] : rig_.ledger().queue()) {
+    if (waiter.grows == core::GrantId{id} && !one_in(4)) {
+      return rig_.resize(id, waiter.request.min_bytes, wait);
+    }
+  }
+  rig_.resize(id, one_in(2) ? 1 + below(bytes) : bytes + some_size(), wait);
 }
 
 void Episode::tend() {
@@ -300,6 +313,11 @@ void Episode::run() {
                                {"a batch", 20, &Episode::batch},
                                {"a fault", 10, &Episode::break_something},
                                {"a restart", 3, &Episode::restart}};
+  if (has_recalls_) {
+    events.insert(events.end(), {{"idleness", 120, &Episode::fall_idle},
+                                 {"an answer to a recall", 60, &Episode::answer_a_recall},
+                                 {"a successor", 30, &Episode::come_back}});
+  }
   // Each episode has its own mix, so that some have late samples, or no strangers, or a long queue.
   std::vector<const Event*> urn;
   for (const Event& event : events) {
@@ -317,6 +335,8 @@ void Episode::run() {
   }
   doing_ = "the calm after the last step";
   calm_down();
+  doing_ = "holders that always requeue";
+  requeue_for_ever();
   doing_ = "servers that never exit";
   keep_servers();
   doing_ = "jobs that all end";

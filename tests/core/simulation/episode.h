@@ -61,6 +61,14 @@ class Episode {
 
   void free_all_but_granted();
 
+  // yielding.cc: what holders do about recalls.
+  void make_recallable(audit::Ask& ask);
+  void obey(const core::Grant& grant, bool requeues);
+  void fall_idle();
+  void answer_a_recall();
+  void come_back();
+  void requeue_for_ever();
+
   // calm.cc: what follows the storm.
   void sample_all();
   void end_oldest();
@@ -76,6 +84,8 @@ class Episode {
   std::vector<core::Record> records_ = make_gpus();
   audit::Bounds bounds_ = make_bounds();
   Rig rig_{records_, bounds_, machine_, tally_};
+  // The others are judged more strictly, as no plan is ever in a request's way.
+  bool has_recalls_ = one_in(2);
   std::vector<audit::Ask> asked_;  // those with a request id
   std::uint64_t steps_ = 0;
   std::string_view doing_;

@@ -24,26 +24,65 @@ std::pair<GpuSet, std::optional<Reason>> Auditor::with_slots(const Ask& ask, Byt
   return {gpus, reason};
 }
 
-bool Auditor::may_pass(const Waiter& waiter, const Addition& passer) const {
+bool Auditor::may_pass(const Waiter& waiter, const Addition& passer,
+                       const std::vector<Addition>& planned) const {
   const Ask& ask = waiter.ask;
-  if (waiter.stepped_aside || ask.dry_run || (could_ever_hold(ask) & passer.gpus) == 0 ||
+  if (waiter.stepped_aside || waiter.is_arriving || ask.dry_run || is_moot(ask) ||
+      (ask.grows != 0 && !waiter.is_patient()) || (could_ever_hold(ask) & passer.gpus) == 0 ||
       !quota_allows(ask)) {
     return true;
   }
-  return count(fitting(ask, waiter.passers, kAnyGpu, &passer)) >= ask.gpus ||
+  const std::vector<Id> passers = passers_of(waiter);
+  const auto counts = [&](const Addition& one) {
+    return one.ask->grows == 0 ? !waiter.could_preempt(*one.ask)
+                               : std::ranges::count(passers, one.ask->grows) > 0;
+  };
+  std::vector<Addition> counted;
+  std::ranges::copy_if(planned, std::back_inserter(counted), counts);
+  return !counts(passer) || count(fitting(ask, passers, kAnyGpu, &passer, counted)) >= ask.gpus ||
          count(fitting(ask, own_grants(addition_of(ask, 0, 0)))) < ask.gpus ||
          waits_for(waiter, passer);
 }
 
-bool Auditor::may_pass_all(Place place, const Addition& passer) const {
-  return std::all_of(queue_.begin(), place,
-                     [&](const Waiter& one) { return may_pass(one, passer); });
+// A plan that has been made may be held back only by a higher priority.
+bool Auditor::may_pass_all(Place place, const Addition& passer, bool as_planned) const {
+  for (auto ahead = queue_.begin(); ahead != place; ++ahead) {
+    std::vector<Addition> planned;
+    for (auto behind = std::next(ahead); behind != queue_.end() && !plans_.empty(); ++behind) {
+      const Plan* plan = plan_of(behind->id);
+      const Plan* own = as_planned ? plan_of(place->id) : nullptr;
+      if (plan != nullptr && behind != place && !is_moot(behind->ask) &&
+          behind->ask.priority >= place->ask.priority && (own == nullptr || plan < own)) {
+        planned.push_back(addition_of(*plan));
+      }
+    }
+    if ((!as_planned || ahead->ask.priority > place->ask.priority) &&
+        !may_pass(*ahead, passer, planned)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Auditor::follows_plan(Place place, const Addition& addition) const {
+  const Plan* plan = plan_of(place->id);
+  return plan != nullptr && plan->gpus == addition.gpus &&
+         addition.charge.bytes == addition_of(*plan).charge.bytes &&
+         may_pass_all(place, addition, true);
 }
 
 bool Auditor::must_be_granted(Place place, Bytes bytes, bool after_sample) const {
   const Ask& ask = place->ask;
+  if (const Grant* old = predecessor_of(ask)) {
+    return holding_back(old->shown.gpus) == 0 && can_take_over(ask, bytes);
+  }
+  if (ask.grows != 0) {
+    return !obstacle(place, after_sample) && !is_behind_a_plan(place) &&
+           !grants_.at(ask.grows).recall;
+  }
+  // What a plan leaves over is judged only when it is granted: recalls.cc.
   const auto [gpus, reason] = with_slots(ask, bytes);
-  if (reason || bytes > ask.most) {
+  if (reason || bytes > ask.most || is_behind_a_plan(place)) {
     return false;
   }
   Addition addition = addition_of(ask, bytes, gpus);
@@ -67,18 +106,16 @@ bool Auditor::must_be_granted(Place place, Bytes bytes, bool after_sample) const
   return false;
 }
 
-std::optional<Reason> Auditor::obstacle(const Resize& resize, bool after_sample) const {
-  if (!grants_.contains(resize.grant)) {
+std::optional<Reason> Auditor::obstacle(Place place, bool after_sample) const {
+  const Ask& grown = place->ask;
+  if (is_moot(grown)) {
     return Reason::kEnded;
   }
-  const Grant& grant = grants_.at(resize.grant);
-  const GpuSet gpus = grant.shown.gpus;
-  if (resize.bytes <= grant.shown.bytes) {
+  const GpuSet gpus = grown.named;
+  const Addition more = addition_of(grown, grown.least, gpus);
+  if (more.charge.bytes == 0) {
     return std::nullopt;
   }
-  Ask grown = grant.ask;
-  grown.least = resize.bytes;
-  const Addition more = growth_of(grant, resize.bytes - grant.shown.bytes);
   if ((could_ever_hold(grown) & gpus) != gpus) {
     return Reason::kNever;
   }
@@ -91,10 +128,33 @@ std::optional<Reason> Auditor::obstacle(const Resize& resize, bool after_sample)
   if (with_room(more, after_sample) != gpus) {
     return Reason::kMemory;
   }
-  const bool delays = std::ranges::any_of(queue_, [&](const Waiter& waiter) {
-    return std::ranges::count(waiter.passers, resize.grant) > 0 && !may_pass(waiter, more);
-  });
-  return delays ? std::optional(Reason::kQueuedAhead) : std::nullopt;
+  const bool passes = may_pass_all(place, more) || follows_plan(place, more);
+  return passes ? std::nullopt : std::optional(Reason::kQueuedAhead);
+}
+
+void Auditor::judge_refused_growth(Place place, const Call& call, Reason reason) const {
+  const Ask& ask = place->ask;
+  const std::optional<Reason> right = obstacle(place, call.deadline > now_);
+  const bool is_final =
+      right == Reason::kEnded ||
+      !could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)), {ask.grows});
+  if (reason == Reason::kDeadlock) {
+    require(call.waits && is_deadlocked_growth(*place), "a deadlock is none");
+  } else if (reason == Reason::kQueueFull) {
+    require(queue_.size() > bounds_.waiters * (call.waits ? 1 : 2), "the queue is not full");
+  } else if (call.waits && !is_final) {
+    require(reason == Reason::kElapsed && call.deadline <= now_, "a growth's wait was cut short");
+    require(disk_is_full || !must_be_granted(place, ask.least, false),
+            "a growth that fits waited in vain");
+  } else {
+    // The ledger hopes for more from a sample than the auditor insists on, so it may get further.
+    const bool is_kept = is_behind_a_plan(place) || (!is_final && grants_.at(ask.grows).recall);
+    require(
+        reason == right || (disk_is_full && reason == Reason::kUnavailable) ||
+            (reason == Reason::kQueuedAhead && (right == Reason::kMemory || (!right && is_kept))),
+        right ? "a growth was refused for the wrong reason"
+              : "a resize was refused that the rules allow");
+  }
 }
 
 void Auditor::judge_grant(Place place, const Shown& shown) const {
@@ -102,15 +162,27 @@ void Auditor::judge_grant(Place place, const Shown& shown) const {
   const Addition addition = addition_of(ask, shown.bytes, shown.gpus);
   require(count(shown.gpus) == ask.gpus && shown.bytes >= ask.least && shown.bytes <= ask.most,
           "a grant is not what was asked for");
+  const Grant* old = predecessor_of(ask);
+  if (taken_over_ != 0 ||
+      (ask.dry_run && can_take_over(ask, shown.bytes) && old->shown.gpus == shown.gpus)) {
+    require(can_take_over(ask, shown.bytes) && old->shown.gpus == shown.gpus &&
+                (ask.dry_run || old->shown.id == taken_over_),
+            "a lingering grant was taken over by another, or against the rules");
+    return;
+  }
+  require(old == nullptr || !must_be_granted(place, std::min(ask.most, old->shown.bytes), false),
+          "a successor left its predecessor lingering");
+  judge_what_is_kept(place, addition);
   require(within_quota(addition, all_grants()) == shown.gpus, "a grant is over its user's quota");
   require((with_slots(ask, shown.bytes).first & shown.gpus) == shown.gpus,
           "a grant is on a GPU that is unsuitable, unhealthy, or out of attempts or streams");
   require(with_room(addition, false) == shown.gpus,
           "a grant breaks the ledger rule or the device rule");
-  require(may_pass_all(place, addition), "a grant delays a waiter that it passed");
-  require(!must_be_granted(place, shown.bytes + 1, false),
+  require(may_pass_all(place, addition) || follows_plan(place, addition),
+          "a grant delays a waiter that it passed");
+  require(old != nullptr || !must_be_granted(place, shown.bytes + 1, false),
           "a range got less than the most that fits");
-  if (!ask.adopt && (ask.gpus == 1 || place == queue_.begin())) {
+  if (!ask.adopt && plans_.empty() && (ask.gpus == 1 || place == queue_.begin())) {
     judge_placement(place, shown);
   }
 }
@@ -149,6 +221,11 @@ void Auditor::judge_refusal(Place place, const Call& call, Reason reason,
     require(is_deadlock(ask) && !waiting_can_help, "a deadlock is none");
     return;
   }
+  // A successor that lacks only a sample, or the disk, has no other reason.
+  if (const Grant* old = predecessor_of(ask);
+      old != nullptr && (holding_back(old->shown.gpus) != 0 || disk_is_full)) {
+    return;
+  }
   require(waiting_can_help != is_hopeless, "a refusal is wrong on whether waiting can help");
   if (disk_is_full && !lack) {
     return;
@@ -158,8 +235,7 @@ void Auditor::judge_refusal(Place place, const Call& call, Reason reason,
   const bool is_due =
       must_be_granted(place, ask.least, !is_late) || must_be_granted(place, ask.most, !is_late);
   if (reason == Reason::kQueueFull) {
-    require(queue_.size() + resizes_.size() > bounds_.waiters * (is_due ? 2 : 1),
-            "the queue is not full");
+    require(queue_.size() > bounds_.waiters * (is_due ? 2 : 1), "the queue is not full");
     return;
   }
   require(!is_due, "a request was refused that the rules allow, or will after a sample");
@@ -171,23 +247,25 @@ void Auditor::judge_refusal(Place place, const Call& call, Reason reason,
     require(count(with_room(addition_of(ask, ask.least, gpus), !is_late)) < ask.gpus,
             "a refusal blames memory that is there");
   } else {
-    require(reason == Reason::kQueuedAhead && place != queue_.begin(),
+    require(reason == Reason::kQueuedAhead && (place != queue_.begin() || is_behind_a_plan(place)),
             "a refusal blames an empty queue");
   }
 }
 
 void Auditor::check_state(const std::vector<Shown>& grants, std::size_t waiters) {
   require(owed_grants_.empty() && owed_refusals_.empty(), "a call is owed an answer");
-  require(owed_ends_.empty(), "a grant outlived its cause to end");
+  require(owed_ends_.empty() && taken_over_ == 0, "a grant outlived its cause to end");
   move_gates();
   require(
       std::ranges::equal(grants, grants_, {}, {}, [](const auto& one) { return one.second.shown; }),
       "a grant, its size, its gate or its lease is not as it should be");
-  require(waiters == queue_.size() + resizes_.size() && waiters <= 2 * bounds_.waiters,
+  require(waiters == queue_.size() && waiters <= 2 * bounds_.waiters,
           "the queue has the wrong length");
   for (const Waiter& waiter : queue_) {
     const Ask& ask = waiter.ask;
-    require(could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)), {}),
+    require(!is_moot(ask), "the growth of a grant that has ended waits");
+    require(could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)),
+                           ask.grows == 0 ? std::vector<Id>() : std::vector{ask.grows}),
             "a hopeless request waits");
     require(waiter.calls.empty() || !is_deadlock(ask), "a request waits in a deadlock");
     require(waiter.stepped_aside || now_ < waiter.holds_until, "a waiter holds for too long");
@@ -197,12 +275,6 @@ void Auditor::check_state(const std::vector<Shown>& grants, std::size_t waiters)
       require(call.deadline > now_, "a call outlived its deadline");
       require(call.waits || holding_back(could_ever_hold(ask)) != 0, "a call waits for no sample");
     }
-  }
-  for (const auto& [call, resize] : resizes_) {
-    require(resize.deadline > now_, "a resize outlived its deadline");
-    require(
-        grants_.contains(resize.grant) && holding_back(grants_.at(resize.grant).shown.gpus) != 0,
-        "a resize waits for no sample");
   }
 }
 

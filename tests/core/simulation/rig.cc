@@ -1,5 +1,7 @@
 #include "tests/core/simulation/rig.h"
 
+#include <ranges>
+
 #include "core/base/check.h"
 
 namespace gpuadmit::simulation {
@@ -18,15 +20,6 @@ std::vector<audit::Gpu> facts_of(const std::vector<core::Record>& records) {
                     record.stream_pool_size, record.facts.compute_capability.value().major});
   }
   return gpus;
-}
-
-audit::Shown shown(const core::Grant& grant) {
-  audit::GpuSet gpus = 0;
-  for (const core::GrantDevice& part : grant.devices) {
-    gpus |= 1U << part.ordinal;
-  }
-  return {static_cast<Id>(grant.id), grant.bytes, gpus, static_cast<audit::Gate>(grant.state),
-          grant.overdue()};
 }
 
 std::optional<Duration> span(audit::Time time) {
@@ -90,9 +83,14 @@ core::Request Rig::request_of(const audit::Ask& ask) {
       .dry_run = ask.dry_run,
       .gate_timeout = span(ask.gate_timeout),
       .ttl = span(ask.ttl),
+      .label = ask.label == 0 ? "" : cat(ask.label),
       .request_id = ask.request_id == 0 ? "" : cat(ask.request_id),
       .encloses_command = ask.encloses,
-      .refuse_deadlock = ask.refuses_deadlock};
+      .refuse_deadlock = ask.refuses_deadlock,
+      .preemptible = ask.preemptible,
+      .grace_ms = ask.grace,
+      .linger_ms = static_cast<std::uint64_t>(ask.linger),
+      .requeues = ask.requeues == 0 ? "" : core::format_grant_id(core::GrantId{ask.requeues})};
   for (const Id ancestor : ask.ancestors) {
     if (ancestor != 0) {
       request.ancestors.push_back(identity(ancestor));
@@ -109,20 +107,27 @@ core::Request Rig::request_of(const audit::Ask& ask) {
   return request;
 }
 
-void Rig::ask(const audit::Ask& ask, audit::Time wait) {
-  auditor.ask(++last_call_, ask, wait);
+void Rig::take_call(const std::function<Status(core::CallId)>& ask_ledger) {
+  std::erase_if(first_calls_, [&](const auto& one) {
+    return std::ranges::none_of(
+        ledger_->queue(), [&](const auto& waiter) { return waiter.first.arrival == one.first; });
+  });
   // The one error that a sound request can meet is the bound on the calls of one waiter.
-  if (const Status asked =
-          ledger_->acquire(core::CallId{last_call_}, request_of(ask), Duration(wait), now());
-      !asked) {
+  if (const Status asked = ask_ledger(core::CallId{last_call_}); !asked) {
     require(asked.error().code == ErrorCode::kLimitReached, "a sound request met an error");
     auditor.cancel(last_call_);
   }
   for (const auto& [rank, waiter] : ledger_->queue()) {
-    if (!waiter.grows) {
-      first_calls_.try_emplace(rank.arrival, last_call_);
-    }
+    first_calls_.try_emplace(rank.arrival, last_call_);
   }
+  auditor.arrived();
+}
+
+void Rig::ask(const audit::Ask& ask, audit::Time wait) {
+  auditor.ask(++last_call_, ask, wait);
+  take_call([&](core::CallId call) {
+    return ledger_->acquire(call, request_of(ask), Duration(wait), now());
+  });
 }
 
 void Rig::ask_with_other_parameters(const audit::Ask& ask) {
@@ -132,9 +137,11 @@ void Rig::ask_with_other_parameters(const audit::Ask& ask) {
           "a request id took other parameters");
 }
 
-void Rig::resize(Id grant, Bytes bytes) {
-  auditor.resize(++last_call_, grant, bytes);
-  ledger_->resize(core::CallId{last_call_}, core::GrantId{grant}, bytes, now());
+void Rig::resize(Id grant, Bytes bytes, audit::Time wait) {
+  auditor.resize(++last_call_, grant, bytes, wait);
+  take_call([&](core::CallId call) {
+    return ledger_->resize(call, core::GrantId{grant}, bytes, Duration(wait), now());
+  });
 }
 
 void Rig::cancel(Id call) {
@@ -154,6 +161,18 @@ void Rig::end(Id grant, audit::End why) {
   ledger_->end(core::GrantId{grant}, {static_cast<EndReason>(why)});
 }
 
+void Rig::leave(Id grant) {
+  auditor.leave(grant, audit::End::kReleased);
+  ledger_->leave(core::GrantId{grant}, {EndReason::kReleased}, now());
+}
+
+void Rig::set_idle(Id grant, std::optional<audit::Idle> idle) {
+  auditor.set_idle(grant, idle);
+  ledger_->set_idle(core::GrantId{grant},
+                    idle ? std::optional(core::Idle{idle->keep, idle->can_stop, 0.5 * idle->worth})
+                         : std::nullopt);
+}
+
 void Rig::renew(Id grant) {
   auditor.renew(grant);
   ledger_->renew(core::GrantId{grant}, std::nullopt, now());
@@ -168,7 +187,7 @@ void Rig::kill(Id process) {
   const core::ProcessId known_as = identity(process);
   machine_.exit(process);
   auditor.process_exited(process);
-  ledger_->process_exited(known_as);
+  ledger_->process_exited(known_as, now());
 }
 
 void Rig::pass(audit::Time time) {
@@ -190,11 +209,32 @@ void Rig::stall(audit::Time length) {
 }
 
 void Rig::report_holds() {
+  std::map<core::Rank, audit::Plan> plans;
   for (const auto& [rank, waiter] : ledger_->queue()) {
-    if (const auto id = first_calls_.find(rank.arrival); id != first_calls_.end()) {
-      auditor.hold_is(id->second, waiter.hold.stepped_aside, waiter.hold.doublings);
+    const Id id = first_calls_.at(rank.arrival);
+    auditor.hold_is(id, waiter.hold.stepped_aside, waiter.hold.doublings);
+    if (const auto& plan = waiter.plan) {
+      audit::Plan& told = plans[{rank.priority, core::Arrival{plan->number}}] = {id, plan->number};
+      for (const core::DeviceId& gpu : plan->devices) {
+        told.gpus |= 1U << std::stoul(gpu);
+      }
+      for (const core::Yield& yield : plan->yields) {
+        told.yields[static_cast<Id>(yield.grant)] = yield.keep_bytes;
+      }
     }
   }
+  const auto in_order = std::views::values(plans);
+  auditor.plans_are({in_order.begin(), in_order.end()});
+}
+
+std::set<core::GrantId> Rig::recalls_that_are_stored() const {
+  std::set<core::GrantId> found;
+  for (const auto& [id, grant] : ledger_->grants()) {
+    if (grant.recall && waiters_.contains(grant.recall->waiter_rank.arrival)) {
+      found.insert(id);
+    }
+  }
+  return found;
 }
 
 void Rig::set_health(std::size_t gpu, Health health) {
@@ -251,6 +291,7 @@ void Rig::deliver(std::size_t gpu) {
 }
 
 void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
+  const std::set<core::GrantId> recalled = recalls_that_are_stored();
   if (cleanly) {
     auditor.close();
     ledger_->close();
@@ -275,8 +316,12 @@ void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
   if (dying != 0) {
     kill(dying);
   }
+  auditor.serving_again();
   ledger_->restart_clocks(now());
   pass(0);
+  check();
+  require(dying != 0 || recalls_that_are_stored() == recalled, "a restart changed the recalls");
+  tally_["recalls that survived a restart"] += recalls_that_are_stored().size();
 }
 
 void Rig::check() {
@@ -298,6 +343,7 @@ void Rig::check() {
     }
   }
   auditor.check_nobody_is_kept_waiting(sampling);
+  auditor.check_recalls();
 }
 
 void Rig::check_status(std::size_t gpu) {
@@ -314,90 +360,6 @@ void Rig::check_status(std::size_t gpu) {
   tally_["statuses with an orphan"] += status.orphan_bytes > 0 ? 1 : 0;
   tally_["statuses with an overrun"] += status.overrun_bytes > 0 ? 1 : 0;
   tally_["statuses limited by the device rule"] += status.limited_by_free ? 1 : 0;
-}
-
-Status Rig::store(const core::Grant& grant, bool /*is_new*/) {
-  if (auditor.disk_is_full) {
-    return failure(ErrorCode::kInternal, "the disk is full");
-  }
-  grants_[grant.id] = grant;
-  return Done{};
-}
-
-void Rig::changed(const core::Grant& grant, core::Change /*change*/) {
-  if (!grant.ended()) {
-    grants_.at(grant.id) = grant;
-    return;
-  }
-  auditor.ended(static_cast<Id>(grant.id), static_cast<audit::End>(grant.end_cause.reason));
-  const core::Request& request = grant.request;
-  ended_.push_back(
-      {grant.id, request.owner.uid, request.request_id, request.fingerprint, grant.end_cause});
-  grants_.erase(grant.id);
-}
-
-void Rig::forgotten(core::GrantId /*id*/) {
-  require(false, "a grant was forgotten far below the limit");
-}
-
-void Rig::queued(const core::Waiter& waiter) { (waiters_[waiter.arrival] = waiter).calls.clear(); }
-
-void Rig::dequeued(const core::Waiter& waiter) {
-  auditor.left_the_queue(parse_integer<Id>(waiter.request.request_id).value());
-  require(waiters_.erase(waiter.arrival) == 1, "a waiter left the store that was not in it");
-}
-
-void Rig::wants_sample(const core::Device& device) {
-  probes[device.record->device_ordinal].wanted = true;
-}
-
-void Rig::granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) {
-  report_holds();
-  std::vector<std::uint32_t> lanes(probes.size());
-  for (const core::GrantDevice& part : grant.devices) {
-    lanes[part.ordinal] = part.lane;
-  }
-  if (!auditor.granted(static_cast<Id>(call_id), shown(grant), lanes)) {
-    return;
-  }
-  require(grants_.at(grant.id).bytes == grant.bytes, "a grant was answered before it was stored");
-  for (const core::GrantDevice& part : grant.devices) {
-    machine_.admitted(part.ordinal, probes[part.ordinal].taken_at_last_sample);
-  }
-  const core::Waiters& queue = ledger_->queue();
-  ++tally_["grants and growths"];
-  tally_["grants from the queue"] += abandon_if_unheard ? 1 : 0;
-  tally_["grants past a waiter"] += !queue.empty() && queue.begin()->first < grant.rank() ? 1U : 0U;
-  tally_["grants on several GPUs"] += grant.devices.size() > 1 ? 1U : 0U;
-  tally_["grants kept at the gate"] += grant.state == core::GrantState::kAtGate ? 1 : 0;
-  const core::Hold first = queue.empty() ? core::Hold{} : queue.begin()->second.hold;
-  tally_["grants while the first waiter had stepped aside"] += first.stepped_aside ? 1 : 0;
-  tally_["grants while the first waiter held again"] += first.doublings > 0 ? 1 : 0;
-}
-
-void Rig::refused(core::CallId call_id, const core::Request& /*request*/,
-                  const core::DetailedRefusal& refusal) {
-  constexpr std::array<std::string_view, 12> kNames = {"INSUFFICIENT_MEMORY",
-                                                       "NEVER_FITS",
-                                                       "NO_FREE_ATTEMPT",
-                                                       "NO_FREE_STREAMS",
-                                                       "QUEUED_AHEAD",
-                                                       "QUEUE_FULL",
-                                                       "WAIT_ELAPSED",
-                                                       "DEVICE_UNAVAILABLE",
-                                                       "QUOTA",
-                                                       "GRANT_ENDED",
-                                                       "CLOSING",
-                                                       "WOULD_DEADLOCK"};
-  report_holds();
-  for (std::size_t i = 0; i < kNames.size(); ++i) {
-    tally_[kNames[i]] += static_cast<std::size_t>(refusal.reason) == i + 1 ? 1 : 0;
-  }
-  require(refusal.reason != RefusalReason::kQueuedAhead || refusal.waiter_ahead,
-          "a refusal does not name the waiter ahead");
-  last_refusal = refusal.reason;
-  auditor.refused(static_cast<Id>(call_id), static_cast<audit::Reason>(refusal.reason),
-                  refusal.waiting_can_help);
 }
 
 }  // namespace gpuadmit::simulation

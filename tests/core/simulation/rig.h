@@ -12,6 +12,8 @@ using audit::Id;
 // How often each thing happened, so that a run can show that it proved something.
 using Tally = std::map<std::string_view, std::uint64_t>;
 
+audit::Shown shown(const core::Grant& grant);
+
 class Rig : private core::LedgerListener {
  public:
   struct Probe {
@@ -29,10 +31,12 @@ class Rig : private core::LedgerListener {
 
   void ask(const audit::Ask& ask, audit::Time wait);
   void ask_with_other_parameters(const audit::Ask& ask);
-  void resize(Id grant, Bytes bytes);
+  void resize(Id grant, Bytes bytes, audit::Time wait);
   void cancel(Id call);
   void withdraw(const audit::Ask& ask);
   void end(Id grant, audit::End why);
+  void leave(Id grant);
+  void set_idle(Id grant, std::optional<audit::Idle> idle);
   void renew(Id grant);
   void mark_ready(Id grant);
   void kill(Id process);
@@ -57,6 +61,7 @@ class Rig : private core::LedgerListener {
   std::optional<RefusalReason> last_refusal;
 
  private:
+  // listener.cc
   Status store(const core::Grant& grant, bool is_new) override;
   void changed(const core::Grant& grant, core::Change change) override;
   void forgotten(core::GrantId id) override;
@@ -64,6 +69,7 @@ class Rig : private core::LedgerListener {
   void dequeued(const core::Waiter& waiter) override;
   void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
   void wants_sample(const core::Device& device) override;
+  [[nodiscard]] bool can_store() const override { return !auditor.disk_is_full; }
   void granted(core::CallId call_id, const core::Grant& grant, bool abandon_if_unheard) override;
   void refused(core::CallId call_id, const core::Request& request,
                const core::DetailedRefusal& refusal) override;
@@ -75,7 +81,9 @@ class Rig : private core::LedgerListener {
   [[nodiscard]] core::ProcessId identity(Id process);
   [[nodiscard]] core::Request request_of(const audit::Ask& ask);
   void start();
+  void take_call(const std::function<Status(core::CallId)>& ask_ledger);
   void report_holds();
+  [[nodiscard]] std::set<core::GrantId> recalls_that_are_stored() const;
   void deliver(std::size_t gpu);
 
   audit::Machine& machine_;
@@ -86,7 +94,8 @@ class Rig : private core::LedgerListener {
   audit::Time now_ = 0;
   std::uint64_t backend_generation_ = 0;
   Id last_call_ = 0;
-  std::map<core::Arrival, Id> first_calls_;
+  core::GrantId last_grant_{};
+  std::map<core::Arrival, Id> first_calls_;  // of the waiters
   std::map<Id, std::uint32_t> pids_;
 
   // The store.

@@ -26,7 +26,7 @@ from gpuadmit._grant import Grant
 from gpuadmit._request import AcquireOptions
 from gpuadmit._reservation import Reservation
 from gpuadmit._units import GiB, KiB, MiB, parse_duration, parse_size
-from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Use, WaiterAhead
+from gpuadmit._values import DeviceStatus, Ending, GrantDevice, Recall, Use, WaiterAhead
 
 __all__ = [
     "AcquireOptions",
@@ -45,6 +45,7 @@ __all__ = [
     "NoDaemon",
     "NotFound",
     "PermissionDenied",
+    "Recall",
     "Refused",
     "Reservation",
     "Use",

@@ -6,19 +6,16 @@ come between the daemon's answer and its being recorded.
 
 import asyncio
 import contextlib
-import math
 import secrets
 import time
 
-import grpc
-
 from gpuadmit._api import Message, ending_of, field, grant_of
-from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
+from gpuadmit._connection import Connection, check_not_forked
 from gpuadmit._errors import Error, NoDaemon, Refused
 from gpuadmit._grant import GrantState
 from gpuadmit._reachable import reachable_devices
 from gpuadmit._self_wait import warning_of_self_wait
-from gpuadmit._units import FOREVER_MS
+from gpuadmit._values import Ending
 
 _WITHDRAWAL_LIMIT_S = 2.0
 
@@ -78,29 +75,25 @@ class Acquisition:
         return state
 
     async def _ask(self) -> Message:
-        request, connection = self._request, self._connection
-        waits, forever = request.wait_ms > 0, request.wait_ms >= FOREVER_MS
-        deadline = math.inf if forever else time.monotonic() + request.wait_ms / 1000
-
-        async def try_once(channel: grpc.Channel) -> Message:
-            left_s = max(deadline - time.monotonic(), 0.001)
-            if waits and not forever:
-                request.wait_ms = math.ceil(left_s * 1000)
+        def note_sending() -> None:
             if self._abandoned:
                 raise asyncio.CancelledError
             self._was_sent = True
-            return await connection.send(channel, "Acquire", request, left_s + ANSWER_LIMIT_S)
 
-        answer = await connection.retry(
-            try_once, lambda away: max(away + connection.restart_wait_s, deadline)
-        )
-        return grant_of(answer)
+        return grant_of(await self._connection.call_waiting("Acquire", self._request, note_sending))
 
     async def _pass_gate(self, grant_id: str) -> None:
-        grant = await self._connection.watch(grant_id, lambda now: field(now, "gate") != "WAITING")
+        grant = await self._connection.watch(
+            grant_id, lambda now: field(now, "gate") != "WAITING" or now.HasField("recall")
+        )
         if grant.HasField("ending"):
-            message = f"grant {grant_id} ended at the start gate: {grant.ending.message}"
-            raise Refused(message, "GRANT_ENDED", ending=ending_of(grant))
+            why = ending_of(grant)
+        elif field(grant, "gate") == "WAITING":
+            why = Ending("RELEASED", f"it was recalled for {grant.recall.waiter.name}")
+        else:
+            return
+        message = f"grant {grant_id} ended at the start gate: {why}"
+        raise Refused(message, "GRANT_ENDED", not grant.HasField("ending"), ending=why)
 
     async def _release(self, restart_wait_s: float) -> None:
         request_id, limit_s = self._request.request_id, _WITHDRAWAL_LIMIT_S

@@ -51,7 +51,7 @@ def field(message: Message, name: str) -> Any:
         # A newer daemon may know more names.
         known = about.enum_type.values_by_number.get(value)
         return known.name if known else str(value)
-    if name in ("uses", "blocking_grants"):
+    if name in ("uses", "blocking_grants", "would_recall"):
         return tuple(value_of(Use, use) for use in value)
     if name == "waiter":
         # The API gives it no kind. Its bytes are those that it would be granted.
@@ -82,4 +82,5 @@ def grant_of(response: Message) -> Message:
         refusal.arithmetic,
         ending_of(refusal) if refusal.HasField("ending") else None,
         value_of(WaiterAhead, refusal.waiter_ahead) if refusal.HasField("waiter_ahead") else None,
+        field(refusal, "would_recall"),
     )

@@ -5,6 +5,9 @@ where no other thread may be able to run.
 """
 
 import asyncio
+import concurrent.futures
+import functools
+import logging
 import os
 import threading
 import time
@@ -22,6 +25,27 @@ _this_thread = threading.local()
 
 def on_new_thread(work: Callable[[], object]) -> None:
     threading.Thread(target=work, name="gpuadmit", daemon=True).start()
+
+
+def call_back(callbacks: list[Callable[[T], object]], news: T) -> None:
+    """Calls each in turn, on a new thread."""
+
+    def call_each(those: list[Callable[[T], object]]) -> None:
+        for callback in those:
+            try:
+                callback(news)
+            except Exception:
+                logging.getLogger("gpuadmit").exception("a grant's callback failed")
+
+    if callbacks:
+        on_new_thread(functools.partial(call_each, list(callbacks)))
+
+
+def result_of(future: Future[T]) -> T:
+    """Wakes now and then: a signal that another thread has taken interrupts no wait of this one."""
+    while not future.done():
+        concurrent.futures.wait([future], timeout=0.2)
+    return future.result()
 
 
 def in_background(work: Work[T]) -> Future[T]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuadmit._acquisition import Acquisition
 from gpuadmit._api import value_of
-from gpuadmit._background import in_background, run_blocking
+from gpuadmit._background import in_background, result_of, run_blocking
 from gpuadmit._connection import Connection, find_socket
 from gpuadmit._grant import Grant
 from gpuadmit._request import AcquireOptions, to_api
@@ -56,7 +56,7 @@ class Client:
         """
         acquisition = Acquisition(self._connection, to_api(size, options))
         try:
-            return Grant(in_background(acquisition.obtain()).result())
+            return Grant(result_of(in_background(acquisition.obtain())))
         except BaseException:
             in_background(acquisition.abandon()).result()
             raise

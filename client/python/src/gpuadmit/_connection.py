@@ -27,6 +27,7 @@ from gpuadmit._errors import (
     Refused,
     ending_from,
 )
+from gpuadmit._units import FOREVER_MS
 from gpuadmit._values import Ending
 
 DEFAULT_SOCKET = "/run/gpuadmit/gpuadmit.sock"
@@ -99,6 +100,22 @@ class Connection:
         return await self.retry(
             lambda channel: self.send(channel, name, request, limit_s), lambda away: away + wait_s
         )
+
+    async def call_waiting(
+        self, name: str, request: Message, before_each_try: Callable[[], None] = lambda: None
+    ) -> Message:
+        """For a request with a `wait_ms`, for the rest of which the daemon may be away."""
+        waits, forever = request.wait_ms > 0, request.wait_ms >= FOREVER_MS
+        deadline = math.inf if forever else time.monotonic() + request.wait_ms / 1000
+
+        async def try_once(channel: grpc.Channel) -> Message:
+            left_s = max(deadline - time.monotonic(), 0.001)
+            if waits and not forever:
+                request.wait_ms = math.ceil(left_s * 1000)
+            before_each_try()
+            return await self.send(channel, name, request, left_s + ANSWER_LIMIT_S)
+
+        return await self.retry(try_once, lambda away: max(away + self.restart_wait_s, deadline))
 
     async def send(
         self, channel: grpc.Channel, name: str, request: Message, limit_s: float
@@ -180,7 +197,7 @@ class Connection:
                 "start gpuadmitd, or name its socket with GPUADMIT_SOCKET"
             ) from None
 
-    def release_eventually(self, **target: str) -> None:
+    def release_eventually(self, **target: object) -> None:
         """Releases whenever the daemon is back. The grant would stay until this process exits."""
         in_background(self.call("Release", math.inf, math.inf, **target))
 

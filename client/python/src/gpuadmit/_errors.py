@@ -1,6 +1,6 @@
 """The package's exceptions."""
 
-from gpuadmit._values import DeviceStatus, Ending, Reason, WaiterAhead
+from gpuadmit._values import DeviceStatus, Ending, Reason, Use, WaiterAhead
 
 
 class Error(Exception):
@@ -43,6 +43,7 @@ class Refused(Error):
         arithmetic: str = "",
         ending: Ending | None = None,
         waiter_ahead: WaiterAhead | None = None,
+        would_recall: tuple[Use, ...] = (),
     ) -> None:
         # Pickling calls the constructor with these, and a process pool pickles what is raised.
         super().__init__(message, reason)
@@ -53,6 +54,7 @@ class Refused(Error):
         self.arithmetic = arithmetic
         self.ending = ending
         self.waiter_ahead = waiter_ahead
+        self.would_recall = would_recall
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.arithmetic}".rstrip("\n")

@@ -1,7 +1,6 @@
 """A grant, and the background tasks that renew and watch it."""
 
 import contextlib
-import logging
 import os
 import threading
 from collections.abc import Callable
@@ -10,25 +9,19 @@ from typing import Any, NoReturn
 
 from gpuadmit import _torch
 from gpuadmit._api import Message, ending_of, grant_of, value_of
-from gpuadmit._background import in_background, on_new_thread, run_blocking, sleep
+from gpuadmit._background import Work, call_back, in_background, run_blocking, sleep
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
 from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused, ending_from
+from gpuadmit._recalls import Recalls
+from gpuadmit._request import request_of
 from gpuadmit._reservation import Budget, Reservation
-from gpuadmit._units import Size, parse_request_size, parse_size
-from gpuadmit._values import Ending, GrantDevice
+from gpuadmit._units import Duration, Size, parse_request_size, parse_size
+from gpuadmit._values import Ending, GrantDevice, Recall
 
 # Leaving a `with` may not block for as long as a call may.
 _EXIT_LIMIT_S = 1.0
 # Of this process, including those whose objects were dropped without a release.
 live_grant_ids: set[str] = set()
-
-
-def _call_back(callbacks: list[Callable[[Ending], object]], why: Ending) -> None:
-    for callback in callbacks:
-        try:
-            callback(why)
-        except Exception:
-            logging.getLogger("gpuadmit").exception("a revocation callback failed")
 
 
 class GrantState:
@@ -40,10 +33,12 @@ class GrantState:
         self.devices = tuple(value_of(GrantDevice, device) for device in grant.devices)
         self.budget = Budget(grant.bytes)
         self.revocation: Ending | None = None
+        self.recalls = Recalls()
         self.torch_indexes: list[int] = []
         self._connection = connection
         self._process = os.getpid()
         self._released = False
+        self._watched = False
         self._tasks: list[Future[None]] = []
         self._resizing = threading.Lock()
         # For the callbacks and the ending. A signal handler may release while its thread holds it.
@@ -52,13 +47,16 @@ class GrantState:
         live_grant_ids.add(self.id)
         if grant.ttl_ms:
             self._tasks.append(in_background(self._renew(grant)))
+        if grant.preemptible:
+            self._start_watching()
 
     async def _renew(self, grant: Message) -> None:
         self._revoke(await self._connection.keep_renewing(grant))
 
-    async def resize(self, size: Size) -> None:
+    async def resize(self, size: Size, wait: Duration | None) -> None:
         check_not_forked()
         count = parse_request_size(size)
+        request = request_of("Resize", grant_id=self.id, bytes=count, wait=wait or 0)
         # Blocking on the lock would stop the event loop on which its owner may be waiting.
         while not self._resizing.acquire(blocking=False):
             await sleep(0.002)
@@ -74,7 +72,7 @@ class GrantState:
             # A shrink that got no answer may have happened, so its bytes are not used again.
             after = min(before, count)
             try:
-                await self.change("Resize", bytes=count)
+                await self._take_answer(self._connection.call_waiting("Resize", request))
                 after = count
             except Error as error:
                 after = after if isinstance(error, NoDaemon) else before
@@ -86,9 +84,17 @@ class GrantState:
         finally:
             self._resizing.release()
 
+    async def set_idle(self, keep: Size, can_stop: bool, worth: float) -> None:
+        asked = request_of("SetIdle", keep=keep, can_stop=can_stop, worth=worth)
+        await self.change("SetIdle", **{about.name: value for about, value in asked.ListFields()})
+        self._start_watching()
+
     async def change(self, name: str, **fields: Any) -> None:
+        await self._take_answer(self._connection.call(name, grant_id=self.id, **fields))
+
+    async def _take_answer(self, call: Work[Message]) -> None:
         try:
-            grant_of(await self._connection.call(name, grant_id=self.id, **fields))
+            self.recalls.note(grant_of(await call))
         except Refused as refused:
             if refused.reason == "GRANT_ENDED":
                 self._revoke(ending_from(refused))
@@ -98,15 +104,29 @@ class GrantState:
         check_not_forked()
         with self._lock:
             if (why := self.revocation) is not None:
-                on_new_thread(lambda: _call_back([callback], why))
+                call_back([callback], why)
             elif not self.budget.closed:
                 self._callbacks.append(callback)
-                if len(self._callbacks) == 1:
-                    self._tasks.append(in_background(self._watch()))
+                self._start_watching()
+
+    def on_recalled(self, callback: Callable[[Recall], object]) -> None:
+        check_not_forked()
+        self.recalls.add_callback(callback)
+        self._start_watching()
+
+    def _start_watching(self) -> None:
+        with self._lock:
+            if not (self._watched or self.budget.closed):
+                self._watched = True
+                self._tasks.append(in_background(self._watch()))
 
     async def _watch(self) -> None:
+        def follow(grant: Message) -> bool:
+            self.recalls.note(grant)
+            return False
+
         try:
-            why = ending_of(await self._connection.watch(self.id, lambda _: False))
+            why = ending_of(await self._connection.watch(self.id, follow))
         except Error as error:
             why = ending_from(error)
         self._revoke(why)
@@ -116,35 +136,37 @@ class GrantState:
             if self.budget.closed:
                 return
             self.revocation = why
-            if callbacks := self._close():
-                on_new_thread(lambda: _call_back(callbacks, why))
+            call_back(self._close(), why)
 
     def _close(self) -> list[Callable[[Ending], object]]:
         """Ends the reservations and the tasks, and returns the callbacks, which it forgets."""
         with self._lock:
             self.budget.closed = True
+            self.recalls.close()
             live_grant_ids.discard(self.id)
             for task in self._tasks:
                 task.cancel()
             callbacks, self._callbacks = self._callbacks, []
             return callbacks
 
-    async def release(self, restart_wait_s: float | None = None) -> None:
+    async def release(self, restart_wait_s: float | None = None, linger: bool = False) -> None:
         if self._released or self._process != os.getpid():
             return
         self._close()
         try:
             limit_s = restart_wait_s or ANSWER_LIMIT_S
-            await self._connection.call("Release", restart_wait_s, limit_s, grant_id=self.id)
+            await self._connection.call(
+                "Release", restart_wait_s, limit_s, grant_id=self.id, linger=linger
+            )
         except BaseException:
-            self._connection.release_eventually(grant_id=self.id)
+            self._connection.release_eventually(grant_id=self.id, linger=linger)
             raise
         self._released = True
 
-    async def leave(self) -> None:
+    async def leave(self, linger: bool = False) -> None:
         """Releases without raising, which would hide what the block itself raised."""
         with contextlib.suppress(Error):
-            await self.release(_EXIT_LIMIT_S)
+            await self.release(_EXIT_LIMIT_S, linger)
 
 
 class LocalGrant:
@@ -165,6 +187,11 @@ class LocalGrant:
     @property
     def devices(self) -> tuple[GrantDevice, ...]:
         return self._state.devices
+
+    @property
+    def recall(self) -> Recall | None:
+        """The recall that stands, if there is one."""
+        return self._state.recalls.standing
 
     def try_reserve(self, size: Size) -> Reservation | None:
         """Sets aside part of `bytes`, from any thread and with no call to the daemon.
@@ -197,12 +224,28 @@ class Grant(LocalGrant):
     Dropping the object ends nothing, since the memory is still in use. Nor does a forked child.
     """
 
-    def resize(self, size: Size) -> None:
+    def resize(self, size: Size, wait: Duration | None = None) -> None:
         """Free the memory before shrinking, and allocate it only after growing.
 
-        Growing never waits. It fails rather than shrink below what is reserved.
+        It fails rather than shrink below what is reserved. Growth ends idleness. With `wait` it
+        queues, and can recall other grants.
         """
-        run_blocking(self._state.resize(size))
+        run_blocking(self._state.resize(size, wait))
+
+    def set_idle(self, keep: Size = 0, *, can_stop: bool = False, worth: float = 0) -> None:
+        """Offers all but `keep` to waiters of the grant's priority or higher.
+
+        With `can_stop` it offers the rest too. Within a priority the lowest worth goes first.
+        """
+        run_blocking(self._state.set_idle(keep, can_stop, worth))
+
+    def set_busy(self) -> None:
+        """Takes the offer back, which declines a recall that does not preempt."""
+        run_blocking(self._state.change("SetIdle", busy=True))
+
+    def on_recalled(self, callback: Callable[[Recall], object]) -> None:
+        """Calls back once for each recall, on a thread of the package's."""
+        self._state.on_recalled(callback)
 
     def mark_ready(self) -> None:
         """Lets the next grant through the start gate."""
@@ -223,4 +266,4 @@ class Grant(LocalGrant):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        run_blocking(self._state.leave())
+        run_blocking(self._state.leave(linger=True))

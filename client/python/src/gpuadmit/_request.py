@@ -1,4 +1,4 @@
-"""The arguments of acquire() as the API's message."""
+"""The arguments of acquire() and of a grant's methods as the API's messages."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,7 +6,14 @@ from typing import Any, TypedDict
 
 from gpuadmit._api import METHODS, Message
 from gpuadmit._errors import InvalidArgument
-from gpuadmit._units import Duration, Size, milliseconds, parse_request_size, wait_milliseconds
+from gpuadmit._units import (
+    Duration,
+    Size,
+    milliseconds,
+    parse_request_size,
+    parse_size,
+    wait_milliseconds,
+)
 
 
 class AcquireOptions(TypedDict, total=False):
@@ -34,6 +41,11 @@ class AcquireOptions(TypedDict, total=False):
     gate_timeout: Duration | None
     encloses_command: bool | None
     refuse_deadlock: bool | None
+    preemptible: bool | None
+    grace: Duration | None
+    linger: Duration | None
+    requeues: str | None
+    explicit_priority: bool | None
 
 
 def _devices(devices: Any) -> list[str]:
@@ -48,6 +60,9 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "wait": ("wait_ms", wait_milliseconds),
     "ttl": ("ttl_ms", milliseconds),
     "gate_timeout": ("gate_timeout_ms", milliseconds),
+    "grace": ("grace_ms", milliseconds),
+    "linger": ("linger_ms", milliseconds),
+    "keep": ("keep_bytes", parse_size),
 }
 
 
@@ -62,7 +77,14 @@ def to_api(size: Size, options: AcquireOptions) -> Message:
             if name in given:
                 raise InvalidArgument(f"{name}: the range {size} gives it already")
             given[name] = value
-    kind = METHODS["Acquire"].request
+    if given.get("preemptible") and "priority" in given:
+        given["explicit_priority"] = True
+    return request_of("Acquire", **given)
+
+
+def request_of(method: str, **given: object) -> Message:
+    """An error names the argument."""
+    kind = METHODS[method].request
     request = kind()
     for name, value in given.items():
         key, convert = _CONVERSIONS.get(name, (name, lambda same: same))

@@ -67,6 +67,16 @@ class Use:
 
 
 @dataclass(frozen=True)
+class Recall:
+    """Asks a holder to give memory back: to free it, and then to shrink, release or exit."""
+
+    keep_bytes: int  # 0: release the grant
+    deadline: float  # on the clock of time.monotonic()
+    waiter: Use  # whom it is for
+    preempts: bool  # otherwise set_busy() declines it
+
+
+@dataclass(frozen=True)
 class WaiterAhead:
     """The waiter that a request may not pass, and the grants that it waits for."""
 

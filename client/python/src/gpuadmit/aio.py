@@ -23,7 +23,7 @@ from gpuadmit._client import RESTART_PATIENCE, connection_to, status_of
 from gpuadmit._grant import LocalGrant
 from gpuadmit._request import AcquireOptions, to_api
 from gpuadmit._units import Duration, Size
-from gpuadmit._values import DeviceStatus, Ending
+from gpuadmit._values import DeviceStatus, Ending, Recall
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -59,30 +59,46 @@ async def _run_all(batch: list[Work[None]]) -> None:
     await asyncio.gather(*batch, return_exceptions=True)
 
 
-class Grant(LocalGrant):
-    """As gpuadmit.Grant. A call that is cancelled still runs to its end."""
+def _on_this_loop(callback: Callable[[T], object]) -> Callable[[T], None]:
+    loop = asyncio.get_running_loop()
 
-    async def resize(self, size: Size) -> None:
-        await _to_its_end(self._state.resize(size))
+    def on_loop(news: T) -> None:
+        if inspect.isawaitable(result := callback(news)):
+            task = asyncio.ensure_future(result)
+            _callback_tasks.add(task)
+            task.add_done_callback(_callback_tasks.discard)
+
+    def on_thread(news: T) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(on_loop, news)
+
+    return on_thread
+
+
+class Grant(LocalGrant):
+    """As gpuadmit.Grant. A call that is cancelled still runs to its end, unless it waits.
+
+    A callback runs on the current event loop, and may be a coroutine function.
+    """
+
+    async def resize(self, size: Size, wait: Duration | None = None) -> None:
+        work = self._state.resize(size, wait)
+        await (asyncio.wrap_future(in_background(work)) if wait else _to_its_end(work))
+
+    async def set_idle(self, keep: Size = 0, *, can_stop: bool = False, worth: float = 0) -> None:
+        await _to_its_end(self._state.set_idle(keep, can_stop, worth))
+
+    async def set_busy(self) -> None:
+        await _to_its_end(self._state.change("SetIdle", busy=True))
 
     async def mark_ready(self) -> None:
         await _to_its_end(self._state.change("MarkReady"))
 
+    def on_recalled(self, callback: Callable[[Recall], object]) -> None:
+        self._state.on_recalled(_on_this_loop(callback))
+
     def on_revoked(self, callback: Callable[[Ending], object]) -> None:
-        """The callback runs on the current event loop, and may be a coroutine function."""
-        loop = asyncio.get_running_loop()
-
-        def on_loop(why: Ending) -> None:
-            if inspect.isawaitable(result := callback(why)):
-                task = asyncio.ensure_future(result)
-                _callback_tasks.add(task)
-                task.add_done_callback(_callback_tasks.discard)
-
-        def on_thread(why: Ending) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(on_loop, why)
-
-        self._state.on_revoked(on_thread)
+        self._state.on_revoked(_on_this_loop(callback))
 
     async def release(self) -> None:
         await _to_its_end(self._state.release())
@@ -91,7 +107,7 @@ class Grant(LocalGrant):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await _to_its_end(self._state.leave())
+        await _to_its_end(self._state.leave(linger=True))
 
 
 class Acquiring(Coroutine[Any, Any, Grant]):

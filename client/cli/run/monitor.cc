@@ -1,0 +1,102 @@
+#include "client/cli/run/monitor.h"
+
+#include "client/cli/run/notices.h"
+#include "client/cli/run/readiness.h"
+#include "core/base/check.h"
+#include "os/sleep.h"
+
+namespace gpuadmit::cli {
+namespace {
+
+constexpr Duration kReadinessInterval{250};
+
+}  // namespace
+
+Monitor::Monitor(const Arguments& arguments, Console& console, ProcessTree& tree, v1::Grant grant,
+                 std::unique_ptr<LimitServer> limit)
+    : arguments_(arguments),
+      console_(console),
+      tree_(tree),
+      grant_(std::move(grant)),
+      limit_(std::move(limit)) {
+  if (limit_ != nullptr) {
+    report_limit();
+  }
+}
+
+// The limit holds whether or not the daemon hears of it. After a restart the watch tells it again.
+void Monitor::report_limit() {
+  const std::scoped_lock lock(reporting_);
+  v1::ReportLimitRequest request;
+  request.set_grant_id(grant_.id());
+  request.set_bytes(limit_->limit());
+  request.set_attached(limit_->attached());
+  std::ignore = console_.daemon.call(request, {finished_.get_token(), Duration::zero()});
+}
+
+void Monitor::watch() {
+  Notices notices;
+  const auto follow = [&](const v1::Grant& now) {
+    eviction_.update(now);
+    holds_gate_ = now.gate() == v1::Grant::STARTING;
+    if (limit_ != nullptr && !now.has_ending()) {
+      limit_->set_limit(now.bytes());
+      if (now.limit_bytes() != now.bytes() || now.enforced() != limit_->attached()) {
+        report_limit();
+      }
+    }
+    notices.update(now, limit_ != nullptr, limit_ != nullptr && limit_->attached());
+    return false;
+  };
+  const auto last = console_.daemon.watch(grant_.id(), finished_.get_token(), follow);
+  if (finished_.stop_requested()) {
+    return;
+  }
+  const v1::Ending ending = last ? last->ending() : v1::Ending();
+  const bool gpu_failed =
+      ending.reason() == v1::Ending::DEVICE_FAULTED || ending.reason() == v1::Ending::DEVICE_RESET;
+  const bool terminates = gpu_failed && !arguments_.ignore_faults;
+  say(cat("gpuadmit: grant ", grant_.id(),
+          " has ended: ", printable(last ? ending.message() : last.error().message),
+          terminates                   ? "; sending the command SIGTERM"
+          : last && last->has_recall() ? ""
+                                       : "; the command runs on without one"));
+  if (terminates) {
+    tree_.terminate_all();
+  }
+}
+
+void Monitor::await_readiness(const std::string& ready_url) {
+  const Result<Url> url = parse_url(ready_url);
+  while (url && !answers_ok(*url)) {
+    if (!os::sleep_for(kReadinessInterval, finished_.get_token()) || !holds_gate_) {
+      return;
+    }
+  }
+  if (url) {
+    v1::MarkReadyRequest request;
+    request.set_grant_id(grant_.id());
+    std::ignore = console_.daemon.call(request, {finished_.get_token(), kForever});
+  }
+}
+
+void Monitor::start(const std::string& ready_url) {
+  threads_.emplace_back([this] { watch(); });
+  if (limit_ != nullptr) {
+    threads_.emplace_back([this] {
+      std::jthread reporter;
+      limit_->serve(finished_.get_token(),
+                    [&] { reporter = std::jthread([this] { report_limit(); }); });
+    });
+  }
+  if (!ready_url.empty() && grant_.gate() == v1::Grant::STARTING) {
+    threads_.emplace_back([this, ready_url] { await_readiness(ready_url); });
+  }
+}
+
+void Monitor::finish() {
+  eviction_.finish();
+  finished_.request_stop();
+}
+
+}  // namespace gpuadmit::cli
