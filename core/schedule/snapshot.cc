@@ -48,10 +48,10 @@ std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, c
   }
   for (const Addition& one : planned) {
     if (lands_here(one)) {
-      // What it adopts from other holders would stay with it. Strangers count as staying anyway.
+      // At worst, all that it adopts stays beside its grant.
       Prospect prospect{one.demand.claim, one.bytes};
       for (const ProcessTable::Entry* entry : device.account.processes().claimed(prospect.claim)) {
-        prospect.bytes += entry->holder ? entry->process.bytes : 0;
+        prospect.bytes += entry->process.bytes;
       }
       add_to(left.shares, prospect);
     }

@@ -103,7 +103,7 @@ def handover(host, scale):
         job = ["gpuadmit-sim", "use", 0, "60GiB"]
         holder = host.spawn("gpuadmit", "run", "--preemptible", "--mem", "60GiB", "--", *job)
         assert holder.line().startswith("ok")
-        host.grants()  # for a sample that shows its use, as the other holder has had
+        api.GetStatus(fresh=True)  # for a sample that shows its use, as the other holder has had
         elapsed = time_handover(api, ask)
         assert holder.wait() == 75
         host.end(holder)

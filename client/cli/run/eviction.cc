@@ -6,6 +6,13 @@
 #include "os/sleep.h"
 
 namespace gpuadmit::cli {
+namespace {
+
+// To find the descendants means to read all of /proc, which takes longer than many commands take to
+// die.
+constexpr Duration kHeadStart{5};
+
+}  // namespace
 
 void Eviction::update(const v1::Grant& grant) {
   const Duration left = clamp_span(grant.recall().deadline_in_ms());
@@ -26,8 +33,13 @@ void Eviction::update(const v1::Grant& grant) {
     deadline_ = Clock::now() + left;
     if (!was_recalled) {
       // The signal comes first, since a write to stderr can block.
-      tree_.terminate_descendants();
-      say(cat(recalled_for(grant), "; the command gets SIGTERM now, and SIGKILL in ",
+      tree_.terminate_command();
+      sweeper_ = std::jthread([this](const std::stop_token& needless) {
+        if (os::sleep_for(kHeadStart, needless)) {
+          tree_.terminate_descendants();
+        }
+      });
+      say(cat("gpuadmit: ", recalled_for(grant), "; the command gets SIGTERM now, and SIGKILL in ",
               format_duration(std::chrono::round<std::chrono::seconds>(left))));
     }
   }

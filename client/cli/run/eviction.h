@@ -33,6 +33,7 @@ class Eviction {
   bool has_stopped_ = false;
   bool has_killed_ = false;
   bool finished_ = false;
+  std::jthread sweeper_;
   std::jthread timer_;
 };
 

@@ -11,6 +11,14 @@
 #include "os/procfs.h"
 
 namespace gpuadmit::cli {
+namespace {
+
+bool has_children() {
+  siginfo_t about{};
+  return waitid(P_ALL, 0, &about, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+}  // namespace
 
 ProcessTree::ProcessTree(pid_t wrapper)
     : wrapper_(wrapper), terminal_(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
@@ -85,8 +93,7 @@ int ProcessTree::await_command() {
 bool ProcessTree::reap_descendants(bool wait) {
   while (reap_one(wait)) {
   }
-  siginfo_t about{};
-  return waitid(P_ALL, 0, &about, WEXITED | WNOHANG | WNOWAIT) == 0;
+  return has_children();
 }
 
 // The kernel is asked whether each pid is a child, since /proc may be another namespace's.
@@ -115,10 +122,16 @@ void ProcessTree::signal(int number, bool reached_group) {
 
 // A shell dies of SIGTERM without passing it on, and its children then become ours.
 void ProcessTree::terminate_new_children() {
-  for (const pid_t pid : children()) {
-    if (killing_ || terminated_.insert(pid).second) {
-      kill(pid, killing_ ? SIGKILL : SIGTERM);
-    }
+  for (const pid_t pid : has_children() ? children() : std::vector<pid_t>()) {
+    killing_ ? static_cast<void>(kill(pid, SIGKILL)) : terminate_once(pid);
+  }
+}
+
+// A process that is stopped would not act on it.
+void ProcessTree::terminate_once(pid_t pid) {
+  if (terminated_.insert(pid).second) {
+    kill(pid, SIGTERM);
+    kill(pid, SIGCONT);
   }
 }
 
@@ -128,31 +141,37 @@ void ProcessTree::terminate_all() {
   terminate_new_children();
 }
 
-// Where /proc is another namespace's, its pids are not ours, and only the children are reached.
-void ProcessTree::terminate_descendants() {
+void ProcessTree::terminate_command() {
   const std::scoped_lock lock(mutex_);
   terminating_ = true;
   terminated_.clear();
+  if (command_) {
+    terminate_once(*command_);
+  }
+}
+
+// Where /proc is another namespace's, its pids are not ours, and only the children are reached.
+void ProcessTree::terminate_descendants() {
   std::multimap<pid_t, pid_t> by_parent;
-  if (os::read_link("/proc/self") == cat(getpid())) {
-    for (const std::uint32_t pid : os::all_pids()) {
-      if (const auto process = os::read_stat(pid)) {
-        by_parent.emplace(process->parent, pid);
-      }
+  const bool is_ours = os::read_link("/proc/self") == cat(getpid());
+  for (const std::uint32_t pid : is_ours ? os::all_pids() : std::vector<std::uint32_t>()) {
+    if (const auto process = os::read_stat(pid)) {
+      by_parent.emplace(process->parent, pid);
     }
   }
+  const std::scoped_lock lock(mutex_);
+  if (!terminating_) {
+    return;
+  }
+  std::vector<pid_t> parents = {getpid()};
   // Parents come first, so that none starts anew what has been stopped.
-  std::vector<pid_t> all = children();
-  for (std::size_t next = 0; next < all.size(); ++next) {
-    const pid_t pid = all[next];
-    if (terminated_.insert(pid).second) {
-      kill(pid, SIGTERM);
-      kill(pid, SIGCONT);
-      for (auto [child, last] = by_parent.equal_range(pid); child != last; ++child) {
-        all.push_back(child->second);
-      }
+  for (std::size_t next = 0; next < parents.size(); ++next) {
+    while (const auto child = by_parent.extract(parents[next])) {
+      terminate_once(child.mapped());
+      parents.push_back(child.mapped());
     }
   }
+  terminate_new_children();
 }
 
 void ProcessTree::stop_terminating() {

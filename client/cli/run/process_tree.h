@@ -31,7 +31,9 @@ class ProcessTree {
   void resume();
   // SIGTERM for the command, and for each process that it leaves behind.
   void terminate_all();
-  // The same, and at once for every descendant: a shell with a trap would not pass it on.
+  // The same, also for a command that has had one before.
+  void terminate_command();
+  // After that: the same for every descendant, since a shell with a trap would not pass it on.
   void terminate_descendants();
   void stop_terminating();
   void kill_all();
@@ -49,6 +51,7 @@ class ProcessTree {
   void mirror_in_wrapper(int status);
   [[nodiscard]] std::vector<pid_t> children() const;
   void terminate_new_children();
+  void terminate_once(pid_t pid);
 
   const pid_t wrapper_;
   const os::Fd terminal_;
