@@ -138,7 +138,8 @@ class Grant {
   // Free the memory before shrinking, and allocate it only after growing. It fails rather than
   // shrink below what is reserved. Asking to grow ends idleness.
   Result<Done, Failure> resize(Bytes bytes);
-  // Growth waits in the queue for up to `wait`, and can recall other grants.
+  // Growth waits in the queue for up to `wait`, and can recall other grants. A resize to another
+  // size takes its place.
   Result<Done, Failure> resize(Bytes bytes, Duration wait, const std::stop_token& stop = {});
   // Offers all but `keep_bytes` to waiters of the grant's priority or higher, and with `can_stop`
   // the rest too. Within a priority, the grant of the lowest worth is recalled first.

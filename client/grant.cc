@@ -55,7 +55,7 @@ Result<Done, Failure> Grant::resize(Bytes bytes, Duration wait, const std::stop_
   if (const Status usable = detail::check_not_forked(); !usable) {
     return Failure(usable.error());
   }
-  const std::scoped_lock lock(state_->resizing);
+  const auto turn = state_->lock_to_resize(bytes);
   const Bytes before = state_->bytes;
   // What a shrink gives up is taken first, so that no reservation gets it meanwhile.
   const Bytes given_up = saturating_sub(before, bytes);
@@ -68,12 +68,8 @@ Result<Done, Failure> Grant::resize(Bytes bytes, Duration wait, const std::stop_
   request.set_bytes(bytes);
   request.set_wait_ms(static_cast<std::uint64_t>(wait.count()));
   // A shrink is not stopped, since its caller could not know whether it had happened.
-  std::stop_source giving_up;
-  const auto give_up = [&] { std::ignore = given_up == 0 && giving_up.request_stop(); };
-  const std::stop_callback on_stop(stop, give_up);
-  const std::stop_callback on_release(
-      wait > Duration::zero() ? state_->stop.get_token() : std::stop_token(), give_up);
-  auto done = state_->change(request, {giving_up.get_token()});
+  auto done = bytes > before && wait > Duration::zero() ? state_->grow(request, stop)
+                                                        : state_->change(request);
   // A shrink that got no answer may have happened, so its bytes are not used again.
   const bool may_have_shrunk = !done && done.error().code == ErrorCode::kNoDaemon && given_up > 0;
   if (taken && (done || may_have_shrunk)) {

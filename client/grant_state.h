@@ -121,6 +121,40 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
     return granted(response);
   }
 
+  // A resize to another size takes the place of a growth that waits.
+  std::unique_lock<std::timed_mutex> lock_to_resize(Bytes to) {
+    std::unique_lock turn(resizing, std::defer_lock);
+    while (!turn.try_lock_for(std::chrono::milliseconds(2))) {
+      const std::scoped_lock lock(mutex);
+      if (growth && growth->first != to) {
+        growth->second.request_stop();
+      }
+    }
+    return turn;
+  }
+
+  Result<Done, Failure> grow(const v1::ResizeRequest& request, const std::stop_token& callers) {
+    std::stop_source giving_up;
+    const auto give_up = [&] { giving_up.request_stop(); };
+    const std::stop_callback on_stop(callers, give_up);
+    const std::stop_callback on_release(stop.get_token(), give_up);
+    std::unique_lock lock(mutex);
+    growth = {request.bytes(), giving_up};
+    lock.unlock();
+    auto done = change(request, {giving_up.get_token()});
+    lock.lock();
+    growth.reset();
+    if (!done && done.error().code == ErrorCode::kCancelled && !callers.stop_requested() &&
+        !ended) {
+      v1::Refusal refusal;
+      refusal.set_reason(v1::Refusal::WAIT_ELAPSED);
+      refusal.set_waiting_can_help(true);
+      refusal.set_message(cat("another resize of grant ", id, " took the place of this one"));
+      return refused(refusal);
+    }
+    return done;
+  }
+
   // After this no callback runs, and no lease is renewed.
   void stop_threads() {
     std::unique_lock lock(mutex);
@@ -153,11 +187,13 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
   Budget* const budget;
   std::atomic<bool> released{false};
   std::stop_source stop;
-  std::mutex resizing;
+  std::timed_mutex resizing;
 
   std::mutex mutex;  // for the rest
   bool ended = false;
   bool watched = false;
+  // The size that a waiting growth asks for, and how to end its wait.
+  std::optional<std::pair<Bytes, std::stop_source>> growth;
   std::optional<Ending> revocation;
   std::vector<std::function<void(const Ending&)>> callbacks;
   std::optional<Recall> recall;

@@ -75,6 +75,12 @@ void Ledger::apply_sample(const DeviceId& id, Sample sample) {
 }
 
 void Ledger::restore(Grant grant) {
+  // A crash can fall between the write of a successor and that of its predecessor's end.
+  for (const Grant* old : grants_.yielding().lingering(grant.request.label)) {
+    if (old->seniority() == grant.origin) {
+      end(old->id, {EndReason::kProcessExited});
+    }
+  }
   grants_.insert(std::move(grant));
   scheduler_.note_change();
 }
@@ -98,10 +104,18 @@ Status Ledger::resize(CallId call, GrantId id, Bytes bytes, Duration wait, Insta
   return intake_.resize(make_call(call, wait, now), id, bytes, now);
 }
 
+void Ledger::abandon(GrantId id, Instant now) {
+  const Grant* unheard = grant(id);
+  unheard != nullptr && unheard->origin ? leave(id, {EndReason::kAbandoned}, now)
+                                        : end(id, {EndReason::kAbandoned});
+}
+
 void Ledger::take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now) {
   const Grant& grant = grants().at(id);
   Waiter waiter{grant.request, grant.arrival, now, {now, id}, std::nullopt, std::move(calls)};
-  end(id, {EndReason::kAbandoned});
+  // A successor that lingers again keeps its arrival, which no two may share.
+  waiter.arrival = grant.origin ? Arrival{} : waiter.arrival;
+  abandon(id, now);
   if (!waiter.calls.empty()) {
     scheduler_.put_back(std::move(waiter));
   }

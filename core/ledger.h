@@ -40,7 +40,10 @@ class Ledger {
   Status acquire(CallId call, Request request, Duration wait, Instant now);
   Status resize(CallId call, GrantId id, Bytes bytes, Duration wait, Instant now);
   void cancel(CallId call) { scheduler_.cancel(call); }
-  // For a grant that turned out not to be stored: ends it, and has its calls wait in its old place.
+  // Ends a grant of which nobody has heard. A successor lingers again, if it asked to.
+  void abandon(GrantId id, Instant now);
+  // For a grant that turned out not to be stored: abandons it, and has its calls wait in its old
+  // place.
   void take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now);
   // Refuses the waiter with this request id, if there is one, and returns the id's grant.
   std::optional<GrantId> withdraw(std::uint32_t uid, const std::string& request_id);

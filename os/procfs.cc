@@ -111,6 +111,24 @@ std::vector<std::uint32_t> all_pids() {
   return pids;
 }
 
+std::vector<std::uint32_t> descendants_of(std::uint32_t pid) {
+  std::vector<std::uint32_t> found = {pid};
+  for (std::size_t next = 0; next < found.size(); ++next) {
+    const std::string threads = cat("/proc/", found[next], "/task/");
+    const auto names = list_directory(threads);
+    for (const std::string& thread : names ? *names : std::vector<std::string>()) {
+      const Result<std::string> list = read_file(cat(threads, thread, "/children"));
+      for (const std::string_view word : split(list ? std::string_view(*list) : "", " ")) {
+        if (const auto child = parse_integer<std::uint32_t>(word)) {
+          found.push_back(*child);
+        }
+      }
+    }
+  }
+  found.erase(found.begin());
+  return found;
+}
+
 Result<std::uint32_t> translate_pid(std::uint32_t viewer, std::uint32_t pid) {
   GPUADMIT_ASSIGN(const ProcessStatus own, read_status(viewer));
   const std::size_t depth = own.pids.size();

@@ -30,6 +30,8 @@ Result<ProcessStatus> read_status(std::uint32_t pid);
 // Parent first.
 std::vector<core::ProcessId> ancestors_of(const ProcessStat& process);
 std::vector<std::uint32_t> all_pids();
+// Parents before their children. Empty where the kernel does not list children.
+std::vector<std::uint32_t> descendants_of(std::uint32_t pid);
 // Our pid for the process that `viewer` knows as `pid` in its own PID namespace.
 Result<std::uint32_t> translate_pid(std::uint32_t viewer, std::uint32_t pid);
 

@@ -58,7 +58,9 @@ std::string summary_of(const v1::Grant& grant) {
   }
   if (grant.has_idle()) {
     const Bytes keep = grant.idle().keep_bytes();
-    text += keep == 0 ? ", idle" : cat(", idle but for ", format_size(keep));
+    text += keep == 0 ? ", idle"
+                      : cat(", idle; it would keep ", format_size(keep),
+                            grant.idle().can_stop() ? " or end" : "");
   }
   return grant.has_recall() ? cat(text, ", recalled ", task_of(grant.recall())) : text;
 }

@@ -48,6 +48,11 @@ Result<Integer> parse_count(std::string_view text) {
 }
 constexpr auto kParsePositive = parse_count<std::uint32_t, 1>;
 
+Result<Bytes> parse_keep(std::string_view text) {
+  const Result<Bytes> bytes = parse_size(text);
+  return bytes && *bytes == 0 ? bytes : parse_request_size(text);
+}
+
 Result<double> parse_worth(std::string_view text) {
   double worth = 0;
   const std::string_view number = trim(text);
@@ -216,7 +221,7 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
                "How long growth may wait, such as 10m or forever. Default: 0");
   Subcommand offer =
       on_grant("idle", idle, "Offer a grant's memory to waiters of its priority or higher");
-  offer.value("--keep", "SIZE", arguments.keep_bytes, parse_size,
+  offer.value("--keep", "SIZE", arguments.keep_bytes, parse_keep,
               "The size to which it would shrink. Default: it would end");
   offer.flag("--can-stop", arguments.can_stop, "With --keep: it would also end, if need be");
   offer.value("--worth", "N", arguments.worth, parse_worth,

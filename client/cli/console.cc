@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <future>
+#include <thread>
+
 #include "client/cli/commands.h"
 #include "client/cli/output.pb.h"
 #include "core/base/check.h"
@@ -29,6 +32,14 @@ void exit_unless(const Status& printed) {
 void print(std::string_view text) { exit_unless(try_print(text)); }
 
 void say(std::string_view line) { std::ignore = os::write_all(STDERR_FILENO, cat(line, "\n")); }
+
+void write_in_passing(std::string text) {
+  std::packaged_task<void()> write(
+      [text = std::move(text)] { std::ignore = os::write_all(STDERR_FILENO, text); });
+  const std::future<void> written = write.get_future();
+  std::thread(std::move(write)).detach();
+  written.wait_for(std::chrono::milliseconds(250));
+}
 
 void Console::show(const google::protobuf::Message& message, std::string_view text) const {
   exit_unless(try_show(message, text));

@@ -11,6 +11,10 @@ namespace gpuadmit::cli {
 // Results go to stdout. Progress, warnings and errors go to stderr.
 void print(std::string_view text);
 void say(std::string_view line);
+// For one who holds a grant, and so must go on if nobody reads stderr. It waits only a moment, and
+// the text is written whenever that is possible.
+void write_in_passing(std::string text);
+inline void say_in_passing(const std::string& line) { write_in_passing(line + "\n"); }
 
 class Console {
  public:

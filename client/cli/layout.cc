@@ -3,6 +3,7 @@
 #include <utf8cpp/utf8.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/text.h"
 
@@ -79,6 +80,21 @@ std::string table(const std::vector<std::vector<std::string>>& rows, std::size_t
     text += cat(line.substr(0, line.find_last_not_of(' ') + 1), "\n", wrap(overflow, "      "));
   }
   return text;
+}
+
+std::string titled_list(const char* title, const std::vector<std::string>& items,
+                        std::size_t most) {
+  std::string text = items.empty() ? "" : cat(title, "\n");
+  const std::size_t shown = items.size() > most ? most - 1 : items.size();
+  for (std::size_t i = 0; i < shown; ++i) {
+    const char* indent = "  ";
+    for (const std::string_view line : split(items[i], "\n")) {
+      text += fit(cat(std::exchange(indent, "      "), line)) + "\n";
+    }
+  }
+  return shown == items.size()
+             ? text
+             : cat(text, "  and ", items.size() - shown, " more; see `gpuadmit grants`\n");
 }
 
 }  // namespace gpuadmit::cli

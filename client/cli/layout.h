@@ -16,5 +16,7 @@ std::string wrap(std::string_view text, std::string_view indent);
 // The first row is the heading. A heading that starts with > aligns its column to the right. Cells
 // that would end beyond `columns` go on a line of their own.
 std::string table(const std::vector<std::vector<std::string>>& rows, std::size_t columns);
+// Empty without items. It shows at most `most`. An item may have further lines, which are indented.
+std::string titled_list(const char* title, const std::vector<std::string>& items, std::size_t most);
 
 }  // namespace gpuadmit::cli

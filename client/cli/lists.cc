@@ -26,12 +26,8 @@ std::uint64_t unix_ms_now() {
 
 std::string notes_on(const v1::Grant& grant) {
   std::vector<std::string> notes;
-  if (grant.has_recall()) {
-    notes.emplace_back(grant.recall().late() ? "late" : "recalled");
-  } else if (grant.has_lingers_for_ms()) {
-    notes.push_back("lingers:" + whole_seconds(grant.lingers_for_ms()));
-  } else if (grant.has_idle() || grant.preemptible()) {
-    notes.emplace_back(grant.has_idle() ? "idle" : "preemptible");
+  if (const std::string yielding = yielding_of(grant); !yielding.empty()) {
+    notes.push_back(yielding);
   }
   if (grant.has_limit_bytes()) {
     notes.emplace_back(grant.enforced() ? "enforced" : "enforce:pending");
@@ -73,14 +69,6 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
         grant));
   }
   return rows.size() == 1 ? "no grants\n" : table(rows, kColumns);
-}
-
-std::string recalls_list(const v1::ListGrantsResponse& list) {
-  std::string text;
-  for (const std::string& line : recalls_of(list)) {
-    text += cat(text.empty() ? "\nRecalled\n" : "", fit("  " + line), "\n");
-  }
-  return text;
 }
 
 std::string waiters_table(const v1::ListGrantsResponse& list) {
@@ -143,7 +131,8 @@ Result<int> show_records(const Arguments& arguments, Console& console) {
 Result<int> show_grants(const Arguments& /*arguments*/, Console& console) {
   GPUADMIT_TRY(console.fresh_status());
   GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest()));
-  console.show(list, grants_table(list) + recalls_list(list) + waiters_table(list));
+  const std::string recalls = titled_list("\nRecalled", recalls_of(list), SIZE_MAX);
+  console.show(list, grants_table(list) + recalls + waiters_table(list));
   return kDone;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "client/cli/layout.h"
 #include "core/base/text.h"
 #include "proto/convert.h"
 
@@ -55,8 +54,8 @@ std::string recalled_for(const v1::Grant& grant) {
 std::string task_of(const v1::Recall& recall) {
   return cat(recall.late() ? "LATE to " : "to ",
              recall.keep_bytes() == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes()),
-             recall.late() ? "" : " in " + whole_seconds(recall.deadline_in_ms()), ", for ",
-             describe(from_api(recall.waiter())));
+             recall.deadline_in_ms() < 1000 ? "" : " in " + whole_seconds(recall.deadline_in_ms()),
+             ", for ", describe(from_api(recall.waiter())));
 }
 
 std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list) {
@@ -64,12 +63,21 @@ std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list) {
   for (const bool late : {true, false}) {
     for (const v1::Grant& grant : list.grants()) {
       if (grant.has_recall() && grant.recall().late() == late) {
-        lines.push_back(cat(grant.id(), "  ", fit(name_of(grant), 16), " (",
-                            printable(grant.user()), ")  ", task_of(grant.recall())));
+        lines.push_back(cat(grant.id(), "  ", holder_of(grant), "\n", task_of(grant.recall())));
       }
     }
   }
   return lines;
+}
+
+std::string yielding_of(const v1::Grant& grant) {
+  if (grant.has_recall()) {
+    return grant.recall().late() ? "late" : "recalled";
+  }
+  if (grant.has_lingers_for_ms()) {
+    return "lingers:" + whole_seconds(grant.lingers_for_ms());
+  }
+  return grant.has_idle() ? "idle" : grant.preemptible() ? "preemptible" : "";
 }
 
 Error with_flag(Error error) {

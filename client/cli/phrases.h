@@ -25,7 +25,9 @@ std::string recalled_for(const v1::Grant& grant);
 std::string task_of(const v1::Recall& recall);
 // The daemon's error, with the flag in place of the field of the API that it names.
 Error with_flag(Error error);
-// "3-17  train.py (bob)" and its task, for each grant that is recalled, the late ones first.
+// "late", "recalled", "lingers:25s", "idle" or "preemptible": the first that applies, if any does.
+std::string yielding_of(const v1::Grant& grant);
+// Two lines for each grant that is recalled, the late ones first: its holder, and its task.
 std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list);
 // "1m30s"
 std::string whole_seconds(std::uint64_t ms);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <numeric>
 
 #include "client/cli/commands.h"
@@ -20,6 +21,7 @@ namespace gpuadmit::cli {
 namespace {
 
 using Lines = std::vector<std::string>;
+using Notes = std::map<std::string, std::string>;  // by grant id
 
 constexpr std::size_t kLongestList = 20;
 
@@ -84,14 +86,15 @@ std::string padded(const std::string& text, std::size_t width) {
   return std::string(saturating_sub(width, text.size()), ' ') + text;
 }
 
-std::string line_of(const v1::Use& use) {
+std::string line_of(const v1::Use& use, const Notes& notes) {
+  const auto note = use.kind() == v1::Use::GRANTED ? notes.find(use.grant_id()) : notes.end();
   return cat(padded(format_size(use.bytes()), 10), "  ",
              padded(lowercase(v1::Use::Kind_Name(use.kind())), 7), "  ", use.grant_id(),
              use.grant_id().empty() ? "" : "  ", use.enforced() ? "enforced  " : "",
-             describe(from_api(use)));
+             note == notes.end() ? "" : note->second + "  ", describe(from_api(use)));
 }
 
-std::string draw_device(const v1::DeviceStatus& device, bool one_line) {
+std::string draw_device(const v1::DeviceStatus& device, const Notes& notes, bool one_line) {
   const std::string gpu = cat("GPU ", device.device_ordinal(), "  ");
   const std::string health = paint(device.health() == v1::DeviceStatus::HEALTHY ? "32" : "1;31",
                                    v1::DeviceStatus::Health_Name(device.health()));
@@ -102,20 +105,9 @@ std::string draw_device(const v1::DeviceStatus& device, bool one_line) {
                          "  generation ", device.device_health_generation(), "\n",
                          wrap(device.cause(), "  "), "  ", bar(device, 48), "\n");
   for (const v1::Use& use : device.uses()) {
-    text += fit("  " + line_of(use)) + "\n";
+    text += fit("  " + line_of(use, notes)) + "\n";
   }
   return text;
-}
-
-std::string draw_list(const char* title, const Lines& lines, std::size_t most) {
-  std::string text = lines.empty() ? "" : cat(title, "\n");
-  const std::size_t shown = lines.size() > most ? most - 1 : lines.size();
-  for (std::size_t i = 0; i < shown; ++i) {
-    text += fit("  " + lines[i]) + "\n";
-  }
-  return shown == lines.size()
-             ? text
-             : cat(text, "  and ", lines.size() - shown, " more; see `gpuadmit grants`\n");
 }
 
 // With `compact`, a GPU takes one line and its holders join the lists. A list has `most` lines.
@@ -131,11 +123,17 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   for (const std::string& warning : status.warnings()) {
     text += wrap("warning: " + warning, "");
   }
+  Notes notes;
+  for (const v1::Grant& grant : list.grants()) {
+    if (std::string note = yielding_of(grant); !note.empty()) {
+      notes[grant.id()] = std::move(note);
+    }
+  }
   Lines holders;
   for (const v1::DeviceStatus& device : status.devices()) {
-    text += draw_device(device, compact);
+    text += draw_device(device, notes, compact);
     for (const v1::Use& use : device.uses()) {
-      holders.push_back(cat("GPU ", device.device_ordinal(), line_of(use)));
+      holders.push_back(cat("GPU ", device.device_ordinal(), line_of(use, notes)));
     }
   }
   Lines gate;
@@ -159,9 +157,9 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   }
   const char* gap = compact ? "" : "\n";
   for (const std::string& section :
-       {compact ? draw_list("Holders", holders, most) : "", draw_list("Start gate", gate, most),
-        draw_list("Recalled", recalls_of(list), most), draw_list("Waiting", queue, most),
-        draw_list("Holders that wait for each other", stuck, most), legend()}) {
+       {compact ? titled_list("Holders", holders, most) : "", titled_list("Start gate", gate, most),
+        titled_list("Recalled", recalls_of(list), most), titled_list("Waiting", queue, most),
+        titled_list("Holders that wait for each other", stuck, most), legend()}) {
     text += section.empty() ? "" : gap + section;
   }
   return text;

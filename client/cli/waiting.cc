@@ -9,7 +9,6 @@
 #include "client/cli/phrases.h"
 #include "client/requests.h"
 #include "core/base/check.h"
-#include "os/files.h"
 #include "os/sleep.h"
 
 namespace gpuadmit::cli {
@@ -90,14 +89,13 @@ void report_progress(Console& console, const std::string& request_id, const std:
     const auto found = situation(console, request_id, stop);
     const std::string line = found ? *found : "waiting for the daemon to come back";
     if (!stop.stop_requested() && !line.empty() && std::exchange(shown, line) != line) {
-      std::ignore =
-          os::write_all(STDERR_FILENO, terminal ? cat(kClearLine, fit("gpuadmit: " + line, 79))
-                                                : cat("gpuadmit: ", printable(line), "\n"));
+      write_in_passing(terminal ? cat(kClearLine, fit("gpuadmit: " + line, 79))
+                                : cat("gpuadmit: ", printable(line), "\n"));
     }
     pause = terminal || shown.empty() ? kTerminalInterval : kLogInterval;
   }
   if (terminal && !shown.empty()) {
-    std::ignore = os::write_all(STDERR_FILENO, kClearLine);
+    write_in_passing(std::string(kClearLine));
   }
 }
 

@@ -93,6 +93,7 @@ Use use_of(const Request& request, Bytes bytes) {
 Use Grant::use() const {
   Use use = use_of(request, bytes);
   use.grant_id = format_grant_id(id);
+  use.pid = lingers() ? former_pid : use.pid;
   return use;
 }
 

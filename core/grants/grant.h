@@ -106,6 +106,7 @@ struct Grant {
   Instant late_deadline = kNever;
   std::uint64_t recall_count = 0;
   std::optional<GrantId> origin;  // the first of the lingering grants that it descends from
+  std::uint32_t former_pid = 0;   // while it lingers, to show
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
   [[nodiscard]] Holder holder() const { return holder_of(request, id); }

@@ -33,6 +33,15 @@ bool GrantTable::has_any(ProcessId process) const {
   return first != by_process_.end() && first->first == process;
 }
 
+std::vector<const Grant*> GrantTable::all_of(ProcessId process) const {
+  std::vector<const Grant*> found;
+  for (auto one = by_process_.lower_bound({process, {}});
+       one != by_process_.end() && one->first == process; ++one) {
+    found.push_back(find(one->second));
+  }
+  return found;
+}
+
 Grant GrantTable::draft(const Request& request, Arrival arrival,
                         const std::vector<Device*>& devices, Bytes bytes, Instant now,
                         const Grant* predecessor) const {
@@ -146,6 +155,14 @@ Result<const Grant*> GrantTable::resize(GrantId id, Bytes bytes) {
   return &grant;
 }
 
+// Nobody saw such a grant, so a retry of its request id deserves a new one.
+void GrantTable::forget_if_abandoned(Request& request, const EndCause& cause) {
+  if (cause.reason == EndReason::kAbandoned) {
+    log_.forget(request);
+    request.request_id.clear();
+  }
+}
+
 void GrantTable::end(GrantId id, const EndCause& cause) {
   auto node = grants_.extract(id);
   if (node.empty()) {
@@ -156,11 +173,7 @@ void GrantTable::end(GrantId id, const EndCause& cause) {
   yielding_.note_yield(grant, devices_);
   detach(grant);
   --counts_[request.owner.uid];
-  if (cause.reason == EndReason::kAbandoned) {
-    // Nobody saw this grant, so a retry of its request id deserves a new one.
-    log_.forget(request);
-    request.request_id.clear();
-  }
+  forget_if_abandoned(request, cause);
   set_deadline(grant, &Grant::lease_deadline, kNever);
   set_deadline(grant, &Grant::late_deadline, kNever);
   grant.end_cause = cause;
@@ -185,7 +198,8 @@ void GrantTable::leave(GrantId id, const EndCause& cause, Instant now) {
     return;
   }
   detach(*grant);
-  request.process.reset();
+  forget_if_abandoned(request, cause);
+  grant->former_pid = std::exchange(request.process, std::nullopt).value_or(ProcessId{}).pid;
   request.ancestors.clear();
   request.ttl.reset();
   attach(*grant);
@@ -198,8 +212,8 @@ void GrantTable::leave(GrantId id, const EndCause& cause, Instant now) {
 }
 
 void GrantTable::leave_all_of(ProcessId process, Instant now) {
-  while (has_any(process)) {
-    leave(by_process_.lower_bound({process, {}})->second, {EndReason::kProcessExited}, now);
+  for (const Grant* grant : all_of(process)) {
+    leave(grant->id, {EndReason::kProcessExited}, now);
   }
 }
 

@@ -80,10 +80,12 @@ class GrantTable {
   [[nodiscard]] GrantId next_id() const { return GrantId{next_id_}; }
   [[nodiscard]] std::uint32_t count_of(std::uint32_t uid) const;
   [[nodiscard]] bool has_any(ProcessId process) const;
+  [[nodiscard]] std::vector<const Grant*> all_of(ProcessId process) const;
   [[nodiscard]] const YieldIndex& yielding() const { return yielding_; }
 
  private:
   Grant* live(GrantId id);
+  void forget_if_abandoned(Request& request, const EndCause& cause);
   void attach(Grant& grant);
   void detach(Grant& grant);
   void set_deadline(Grant& grant, Instant Grant::*which, Instant to);

@@ -121,6 +121,33 @@ std::string in_words(const WaiterAhead& ahead, const Demand& its_demand) {
                                   : "never steps aside");
 }
 
+// Tells a waiter that gives up how much longer it would have had to wait.
+std::string still_to_yield(const Snapshot& snapshot, const Demand& demand, Instant now) {
+  std::vector<Use> grants;
+  Instant last = now;
+  for (const Yield& yield : demand.plan != nullptr ? demand.plan->yields : std::vector<Yield>()) {
+    if (const Grant* grant = snapshot.grants.find(yield.grant); grant != nullptr && grant->recall) {
+      grants.push_back(grant->use());
+      last = std::max(last, grant->recall->deadline);
+    }
+  }
+  return grants.empty() ? ""
+                        : cat("; it had recalled ", in_words(grants), ", with ",
+                              format_duration(std::chrono::ceil<std::chrono::seconds>(last - now)),
+                              " of grace left");
+}
+
+std::string missed_predecessor(const Snapshot& snapshot, const Demand& demand) {
+  for (const Grant* grant : snapshot.grants.yielding().lingering(demand.request.label)) {
+    if (demand.growing == nullptr && demand.request.owner.may_act_for(grant->request.owner) &&
+        predecessor_of(snapshot, demand) == nullptr) {
+      return cat("; grant ", format_grant_id(grant->id), " lingers with this label, but a ",
+                 "successor may ask for no more than that had");
+    }
+  }
+  return "";
+}
+
 std::string headline(const Snapshot& snapshot, const Queue& queue, const Demand& demand,
                      RefusalReason reason) {
   const Request& request = demand.request;
@@ -132,6 +159,9 @@ std::string headline(const Snapshot& snapshot, const Queue& queue, const Demand&
     case RefusalReason::kNoFreeStreams:
       return cat("too few of the stream pool are free for ", request.streams, " more");
     case RefusalReason::kQueuedAhead:
+      if (demand.growing != nullptr && demand.growing->recall) {
+        return "it is recalled";
+      }
       return cat(size_of(demand), " would delay a request that waits ahead of it");
     case RefusalReason::kQueueFull:
       return cat("the queue is full: ", queue.all().size(), " wait (the limit is ",
@@ -166,6 +196,7 @@ DetailedRefusal explain(const Snapshot& snapshot, const Queue& queue, const Wait
   } else if (decision.waiting_can_help && waits_for_itself(snapshot, waiter)) {
     message += ": only the end of your own process's grants, or its parents', can make room";
   }
+  message += still_to_yield(snapshot, demand, now) + missed_predecessor(snapshot, demand);
   if (waiter.grows) {
     message = cat("grant ", format_grant_id(*waiter.grows), " cannot grow to ",
                   format_size(waiter.request.min_bytes), ": ", message);

@@ -39,10 +39,23 @@ Status Intake::acquire(const Waiter::Call& call, Request request, Instant now) {
   if (request.adopt) {
     keep_to_adopted_devices(scheduler_.snapshot().devices, request);
   }
+  keep_within_enclosing_priority(request);
   Waiter waiter{.request = std::move(request), .calls = {call}};
   take_place_of_requeued(waiter);
   scheduler_.arrive(std::move(waiter), now);
   return Done{};
+}
+
+// Otherwise two preemptible commands could preempt each other for ever, each through a request that
+// it makes at the default priority.
+void Intake::keep_within_enclosing_priority(Request& request) const {
+  for (const ProcessId& ancestor : request.ancestors) {
+    for (const Grant* grant : grants_.all_of(ancestor)) {
+      if (const Request& outer = grant->request; outer.encloses_command && outer.preemptible) {
+        request.priority = std::min(request.priority, outer.priority);
+      }
+    }
+  }
 }
 
 void Intake::take_place_of_requeued(Waiter& waiter) {

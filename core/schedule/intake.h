@@ -17,6 +17,7 @@ class Intake {
 
  private:
   Status repeat(const RequestLog::Entry& entry, const Request& request, const Waiter::Call& call);
+  void keep_within_enclosing_priority(Request& request) const;
   void take_place_of_requeued(Waiter& waiter);
 
   Scheduler& scheduler_;

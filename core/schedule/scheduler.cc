@@ -37,6 +37,10 @@ Status Scheduler::join(Rank rank, const Waiter::Call& call) {
   return Done{};
 }
 
+void Scheduler::give_arrival(Waiter& waiter) {
+  waiter.arrival = waiter.arrival == Arrival{} ? Arrival{next_arrival_++} : waiter.arrival;
+}
+
 void Scheduler::arrive(Waiter waiter, Instant now) {
   if (closed_) {
     refuse_all(waiter, {closing_refusal()});
@@ -47,7 +51,7 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     serve(now);
   }
   store_failure_.reset();
-  waiter.arrival = waiter.arrival == Arrival{} ? Arrival{next_arrival_++} : waiter.arrival;
+  give_arrival(waiter);
   waiter.since = now;
   waiter.hold = {now, grants_.next_id()};
   if (try_waiter(waiter, now)) {
@@ -280,6 +284,7 @@ void Scheduler::restore(Waiter waiter) {
 }
 
 void Scheduler::put_back(Waiter waiter) {
+  give_arrival(waiter);
   queue_.add(std::move(waiter));
   note_change();
 }

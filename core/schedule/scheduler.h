@@ -61,6 +61,7 @@ class Scheduler {
 
  private:
   [[nodiscard]] std::optional<Decision> reason_not_to_queue(const Waiter& waiter) const;
+  void give_arrival(Waiter& waiter);
   void update_holds(Instant now);
   void plan(Waiter& waiter, Instant now);
   bool try_waiter(Waiter& waiter, Instant now);

@@ -26,7 +26,7 @@ Status Admission::ask_ledger(Response& out, const CallPtr& call, Duration wait, 
 
 template <class Response>
 Status Admission::answer_with(core::GrantId id, Response& out) const {
-  if (const core::Grant* grant = ledger_.grant(id)) {
+  if (const core::Grant* grant = ledger_.grant(id); grant != nullptr && !grant->lingers()) {
     fill(ledger_, *grant, *out.mutable_grant());
   } else {
     *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
@@ -191,7 +191,7 @@ Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimit
 Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out,
                            const CallPtr& call) {
   GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
-  if (const core::Grant* grant = ledger_.grant(id)) {
+  if (const core::Grant* grant = ledger_.grant(id); grant != nullptr && !grant->lingers()) {
     GPUADMIT_ASSIGN(const std::optional<core::Idle> idle, read_idle(in, grant->bytes));
     ledger_.set_idle(id, idle);
     // A holder that declines must not be told that it is still recalled.

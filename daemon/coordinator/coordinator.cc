@@ -45,6 +45,8 @@ void Coordinator::changed(const core::Grant& grant, core::Change change) {
   watchers_.changed(grant, change);
   if (change == core::Change::kRecalled && calls_.observer != nullptr) {
     calls_.observer->recalled(grant.recall.value().preempts);
+  } else if (change == core::Change::kLate && calls_.observer != nullptr) {
+    calls_.observer->became_late();
   }
 }
 
@@ -235,7 +237,7 @@ void Coordinator::commit_and_answer() {
     const std::set<core::GrantId> abandoned = calls_.send_granted();
     wake_by(outbox_.flush(Outbox::When::kAfterCommit));
     for (const core::GrantId id : abandoned) {
-      ledger_.end(id, {EndReason::kAbandoned});
+      ledger_.abandon(id, now());
     }
     again = !abandoned.empty();
     if (again) {

@@ -18,6 +18,7 @@ class DecisionObserver {
   // The ledger took this long over an Acquire, without the commit that its batch shares.
   virtual void decided(Seconds took) = 0;
   virtual void recalled(bool preempts) = 0;
+  virtual void became_late() = 0;
 };
 
 }  // namespace gpuadmit::daemon

@@ -149,6 +149,7 @@ class Metrics : public DecisionObserver {
   }
   void decided(Seconds took) override { decision_times_.Observe(took.count()); }
   void recalled(bool preempts) override { recalls_.at(preempts ? 1 : 0)->Increment(); }
+  void became_late() override { late_.Increment(); }
 
  private:
   prometheus::Histogram& histogram(const char* name, const char* help,
@@ -159,6 +160,11 @@ class Metrics : public DecisionObserver {
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::vector<prometheus::Counter*> decisions_;  // by reason
   std::vector<prometheus::Counter*> recalls_;
+  prometheus::Counter& late_ = prometheus::BuildCounter()
+                                   .Name("gpuadmit_late_holders_total")
+                                   .Help("Recalls whose holders became late.")
+                                   .Register(*registry_)
+                                   .Add({});
   prometheus::Histogram& waits_ =
       histogram("gpuadmit_wait_seconds", "From a request's arrival to its answer.",
                 {0.001, 0.01, 0.1, 1, 10, 60, 300, 900, 3600, 14400});

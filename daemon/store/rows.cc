@@ -93,6 +93,7 @@ void put_yielding(const core::Grant& in, state::Grant& out) {
     *out.mutable_idle() = to_api(*in.idle);
   }
   out.set_recall_count(in.recall_count);
+  out.set_former_pid(in.former_pid);
   if (const auto& recall = in.recall) {
     state::Grant::Recall& row = *out.mutable_recall();
     row.set_keep_bytes(recall->keep_bytes);
@@ -110,6 +111,7 @@ void get_yielding(const state::Grant& in, core::Grant& out) {
     out.idle = core::Idle{in.idle().keep_bytes(), in.idle().can_stop(), in.idle().worth()};
   }
   out.recall_count = in.recall_count();
+  out.former_pid = in.former_pid();
   if (const state::Grant::Recall& row = in.recall(); in.has_recall()) {
     out.recall = core::Recall{row.keep_bytes(),
                               instant_of(row.deadline_ms()),

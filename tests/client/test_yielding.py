@@ -100,6 +100,18 @@ def test_a_growth_that_is_cancelled_or_runs_out_leaves_the_queue(h100, worker):
     assert worker.ask("bytes") == f"ok {10 * GiB}"
 
 
+def test_a_worker_that_yields_gives_up_the_growth_that_it_waits_for(h100, worker):
+    h100.grant("30GiB")
+    grant = worker.ask("acquire 40GiB").split()[1]
+    assert worker.ask("listen obeying") == "ok"
+    worker.tell("resize 60GiB 1h")
+    eventually(h100.waiters)
+    h100.cli("idle", grant, "--keep", "1GiB")
+    h100.grant("30GiB", "--wait", "20s", "--priority", "1")
+    assert re.search("took the place.*reason=7", worker.line())
+    assert worker.line(worker.stderr).endswith("; ok")
+
+
 def test_a_grant_that_is_recalled_at_the_gate_is_given_back(h100, worker):
     h100.grant("1GiB", "--gate")
     worker.tell("acquire 60GiB preemptible=1 gate=1")

@@ -104,7 +104,7 @@ TEST_F(Lingering, IsForNobodyElseAndEnds) {
   sample();
   EXPECT_FALSE(ask(3, 60 * kGiB, {.owner = {8}, .label = "server"}).grant);
   EXPECT_FALSE(ask(3, 60 * kGiB, {.owner = {7}, .label = "other"}).grant);
-  EXPECT_FALSE(ask(3, 60 * kGiB + 1, successor).grant);
+  EXPECT_TRUE(mentions(ask(3, 60 * kGiB + 1, successor).message(), "lingers with this label"));
   const Answer& waiter = wait(2, 60 * kGiB);
   pass(60s - 1ms);
   sample();
@@ -139,6 +139,25 @@ TEST_F(Lingering, IsNotForARecalledGrant) {
   wait(2, 60 * kGiB);
   act()->process_exited(pid(1), now);
   EXPECT_EQ(end_of(job), EndReason::kProcessExited);
+}
+
+TEST_F(Lingering, IsNeitherLostNorDoubledByAFailingDisk) {
+  const Answer& old = die_and_linger();
+  sample();
+  const Grant row = stored_grants.at(old.id());
+  Request again = successor;
+  again.linger_ms = 60'000;
+  again.request_id = "next";
+  const Answer& unstored = ask(3, 60 * kGiB, again);
+  act()->take_back(unstored.id(), {}, now);
+  EXPECT_TRUE(current(unstored).lingers());
+  sample();
+  const Answer& next = ask(3, 60 * kGiB, again);
+  ASSERT_TRUE(next.grant);
+
+  stored_grants[old.id()] = row;
+  restart();
+  EXPECT_TRUE(end_of(old) && !end_of(next));
 }
 
 TEST_F(Lingering, GetsItsTimeAgainAfterARestart) {

@@ -260,9 +260,28 @@ TEST_F(Recalls, LetAPreemptibleRequestPassAWaiterThatCouldRecallIt) {
 
 TEST_F(Recalls, NeverStopTheRunAroundTheirWaiter) {
   add();
-  ask(1, 60 * kGiB, {.priority = -1, .encloses_command = true, .preemptible = true});
+  idle(ask(1, 60 * kGiB, {.encloses_command = true}));
   wait(2, 40 * kGiB, {.ancestors = {pid(1)}});
   EXPECT_EQ(recalled_pids(), Pids{});
+}
+
+TEST_F(Recalls, GiveNoRequestInsideAPreemptibleRunAHigherPriority) {
+  add();
+  const Request run{.priority = -1, .encloses_command = true, .preemptible = true};
+  ask(1, 30 * kGiB, run);
+  ask(2, 30 * kGiB, run);
+  EXPECT_TRUE(wait(3, 20 * kGiB, {.ancestors = {pid(1)}}).pending());
+  EXPECT_EQ(recalled_pids(), Pids{});
+}
+
+TEST_F(Recalls, AreNamedToAWaiterThatGivesUp) {
+  add();
+  const Answer& job = ask(1, 60 * kGiB, kBatch);
+  const Answer& hasty = wait(2, 40 * kGiB, {}, 5s);
+  EXPECT_TRUE(mentions(resize(job, 61 * kGiB).message(), "61.0 GiB: it is recalled"));
+  pass(5s);
+  EXPECT_TRUE(
+      mentions(hasty.message(), "recalled grant 1-1 to unnamed (pid 1), with 25s of grace"));
 }
 
 TEST_F(Recalls, RequeueAPreemptedGrantInItsOldPlace) {

@@ -1,6 +1,7 @@
 """Recalls, growth that waits and lingering, through the command line and the API."""
 
 import json
+import re
 import time
 
 import pytest
@@ -119,6 +120,8 @@ def test_a_lingering_grant_goes_to_its_successor_ahead_of_the_queue(h100):
     eventually(lambda: grant_of(h100, old)["lingers_for_ms"])
     h100.restart()
     assert "lingers:" in h100.cli("grants").stdout
+    assert re.search(rf"lingers:.*pid {server.pid}", h100.cli("status").stdout)
+    assert "bytes linger" in h100.cli("idle", old["id"], status=1).stderr
     assert h100.json("resize", old["id"], "70GiB", status=1)["refusal"]["reason"] == "GRANT_ENDED"
 
     new = h100.grant("60GiB", *words)
@@ -153,7 +156,13 @@ def test_a_wrong_request_names_its_flag(h100, words, cause):
 
 def test_a_wrong_offer_names_its_flag_or_field_and_changes_nothing(h100):
     grant = h100.grant("10GiB")
-    for words in (["--keep", "11GiB"], ["--worth", "-1"], ["--worth", "nan"], ["--worth", "1,5"]):
+    for words in (
+        ["--keep", "11GiB"],
+        ["--keep", "5"],
+        ["--worth", "-1"],
+        ["--worth", "nan"],
+        ["--worth", "1,5"],
+    ):
         assert f"{words[0]}: " in h100.cli("idle", grant["id"], *words, status=2).stderr
     for fields in ({"worth": float("inf")}, {"busy": True, "can_stop": True}):
         with rpc_error("INVALID_ARGUMENT", next(iter(fields))):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import is_silent, listener, refused, run, state_of
+from harness.commands import Terminal, is_silent, listener, refused, run, state_of
 from harness.limit import LINKED, enforced, needs_plain_build
 
 RESTARTS = ("sh", "-c", "echo $GPUADMIT_RESTARTS $GPUADMIT_GRANT_ID; exec cat")
@@ -52,18 +52,69 @@ def test_what_a_finished_command_left_behind_is_stopped_too(h100):
     assert (h100.grant_ids(), h100.waiters()) == ([urgent["id"]], [])
 
 
-def test_a_withdrawn_recall_kills_nothing(h100):
-    script = "trap 'echo term' TERM; echo up; until read -r _; do :; done; exit 7"
-    batch = job(h100, "--grace", "3s", "--", "sh", "-c", script)
+def test_what_a_handler_starts_gets_no_sigterm(h100):
+    script = "trap 'sleep 0.5; echo saved $?; exit' TERM; sleep 600 & echo up; wait"
+    batch = job(h100, "--", "sh", "-c", script)
     assert batch.line() == "up"
-    waiter = h100.api.future("Acquire", bytes=60 * GiB, wait_ms=60_000)
-    assert batch.line() == "term"
+    preempt(h100)
+    assert batch.line() == "saved 0"
+
+
+def recall_and_withdraw(host, batch, signalled):
+    waiter = host.api.future("Acquire", bytes=60 * GiB, wait_ms=60_000)
+    assert "is recalled for" in batch.line(batch.stderr)
+    assert signalled in batch.line(batch.stderr)
     waiter.cancel()
-    assert "SIGKILL in 3s" in batch.line(batch.stderr)
     assert "no longer recalled" in batch.line(batch.stderr)
-    time.sleep(3.2)  # nothing must happen at the deadline
-    batch.tell("")
-    assert batch.wait() == 7
+    assert "no SIGKILL" in batch.line(batch.stderr)
+
+
+def test_a_withdrawn_recall_kills_nothing_but_the_exit_is_not_taken_for_success(h100):
+    script = "trap 'echo term' TERM; echo up; until read -r _; do :; done; echo saved"
+    batch = job(h100, "--grace", "2s", "--", "sh", "-c", script)
+    assert batch.line() == "up"
+    recall_and_withdraw(h100, batch, "gets SIGTERM now")
+    assert batch.line() == "term"
+    time.sleep(2.2)  # nothing must happen at the deadline
+    assert (batch.ask(""), batch.wait()) == ("saved", 75)
+
+
+def test_a_recall_within_the_grace_of_another_sends_no_second_sigterm(h100):
+    script = "trap 'echo term' TERM; echo up; while :; do read -r _; done"
+    batch = job(h100, "--requeue", "--grace", "5m", "--", "sh", "-c", script)
+    assert batch.line() == "up"
+    recall_and_withdraw(h100, batch, "gets SIGTERM now")
+    recall_and_withdraw(h100, batch, "has had its SIGTERM")
+    batch.send_signal(signal.SIGINT)
+    assert (batch.wait(), batch.finish().stdout) == (75, "term\n")
+
+
+def test_a_command_yields_though_nobody_reads_its_output(h100):
+    batch = job(h100, "--grace", "500ms", "--", "sh", "-c", "trap '' TERM; echo $$; exec yes >&2")
+    pid = batch.line()
+    eventually(lambda: state_of(pid) == "S")
+    preempt(h100)
+    assert batch.wait() == 75
+
+
+def test_an_interactive_command_has_the_terminal_again_after_a_restart(h100):
+    with Terminal(h100, "bash", "--norc") as terminal:
+        words = "--mem 60GiB --preemptible --grace 0 --requeue"
+        terminal.type(f"gpuadmit run {words} -- bash --norc\n")
+        terminal.type("echo start:$GPUADMIT_RESTARTS\n")
+        terminal.expect("start:0")
+        h100.cli("release", preempt(h100)["id"])
+        terminal.expect("restart 1")
+        terminal.type("echo start:$GPUADMIT_RESTARTS; exit\n")
+        terminal.expect("start:1")
+        eventually(lambda: h100.grants() == [])
+
+
+def test_a_requeued_command_whose_wait_runs_out_still_exits_as_recalled(h100):
+    batch = job(h100, "--requeue", "--wait", "200ms", "--", *RESTARTS)
+    batch.line()
+    preempt(h100)
+    assert batch.wait() == 75
 
 
 def test_a_requeued_command_restarts_in_its_old_place_and_can_tell(h100):
@@ -130,7 +181,7 @@ def test_a_restarted_command_has_its_limit_again(h100):
 
 def test_a_server_that_is_restarted_keeps_its_memory(h100):
     words = ("--mem", "60GiB", "--wait", "0", "--linger", "1m", "--", "sh", "-c", "exit 3")
-    h100.cli("run", *words, status=3)
+    assert "give this command a --label" in h100.cli("run", *words, status=3).stderr
     waiter = h100.waiter("60GiB")
     for _ in range(3):
         h100.cli("run", *words, status=3)

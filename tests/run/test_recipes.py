@@ -126,4 +126,4 @@ def test_the_systemd_example_is_valid_and_stops_as_systemd_stops_it(h100, ports)
     assert [(grant["label"], grant["bytes"]) for grant in h100.grants()] == [("chat", 40 * GiB)]
     os.killpg(service.pid, signal.SIGTERM)
     assert service.wait(30) == -signal.SIGTERM
-    eventually(lambda: h100.grants() == [])
+    eventually(lambda: h100.grants()[0]["lingers_for_ms"])

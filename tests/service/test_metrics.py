@@ -93,6 +93,7 @@ def test_the_metrics_show_who_is_recalled_for_whom(host, port):
     assert values(text, "recall_late", "for_name") == {"urgent": 0}
     eventually(lambda: values(scrape(port), "late_grants") == 1)
     assert values(scrape(port), "recall_late", "grant") == {job["id"]: 1}
+    assert values(scrape(port), "late_holders_total") == 1
 
 
 def test_promtool_accepts_the_metrics_whatever_a_label_holds(host, port):

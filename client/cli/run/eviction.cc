@@ -6,62 +6,62 @@
 #include "os/sleep.h"
 
 namespace gpuadmit::cli {
-namespace {
 
-// To find the descendants means to read all of /proc, which takes longer than many commands take to
-// die.
-constexpr Duration kHeadStart{5};
-
-}  // namespace
-
-void Eviction::update(const v1::Grant& grant) {
-  const Duration left = clamp_span(grant.recall().deadline_in_ms());
-  {
-    const std::scoped_lock lock(mutex_);
-    if (finished_ || has_killed_ || grant.has_ending()) {
-      return;
-    }
-    const bool was_recalled = std::exchange(is_recalled_, grant.has_recall());
-    if (!is_recalled_) {
-      if (was_recalled && !has_stopped_) {
-        tree_.stop_terminating();
-        say(cat("gpuadmit: grant ", grant.id(), " is no longer recalled. The command has had its ",
-                "SIGTERM, and gets no SIGKILL"));
-      }
-      return;
-    }
-    deadline_ = Clock::now() + left;
-    if (!was_recalled) {
-      // The signal comes first, since a write to stderr can block.
-      tree_.terminate_command();
-      sweeper_ = std::jthread([this](const std::stop_token& needless) {
-        if (os::sleep_for(kHeadStart, needless)) {
-          tree_.terminate_descendants();
-        }
-      });
-      say(cat("gpuadmit: ", recalled_for(grant), "; the command gets SIGTERM now, and SIGKILL in ",
-              format_duration(std::chrono::round<std::chrono::seconds>(left))));
-    }
-  }
-  timer_ = std::jthread([this, left](const std::stop_token& replaced) {
-    if (os::sleep_for(left, replaced)) {
-      kill_if_due();
-    }
-  });
+std::jthread Eviction::kill_in(Duration time) {
+  deadline_ = Clock::now() + time;
+  timer_.request_stop();
+  return std::exchange(timer_, std::jthread([this, time](const std::stop_token& needless) {
+                         os::sleep_for(time, needless);
+                         const std::scoped_lock lock(mutex_);
+                         if (!needless.stop_requested() && !std::exchange(finished_, true)) {
+                           tree_.kill_all();
+                           say_in_passing("gpuadmit: the grace is over; the command gets SIGKILL");
+                         }
+                       }));
 }
 
-void Eviction::kill_if_due() {
+void Eviction::update(const v1::Grant& grant) {
+  std::jthread replaced;
   const std::scoped_lock lock(mutex_);
-  if (!finished_ && (is_recalled_ || has_stopped_) && Clock::now() >= deadline_) {
-    has_killed_ = true;
-    tree_.kill_all();
-    say("gpuadmit: the grace is over; the command gets SIGKILL");
+  if (finished_ || has_stopped_ || grant.has_ending()) {
+    return;
+  }
+  const bool was_recalled = std::exchange(is_recalled_, grant.has_recall());
+  if (!is_recalled_) {
+    if (was_recalled) {
+      timer_.request_stop();
+      tree_.stop_terminating();
+      say_in_passing(cat("gpuadmit: grant ", grant.id(), " is no longer recalled\n",
+                         "  The command gets no SIGKILL, but its exit will count as a stop."));
+    }
+    return;
+  }
+  // A second SIGTERM could interrupt the checkpoint that the first began.
+  const bool is_new = !was_recalled && (!deadline_ || Clock::now() >= *deadline_);
+  if (is_new) {
+    tree_.terminate_descendants();
+  }
+  const Duration left = clamp_span(grant.recall().deadline_in_ms());
+  grace_ = clamp_span(grant.grace_ms());
+  replaced = kill_in(left);
+  if (!was_recalled) {
+    say_in_passing(cat("gpuadmit: ", recalled_for(grant), "\n  The command ",
+                       is_new ? "gets SIGTERM now, and" : "has had its SIGTERM, and gets",
+                       " SIGKILL in ",
+                       format_duration(std::chrono::round<std::chrono::seconds>(left)), "."));
   }
 }
 
 bool Eviction::has_stopped_command() {
+  std::jthread replaced;
   const std::scoped_lock lock(mutex_);
-  return has_stopped_ = is_recalled_ || Clock::now() < deadline_;
+  has_stopped_ = deadline_.has_value();
+  // What the command has left behind must go too.
+  if (has_stopped_ && !is_recalled_) {
+    tree_.terminate_all();
+    replaced = kill_in(grace_);
+  }
+  return has_stopped_;
 }
 
 void Eviction::finish() {

@@ -9,14 +9,15 @@
 
 namespace gpuadmit::cli {
 
+// Its methods may be called from any thread.
 class Eviction {
  public:
   explicit Eviction(ProcessTree& tree) : tree_(tree) {}
 
-  // From one thread, with each state of the grant.
+  // With each state of the grant.
   void update(const v1::Grant& grant);
-  // Call it when the command has exited. A SIGTERM cannot be taken back, so a command that exits
-  // within its grace counts as stopped even if the recall has ended meanwhile.
+  // Call it when the command has exited. A SIGTERM cannot be taken back, and no exit status tells
+  // finished work from a checkpoint. So the command counts as stopped even if the recall has ended.
   bool has_stopped_command();
   // Nothing is signalled after this.
   void finish();
@@ -24,16 +25,16 @@ class Eviction {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void kill_if_due();
+  // Returns the timer that it replaces, which must be joined without the mutex.
+  [[nodiscard]] std::jthread kill_in(Duration time);
 
   ProcessTree& tree_;
   std::mutex mutex_;
-  Clock::time_point deadline_;
+  Duration grace_{};
+  std::optional<Clock::time_point> deadline_;  // of the last recall
   bool is_recalled_ = false;
   bool has_stopped_ = false;
-  bool has_killed_ = false;
   bool finished_ = false;
-  std::jthread sweeper_;
   std::jthread timer_;
 };
 

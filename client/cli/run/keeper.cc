@@ -69,7 +69,13 @@ Status Keeper::make_request(const Result<v1::GetStatusResponse>& status) {
   request.refuse_deadlock = !arguments_.wait;
   request.gate = request.gate || !arguments_.ready_url.empty() ||
                  (!approach_.library && !health_url(approach_.first).empty());
-  request.label = request.label.empty() ? default_label(arguments_.argv) : request.label;
+  if (request.label.empty()) {
+    request.label = default_label(arguments_.argv);
+    if (request.linger > Duration::zero()) {
+      warn({cat("your next request with the label ", quote(request.label), " will take over what ",
+                "lingers, whatever it runs; give this command a --label of its own")});
+    }
+  }
   return Done{};
 }
 
@@ -191,15 +197,18 @@ Result<int> Keeper::check_command() {
 Result<int> Keeper::start() {
   GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
   if (!granted) {
-    return kRunFailed;
+    return request_.requeues.empty() ? kRunFailed : kRecalled;
   }
   if (!granted->bound_to_caller()) {
     return failure(ErrorCode::kFailedPrecondition,
                    "that request id already runs a command, under grant ", granted->id());
   }
   grant_id_ = granted->id();
+  if (starts_ > 0) {
+    say_in_passing(cat("gpuadmit: restart ", starts_, ", under grant ", grant_id_));
+  }
   if (granted->has_recall()) {
-    say(cat("gpuadmit: ", recalled_for(*granted), " before the command has started"));
+    say_in_passing(cat("gpuadmit: ", recalled_for(*granted), " before the command has started"));
     return kRecalled;
   }
   std::unique_ptr<LimitServer> limit;
@@ -248,7 +257,7 @@ bool Keeper::requeue() {
   if (!arguments_.requeue || !tree_.prepare_restart()) {
     return false;
   }
-  say("gpuadmit: the command has yielded, and waits to be restarted");
+  say_in_passing("gpuadmit: the command has stopped, and waits to be restarted");
   request_.requeues = grant_id_;
   request_.request_id.clear();
   return true;
@@ -281,7 +290,8 @@ void Keeper::keep(const Report& report) {
   }
   do {
     const Result<int> started = start();
-    if (!started || (*started != kDone && *started != kRecalled)) {
+    const bool has_new_grant = grant_id_ != request_.requeues;
+    if (!started || !has_new_grant || (*started != kDone && *started != kRecalled)) {
       return give_up(started, report);
     }
     if (*started == kDone) {

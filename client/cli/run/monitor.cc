@@ -56,11 +56,11 @@ void Monitor::watch() {
   const bool gpu_failed =
       ending.reason() == v1::Ending::DEVICE_FAULTED || ending.reason() == v1::Ending::DEVICE_RESET;
   const bool terminates = gpu_failed && !arguments_.ignore_faults;
-  say(cat("gpuadmit: grant ", grant_.id(),
-          " has ended: ", printable(last ? ending.message() : last.error().message),
-          terminates                   ? "; sending the command SIGTERM"
-          : last && last->has_recall() ? ""
-                                       : "; the command runs on without one"));
+  say_in_passing(cat("gpuadmit: grant ", grant_.id(),
+                     " has ended: ", printable(last ? ending.message() : last.error().message),
+                     terminates                   ? "; sending the command SIGTERM"
+                     : last && last->has_recall() ? ""
+                                                  : "; the command runs on without one"));
   if (terminates) {
     tree_.terminate_all();
   }

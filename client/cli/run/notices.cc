@@ -9,16 +9,17 @@ void Notices::update(const v1::Grant& grant, bool has_limit, bool limit_is_attac
   for (const v1::GrantDevice& device : grant.devices()) {
     if (has_limit && !limit_is_attached && device.used_bytes() > 0 &&
         !std::exchange(escaped_, true)) {
-      say(cat("gpuadmit: the command uses GPU ", device.device_ordinal(), " without the limit of ",
-              "grant ", grant.id(), ". Something that starts it, such as sudo or a container, has ",
-              "dropped LD_PRELOAD or hides the library"));
+      say_in_passing(cat("gpuadmit: the command uses GPU ", device.device_ordinal(),
+                         " without the limit of ", "grant ", grant.id(),
+                         ". Something that starts it, such as sudo or a container, has ",
+                         "dropped LD_PRELOAD or hides the library"));
     }
     if (device.overrun_bytes() > 0 && std::exchange(overran_, grant.bytes()) != grant.bytes()) {
-      say(cat("gpuadmit: the command overruns grant ", grant.id(), " of ",
-              format_size(grant.bytes()), " by ", format_size(device.overrun_bytes()), " on GPU ",
-              device.device_ordinal(), ", which can make its neighbours fail. Raise --mem, ",
-              "declare its CUDA processes with --processes",
-              has_limit ? "" : ", or use --enforce"));
+      say_in_passing(cat(
+          "gpuadmit: the command overruns grant ", grant.id(), " of ", format_size(grant.bytes()),
+          " by ", format_size(device.overrun_bytes()), " on GPU ", device.device_ordinal(),
+          ", which can make its neighbours fail. Raise --mem, ",
+          "declare its CUDA processes with --processes", has_limit ? "" : ", or use --enforce"));
     }
   }
 }

@@ -5,8 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <map>
-
+#include "client/cli/signals.h"
 #include "core/base/check.h"
 #include "os/procfs.h"
 
@@ -141,43 +140,28 @@ void ProcessTree::terminate_all() {
   terminate_new_children();
 }
 
-void ProcessTree::terminate_command() {
-  const std::scoped_lock lock(mutex_);
-  terminating_ = true;
-  terminated_.clear();
-  if (command_) {
-    terminate_once(*command_);
-  }
-}
-
-// Where /proc is another namespace's, its pids are not ours, and only the children are reached.
+// All are listed before any is signalled, so that what a handler starts, such as the writer of a
+// checkpoint, is left alone. Parents come first, so that none starts anew what has been stopped.
 void ProcessTree::terminate_descendants() {
-  std::multimap<pid_t, pid_t> by_parent;
-  const bool is_ours = os::read_link("/proc/self") == cat(getpid());
-  for (const std::uint32_t pid : is_ours ? os::all_pids() : std::vector<std::uint32_t>()) {
-    if (const auto process = os::read_stat(pid)) {
-      by_parent.emplace(process->parent, pid);
-    }
-  }
   const std::scoped_lock lock(mutex_);
-  if (!terminating_) {
-    return;
+  terminating_ = was_recalled_ = true;
+  terminated_.clear();
+  // Where /proc is another namespace's, its pids are not ours, and only the children are reached.
+  std::vector<std::uint32_t> all;
+  if (os::read_link("/proc/self") == cat(getpid())) {
+    all = os::descendants_of(static_cast<std::uint32_t>(getpid()));
   }
-  std::vector<pid_t> parents = {getpid()};
-  // Parents come first, so that none starts anew what has been stopped.
-  for (std::size_t next = 0; next < parents.size(); ++next) {
-    while (const auto child = by_parent.extract(parents[next])) {
-      terminate_once(child.mapped());
-      parents.push_back(child.mapped());
-    }
+  for (const std::uint32_t pid : all) {
+    terminate_once(static_cast<pid_t>(pid));
   }
-  terminate_new_children();
+  if (all.empty()) {
+    terminate_new_children();
+  }
 }
 
 void ProcessTree::stop_terminating() {
   const std::scoped_lock lock(mutex_);
   terminating_ = false;
-  terminated_.clear();
 }
 
 // The children of each that dies become ours, and are killed when it is reaped.
@@ -189,7 +173,14 @@ void ProcessTree::kill_all() {
 
 bool ProcessTree::prepare_restart() {
   const std::scoped_lock lock(mutex_);
-  started_ = terminating_ = killing_ = false;
+  started_ = terminating_ = killing_ = was_recalled_ = false;
+  // An interactive command that was killed has not given the terminal back.
+  if (const pid_t group = tcgetpgrp(terminal_.get());
+      group > 0 && kill(-group, 0) != 0 && errno == ESRCH) {
+    const sigset_t blocked = block_signals({SIGTTOU});
+    tcsetpgrp(terminal_.get(), getpgrp());
+    pthread_sigmask(SIG_UNBLOCK, &blocked, nullptr);
+  }
   terminated_.clear();
   return !is_unwanted_;
 }
@@ -200,7 +191,7 @@ void ProcessTree::cancel_start(int number) {
     // A command that runs on may take an interrupt or a hang-up for something else.
     const bool interrupts = number == SIGINT || number == SIGHUP || number == SIGQUIT;
     is_unwanted_ =
-        is_unwanted_ || number == SIGTERM || number == SIGKILL || (interrupts && terminating_);
+        is_unwanted_ || number == SIGTERM || number == SIGKILL || (interrupts && was_recalled_);
     if (started_ || cancelling_signal_ != 0) {
       return;
     }

@@ -31,9 +31,7 @@ class ProcessTree {
   void resume();
   // SIGTERM for the command, and for each process that it leaves behind.
   void terminate_all();
-  // The same, also for a command that has had one before.
-  void terminate_command();
-  // After that: the same for every descendant, since a shell with a trap would not pass it on.
+  // The same, and at once for every descendant: a shell with a trap would not pass it on.
   void terminate_descendants();
   void stop_terminating();
   void kill_all();
@@ -64,6 +62,7 @@ class ProcessTree {
   bool stopped_ = false;
   bool had_terminal_ = false;  // at one of its stops
   bool terminating_ = false;
+  bool was_recalled_ = false;
   bool killing_ = false;
   bool is_unwanted_ = false;
   std::set<pid_t> terminated_;

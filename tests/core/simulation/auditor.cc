@@ -59,13 +59,19 @@ void Auditor::ask(Id call, const Ask& ask, Time wait) {
   }
   Ask own = ask;
   keep_to_adopted_gpus(own);
+  for (const auto& [id, outer] : grants_) {
+    if (outer.ask.encloses && outer.ask.preemptible && outer.ask.process != 0 &&
+        std::ranges::count(ask.ancestors, outer.ask.process) > 0) {
+      own.priority = std::min(own.priority, outer.ask.priority);
+    }
+  }
   Id order = call;
   // The episode requeues a grant only with the request that it had.
   if (const auto old = grants_.find(ask.requeues); old != grants_.end()) {
     const Grant& grant = old->second;
     const bool was_preempted =
         grant.recall ? grant.recall->preempts : ask.preemptible && !grant.idle;
-    order = was_preempted ? grant.order : order;
+    order = was_preempted && own.priority == ask.priority ? grant.order : order;
     end(ask.requeues, End::kReleased);
   }
   own.spares_equals = ask.requeues != 0 && order == call;

@@ -316,6 +316,7 @@ void Episode::run() {
   if (has_recalls_) {
     events.insert(events.end(), {{"idleness", 120, &Episode::fall_idle},
                                  {"an answer to a recall", 60, &Episode::answer_a_recall},
+                                 {"a recall that is ignored", 60, &Episode::ignore_a_recall},
                                  {"a successor", 30, &Episode::come_back}});
   }
   // Each episode has its own mix, so that some have late samples, or no strangers, or a long queue.

@@ -66,6 +66,7 @@ class Episode {
   void obey(const core::Grant& grant, bool requeues);
   void fall_idle();
   void answer_a_recall();
+  void ignore_a_recall();
   void come_back();
   void requeue_for_ever();
 

@@ -66,6 +66,13 @@ void Episode::answer_a_recall() {
   }
 }
 
+void Episode::ignore_a_recall() {
+  const auto is_on_time = [](const auto& one) { return one.second.recall && !one.second.late(); };
+  if (std::ranges::any_of(rig_.ledger().grants(), is_on_time)) {
+    rig_.pass(10'000 + some_time(2000));
+  }
+}
+
 void Episode::come_back() {
   for (const auto& [id, grant] : rig_.ledger().grants()) {
     if (grant.lingers() && !one_in(4)) {

@@ -6,6 +6,7 @@ where no other thread may be able to run.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import os
@@ -44,7 +45,8 @@ def call_back(callbacks: list[Callable[[T], object]], news: T) -> None:
 def result_of(future: Future[T]) -> T:
     """Wakes now and then: a signal that another thread has taken interrupts no wait of this one."""
     while not future.done():
-        concurrent.futures.wait([future], timeout=0.2)
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            future.exception(timeout=0.2)
     return future.result()
 
 

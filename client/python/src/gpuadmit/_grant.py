@@ -1,5 +1,7 @@
 """A grant, and the background tasks that renew and watch it."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -9,7 +11,15 @@ from typing import Any, NoReturn
 
 from gpuadmit import _torch
 from gpuadmit._api import Message, ending_of, grant_of, value_of
-from gpuadmit._background import Work, call_back, in_background, run_blocking, sleep
+from gpuadmit._background import (
+    Work,
+    call_back,
+    in_background,
+    is_blocking,
+    result_of,
+    run_blocking,
+    sleep,
+)
 from gpuadmit._connection import ANSWER_LIMIT_S, Connection, check_not_forked
 from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused, ending_from
 from gpuadmit._recalls import Recalls
@@ -41,6 +51,7 @@ class GrantState:
         self._watched = False
         self._tasks: list[Future[None]] = []
         self._resizing = threading.Lock()
+        self._growth: tuple[int, Future[None]] | None = None  # that waits, with its size
         # For the callbacks and the ending. A signal handler may release while its thread holds it.
         self._lock = threading.RLock()
         self._callbacks: list[Callable[[Ending], object]] = []
@@ -59,6 +70,9 @@ class GrantState:
         request = request_of("Resize", grant_id=self.id, bytes=count, wait=wait or 0)
         # Blocking on the lock would stop the event loop on which its owner may be waiting.
         while not self._resizing.acquire(blocking=False):
+            if (growth := self._growth) and growth[0] != count:
+                self._growth = None
+                growth[1].cancel()
             await sleep(0.002)
         try:
             before = self.bytes
@@ -72,7 +86,8 @@ class GrantState:
             # A shrink that got no answer may have happened, so its bytes are not used again.
             after = min(before, count)
             try:
-                await self._take_answer(self._connection.call_waiting("Resize", request))
+                call = self._take_answer(self._connection.call_waiting("Resize", request))
+                await (self._grow(count, call) if count > before and request.wait_ms else call)
                 after = count
             except Error as error:
                 after = after if isinstance(error, NoDaemon) else before
@@ -83,6 +98,21 @@ class GrantState:
                 _torch.cap(self.torch_indexes, after)
         finally:
             self._resizing.release()
+
+    async def _grow(self, count: int, call: Work[None]) -> None:
+        """Waits so that a resize to another size can take its place."""
+        future = in_background(call)
+        self._growth = (count, future)
+        try:
+            result_of(future) if is_blocking() else await asyncio.wrap_future(future)
+        except (asyncio.CancelledError, concurrent.futures.CancelledError):
+            if self._growth:
+                raise
+            message = f"another resize of grant {self.id} took the place of this one"
+            raise Refused(message, "WAIT_ELAPSED", True) from None
+        finally:
+            self._growth = None
+            future.cancel()
 
     async def set_idle(self, keep: Size, can_stop: bool, worth: float) -> None:
         asked = request_of("SetIdle", keep=keep, can_stop=can_stop, worth=worth)

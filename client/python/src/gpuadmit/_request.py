@@ -62,7 +62,7 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "gate_timeout": ("gate_timeout_ms", milliseconds),
     "grace": ("grace_ms", milliseconds),
     "linger": ("linger_ms", milliseconds),
-    "keep": ("keep_bytes", parse_size),
+    "keep": ("keep_bytes", lambda size: parse_size(size) and parse_request_size(size)),
 }
 
 
