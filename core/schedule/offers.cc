@@ -1,7 +1,5 @@
 #include "core/schedule/offers.h"
 
-#include <ranges>
-
 namespace gpuadmit::core {
 namespace {
 
@@ -65,8 +63,12 @@ class Search {
     std::ranges::stable_sort(rooms_, {}, [&](const auto& one) {
       return demand_.request.pack ? *one.first : kMaxBytes - *one.first;
     });
-    const auto devices = std::views::values(rooms_);
-    return {devices.begin(), devices.end()};
+    std::vector<Device*> devices;
+    devices.reserve(rooms_.size());
+    for (const auto& [room, device] : rooms_) {
+      devices.push_back(device);
+    }
+    return devices;
   }
 
  private:
@@ -134,7 +136,8 @@ std::optional<Selection> least_set(const Forecast& forecast, const Demand& deman
     return std::nullopt;
   }
   Selection selection;
-  for (const auto& [offer, before] : std::views::reverse(taken)) {
+  std::ranges::reverse(taken);
+  for (const auto& [offer, before] : taken) {
     // A grant that must end has no use for its offer to shrink.
     if (search.forecast().kept(*offer.grant) != offer.keep_bytes) {
       continue;

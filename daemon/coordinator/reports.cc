@@ -46,7 +46,7 @@ void fill_recalls(const core::Ledger& ledger, v1::GetStatusResponse& out) {
     }
   }
   out.set_recalled_count(static_cast<std::uint32_t>(recalled.size()));
-  std::ranges::stable_partition(recalled, &core::Grant::late);
+  std::ranges::stable_sort(recalled, std::greater<>(), &core::Grant::late);
   recalled.resize(std::min(recalled.size(), kUsesPerStatus));
   for (const core::Grant* grant : recalled) {
     fill(ledger, *grant, *out.add_recalled_grants());

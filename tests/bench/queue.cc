@@ -14,6 +14,9 @@ core::Request next_waiter(Rig& rig, const std::string& shape, int waiters,
   if (shape == "plain") {
     return rig.request(40 * kGiB + index * kMiB);
   }
+  if (shape == "recalling") {
+    return rig.request(20 * kGiB + index * kMiB);
+  }
   if (shape == "blocked") {
     // The first half waits for GPU 0, but for its last eight, which each want nearly all of a GPU.
     // The second half would fit, but may not pass those.
@@ -45,6 +48,14 @@ Figures time_queue(const std::string& shape, int waiters) {
   Rig rig;
   std::vector<core::GrantId> held(Rig::kDevices);
   std::ranges::generate(held, [&] { return rig.acquire(rig.request(40 * kGiB)).value(); });
+  // The first waiter on each GPU recalls some of these, and the rest would not be enough for
+  // another.
+  for (std::uint32_t i = 0; shape == "recalling" && i < 10 * Rig::kDevices; ++i) {
+    core::Request request = rig.request(2 * kGiB);
+    request.priority = -1;
+    request.preemptible = true;
+    rig.acquire(std::move(request));
+  }
   std::mt19937_64 random(1);
   Figures figures;
   while (std::ssize(rig.ledger.queue()) < waiters) {

@@ -16,7 +16,7 @@ GPUS = 8
 
 def in_the_ledger(scale):
     sizes = (41, 410) if scale.quick else (41, 410, 4096)
-    for shape in ("plain", "random", "blocked"):
+    for shape in ("plain", "random", "blocked", "recalling"):
         timers = {str(size): partial(measure, "queue", shape, size) for size in sizes}
         results = interleave(scale.of(7), **timers)
         columns = {

@@ -311,6 +311,7 @@ class Auditor {
   std::vector<Plan> plans_;
   std::vector<Plan> judged_plans_;
   std::vector<Freeing> freeing_;
+  bool had_recalls_ = false;          // at the last check
   bool recalled_a_lingerer_ = false;  // which ends it, so that its plan cannot be judged as new
   Id taken_over_ = 0;  // the lingering grant that has ended for the one about to be answered
   Id last_grant_ = 0;

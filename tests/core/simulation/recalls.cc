@@ -1,4 +1,6 @@
 // Which recalls are right, found by trying every set of grants.
+#include <utility>
+
 #include "tests/core/simulation/auditor.h"
 
 namespace audit {
@@ -215,8 +217,9 @@ void Auditor::judge_lack_of_plan(Place place) const {
 
 void Auditor::check_recalls() {
   std::map<Id, std::pair<Id, Bytes>> planned;  // by grant: its waiter, and what it is to keep
-  bool was_calm =
-      std::ranges::all_of(judged_plans_, [](const Plan& one) { return one.yields.empty(); });
+  const bool was_calm = !std::exchange(
+      had_recalls_,
+      std::ranges::any_of(grants_, [](const auto& one) { return one.second.shown.recalled; }));
   for (const Plan& plan : plans_) {
     for (const auto& [id, keep] : plan.yields) {
       require(planned.try_emplace(id, plan.waiter, keep).second, "a grant is recalled twice");

@@ -1,7 +1,5 @@
 #include "tests/core/simulation/rig.h"
 
-#include <ranges>
-
 #include "core/base/check.h"
 
 namespace gpuadmit::simulation {
@@ -223,8 +221,12 @@ void Rig::report_holds() {
       }
     }
   }
-  const auto in_order = std::views::values(plans);
-  auditor.plans_are({in_order.begin(), in_order.end()});
+  std::vector<audit::Plan> in_order;
+  in_order.reserve(plans.size());
+  for (const auto& [place, plan] : plans) {
+    in_order.push_back(plan);
+  }
+  auditor.plans_are(std::move(in_order));
 }
 
 std::set<core::GrantId> Rig::recalls_that_are_stored() const {
