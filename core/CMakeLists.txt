@@ -8,8 +8,8 @@ add_library(gpuadmit_core STATIC
   base/toml_reader.cc
   device/capacity.cc device/classes.cc device/driver_terms.cc device/health.cc
   account/account.cc account/account_forecast.cc account/process_table.cc account/projection.cc
-  grants/device.cc grants/grant.cc grants/grant_table.cc grants/quota.cc grants/request_log.cc
-  grants/start_gate.cc grants/yield_index.cc
+  grants/device.cc grants/grant.cc grants/grant_deadlines.cc grants/grant_table.cc
+  grants/quota.cc grants/request_log.cc grants/start_gate.cc grants/yield_index.cc
   schedule/blockers.cc schedule/explanation.cc schedule/forecast.cc schedule/intake.cc
   schedule/offers.cc schedule/placement.cc schedule/planner.cc schedule/plans.cc
   schedule/queue.cc schedule/queue_rule.cc schedule/scheduler.cc schedule/snapshot.cc

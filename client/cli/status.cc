@@ -32,7 +32,7 @@ struct Part {
   const char* name;
 };
 constexpr std::array<Part, 6> kParts = {{{'#', "32", "granted, used"},
-                                         {'=', "36", "granted, idle"},
+                                         {'=', "36", "granted, unused"},
                                          {'x', "31", "foreign"},
                                          {':', "33", "driver"},
                                          {'-', "35", "withheld"},

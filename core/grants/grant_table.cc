@@ -5,11 +5,6 @@
 #include "core/base/check.h"
 
 namespace gpuadmit::core {
-namespace {
-
-constexpr auto kDeadlines = {&Grant::lease_deadline, &Grant::state_deadline, &Grant::late_deadline};
-
-}  // namespace
 
 GrantTable::GrantTable(const Devices& devices, RequestLog& log, std::uint64_t backend_generation,
                        GrantListener& listener)
@@ -112,9 +107,7 @@ const Grant& GrantTable::insert(Grant grant) {
   Grant& added = grants_.emplace_hint(grants_.end(), id, std::move(grant))->second;
   attach(added);
   ++counts_[added.request.owner.uid];
-  for (const auto which : kDeadlines) {
-    set_deadline(added, which, std::exchange(added.*which, kNever));
-  }
+  enter_deadlines(added);
   gate_.note(added);
   yielding_.note(added);
   log_.remember(added.request, id);
@@ -217,19 +210,6 @@ void GrantTable::leave_all_of(ProcessId process, Instant now) {
   }
 }
 
-void GrantTable::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
-  Grant* grant = live(id);
-  if (grant == nullptr || grant->lingers() || (!ttl && !grant->request.ttl)) {
-    return;
-  }
-  const bool differs = grant->overdue() || (ttl && ttl != grant->request.ttl);
-  grant->request.ttl = ttl ? ttl : grant->request.ttl;
-  set_deadline(*grant, &Grant::lease_deadline, now + grant->request.ttl.value());
-  if (differs) {
-    listener_.changed(*grant, Change::kLease);
-  }
-}
-
 void GrantTable::mark_ready(GrantId id) {
   if (Grant* grant = live(id)) {
     transition(*grant, GrantEvent::kMarkedReady);
@@ -303,15 +283,6 @@ void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
   }
 }
 
-void GrantTable::set_deadline(Grant& grant, Instant Grant::*which, Instant to) {
-  if (const Instant from = std::exchange(grant.*which, to); from != kNever) {
-    deadlines_.erase(deadlines_.find({from, grant.id}));
-  }
-  if (to != kNever) {
-    deadlines_.emplace(to, grant.id);
-  }
-}
-
 void GrantTable::raise_peak(const Device& device, Grant& grant, Bytes bytes) {
   if (Bytes& peak = device.part_of(grant).peak_bytes; bytes > peak) {
     peak = bytes;
@@ -336,63 +307,6 @@ void GrantTable::note_use(Device& device) {
     }
   }
   device.overrunning = std::move(overrunning);
-}
-
-bool GrantTable::advance(Instant now) {
-  const std::size_t before = grants_.size();
-  bool time_is_up = yielding_.advance(now);
-  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
-    const auto [due, id] = *deadlines_.begin();
-    Grant& grant = grants_.at(id);
-    if (grant.late_deadline == due) {
-      time_is_up = true;
-      set_deadline(grant, &Grant::late_deadline, kNever);
-      listener_.changed(grant, Change::kLate);
-    } else if (grant.lingers()) {
-      end(id, {EndReason::kProcessExited, "no successor came"});
-    } else if (grant.state_deadline == due) {
-      transition(grant, GrantEvent::kGateTimedOut);
-    } else if (grant.request.process) {
-      // Its process lives, so its bytes are still in use, whatever the lease says.
-      set_deadline(grant, &Grant::lease_deadline, kNever);
-      listener_.changed(grant, Change::kOverdue);
-    } else {
-      end(id, {EndReason::kLeaseExpired});
-    }
-  }
-  for (Grant* grant : gate_.take_due()) {
-    transition(*grant, GrantEvent::kGateOpened, now + grant->request.gate_timeout.value());
-  }
-  return time_is_up || grants_.size() != before;
-}
-
-Instant GrantTable::next_deadline() const {
-  return std::min(deadlines_.empty() ? kNever : deadlines_.begin()->first,
-                  yielding_.next_deadline());
-}
-
-void GrantTable::postpone_deadlines(Duration by) {
-  for (auto& [id, grant] : grants_) {
-    for (const auto which : kDeadlines) {
-      set_deadline(grant, which, postponed(grant.*which, by));
-    }
-  }
-  yielding_.postpone_deadlines(by);
-}
-
-void GrantTable::restart_clocks(Instant now) {
-  for (auto& [id, grant] : grants_) {
-    if (!grant.overdue()) {
-      renew(id, std::nullopt, now);
-    }
-    if (grant.lingers()) {
-      set_deadline(grant, &Grant::state_deadline, now + clamp_span(grant.request.linger_ms));
-    }
-    if (grant.recall && !grant.late()) {
-      set_deadline(grant, &Grant::late_deadline,
-                   std::max(grant.recall->deadline, now) + kLateAfter);
-    }
-  }
 }
 
 }  // namespace gpuadmit::core

@@ -89,6 +89,7 @@ class GrantTable {
   void attach(Grant& grant);
   void detach(Grant& grant);
   void set_deadline(Grant& grant, Instant Grant::*which, Instant to);
+  void enter_deadlines(Grant& grant);
   void transition(Grant& grant, GrantEvent event, Instant deadline = kNever);
   void raise_peak(const Device& device, Grant& grant, Bytes bytes);
 
