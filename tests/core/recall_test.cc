@@ -326,6 +326,24 @@ TEST_F(Recalls, SurviveARestartWithTheirDeadline) {
   EXPECT_TRUE(waiter.grant);
 }
 
+TEST_F(Recalls, AreMadeAfterACrashBetweenAWaitersArrivalAndTheEndOfItsBatch) {
+  add();
+  const Answer& job = ask(1, 60 * kGiB, kBatch);
+  const Request request{.min_bytes = 40 * kGiB, .max_bytes = 40 * kGiB, .request_id = "w"};
+  ASSERT_TRUE(ledger->acquire(CallId{1000}, request, 1h, now));
+  ASSERT_EQ(stored_waiters.size(), 1U);
+  ASSERT_EQ(recalled_pids(), Pids{});
+  restart();
+  sample();
+  set_health(Health::kHealthy);
+  const Answer& waiter = wait(0, 40 * kGiB, request);
+  EXPECT_EQ(std::tuple(ledger->queue().size(), asked_of(job), current(job).recall_count),
+            std::tuple(1U, 0U, 1U));
+  release(job);
+  sample();
+  EXPECT_TRUE(waiter.grant);
+}
+
 TEST_F(Recalls, WaitForADiskThatCanStoreTheGrant) {
   add();
   ask(1, 60 * kGiB, kBatch);

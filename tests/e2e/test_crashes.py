@@ -134,10 +134,11 @@ class Sleeper(Story):
         served = sum(grant.label == "waiter" for grant in grants)
         waiting = sum(waiter.label == "waiter" for waiter in waiters)
         state = (model.bytes // GiB, model.HasField("idle"), model.HasField("recall"))
-        # Before and after each step, with how often the waiter may be there.
+        # Before and after each step, with how often the waiter may be there. A commit in the middle
+        # of a batch can store a waiter before the end of that batch has made its recall.
         assert (state, served + waiting) in [
             [((60, False, False), 0), ((60, True, False), 0)],
-            [((60, True, False), 0), ((60, True, True), 1)],
+            [((60, True, False), 0), ((60, True, False), 1), ((60, True, True), 1)],
             [((60, True, True), 1), ((1, True, False), 1)],
             [((1, True, False), 1)],
             [((1, True, False), 1), ((1, True, False), 0)],
@@ -146,7 +147,9 @@ class Sleeper(Story):
         was_recalled = self.step > 1 or model.HasField("recall")
         assert model.recall_count == self.round + was_recalled
         assert not model.HasField("idle") or model.idle.worth == self.round
-        if self.step in (2, 3):
+        if self.step == 1:
+            self.advance(api)  # wherever the kill fell, the waiter's retry must lead to a recall
+        elif self.step in (2, 3):
             self.ask(api)
 
 
