@@ -41,12 +41,20 @@ file(CONFIGURE OUTPUT ${GPUADMIT_GENERATED}/shipped_engines.cc CONTENT [[
 std::string_view gpuadmit::cli::shipped_engines() { return R"toml(@text@)toml"; }
 ]] @ONLY)
 
+# The benchmark and the tests drive the policy of `serve` too.
+gpuadmit_protos(gpuadmit_serve_messages ROOT ${PROJECT_SOURCE_DIR} FILES client/serve/settings/orders.proto)
+file(GLOB policy_sources CONFIGURE_DEPENDS serve/policy/*.cc)
+add_library(gpuadmit_serve_policy STATIC ${policy_sources})
+target_link_libraries(gpuadmit_serve_policy PUBLIC gpuadmit_serve_messages gpuadmit_values)
+
 # toml++ has no static library, so the reader is compiled again, with that as headers.
-file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc serve/*.cc)
+list(REMOVE_ITEM cli_sources ${policy_sources})
 add_executable(gpuadmit ${cli_sources} ${GPUADMIT_GENERATED}/shipped_engines.cc
                ${PROJECT_SOURCE_DIR}/core/base/toml_reader.cc)
 add_dependencies(gpuadmit gpuadmit_limit)
-target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection Boost::headers CLI11::CLI11)
+target_link_libraries(gpuadmit PRIVATE gpuadmit_cli_messages gpuadmit_connection gpuadmit_serve_policy
+                      Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 # The one file must run in any image, so it is static. The sanitizers cannot be.
 if(GPUADMIT_SANITIZE OR GPUADMIT_SANITIZE_THREADS OR NOT GPUADMIT_STATIC_CLI)

@@ -144,6 +144,12 @@ Result<Fd> lock_file(const std::string& path) {
   return file;
 }
 
+void occupy_closed_streams() {
+  for (Fd filler; (filler = Fd(open("/", O_PATH | O_CLOEXEC))) && filler.get() <= STDERR_FILENO;) {
+    filler.release();
+  }
+}
+
 std::string program_directory() { return parent_of(read_link("/proc/self/exe")); }
 
 std::string environment_variable(const char* name) {

@@ -51,6 +51,10 @@ std::string absolute(const std::string& path);
 // Takes an exclusive lock that lasts as long as the descriptor. kFailedPrecondition if it is taken.
 Result<Fd> lock_file(const std::string& path);
 
+// Our own descriptors must not take the place of a standard stream that the caller closed. A child
+// still finds it closed.
+void occupy_closed_streams();
+
 // The folder of the running program, from which its other files are found.
 std::string program_directory();
 // Empty where it is not set.

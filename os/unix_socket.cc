@@ -60,9 +60,9 @@ bool is_stale_socket(const std::string& path) {
   return with_address(path, SOCK_DGRAM, is_refused).ok();
 }
 
-Result<std::array<Fd, 2>> socket_pair() {
+Result<std::array<Fd, 2>> socket_pair(int type) {
   std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+  if (socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return system_error("socketpair");
   }
   return std::array{Fd(ends[0]), Fd(ends[1])};

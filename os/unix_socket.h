@@ -19,7 +19,7 @@ Result<Fd> listen_on(const std::string& path);
 bool is_stale_socket(const std::string& path);
 
 // Two connected, blocking sockets.
-Result<std::array<Fd, 2>> socket_pair();
+Result<std::array<Fd, 2>> socket_pair(int type = SOCK_STREAM);
 
 // Who connected, by the kernel's word.
 Result<ucred> peer_of(int socket);

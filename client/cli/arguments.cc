@@ -2,10 +2,10 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cmath>
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/values.h"
 #include "core/base/check.h"
 #include "os/paths.h"
 #include "version.h"
@@ -14,62 +14,6 @@ namespace gpuadmit::cli {
 namespace {
 
 using Command = decltype(Arguments::command);
-
-// "20GiB", or "10GiB..20GiB".
-Status parse_memory(const std::string& text, AcquireRequest& request) {
-  const std::size_t dots = text.find("..");
-  GPUADMIT_ASSIGN(request.bytes, parse_request_size(text.substr(0, dots)));
-  if (dots != std::string::npos) {
-    GPUADMIT_ASSIGN(request.max_bytes, parse_request_size(text.substr(dots + 2)));
-    if (request.max_bytes < request.bytes) {
-      return invalid(quote(text), " has its larger size first");
-    }
-  }
-  return Done{};
-}
-
-Result<Duration> parse_wait(std::string_view text) {
-  return lowercase(text) == "forever" ? kForever : parse_duration(text);
-}
-
-Result<Duration> parse_span(std::string_view text) {
-  auto span = parse_duration(text);
-  return span && *span == Duration::zero() ? invalid("must be above 0") : span;
-}
-
-template <class Integer, Integer kLeast>
-Result<Integer> parse_count(std::string_view text) {
-  const auto number = parse_integer<Integer>(trim(text));
-  if (!number || *number < kLeast) {
-    return invalid(quote(text), " is not a whole number from ", kLeast, " to ",
-                   std::numeric_limits<Integer>::max());
-  }
-  return *number;
-}
-constexpr auto kParsePositive = parse_count<std::uint32_t, 1>;
-
-Result<Bytes> parse_keep(std::string_view text) {
-  const Result<Bytes> bytes = parse_size(text);
-  return bytes && *bytes == 0 ? bytes : parse_request_size(text);
-}
-
-Result<double> parse_worth(std::string_view text) {
-  double worth = 0;
-  const std::string_view number = trim(text);
-  const char* end = number.data() + number.size();
-  if (const auto [stop, error] = std::from_chars(number.data(), end, worth);
-      error != std::errc{} || stop != end || !std::isfinite(worth) || worth < 0) {
-    return invalid(quote(text), " is not a number, 0 or more");
-  }
-  return worth;
-}
-
-Result<std::string> parse_text(std::string_view text) {
-  if (text.empty() || !is_utf8(text)) {
-    return invalid("must be UTF-8 text that is not empty");
-  }
-  return std::string(text);
-}
 
 // One subcommand, to which options are added.
 class Subcommand {
@@ -254,6 +198,16 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
       .devices("--was-reset", arguments.was_reset, "This GPU was reset meanwhile; may be repeated");
 }
 
+void add_serve(CLI::App& app, Arguments& arguments) {
+  Subcommand command(app, arguments, "serve", serve_models,
+                     "Serve more models than fit, behind one OpenAI endpoint");
+  command.value("MODELS.toml", "", arguments.config, parse_text, "The models")->required();
+  command.flag("--check", arguments.dry_run,
+               "Check the file, show each command, and start nothing");
+  command.app().footer(
+      "SIGHUP rereads the file. SIGTERM lets requests finish, and a second does not.");
+}
+
 // The man page is made from this, so each command has a heading as help2man knows them.
 void print_all_help(const CLI::App& top) {
   const CLI::Formatter formatter;
@@ -306,6 +260,7 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
   Subcommand::add_common(app, arguments);
   add_reading_commands(app, arguments);
   add_grant_commands(app, arguments);
+  add_serve(app, arguments);
   add_admin_commands(app, arguments);
 
   const auto dashes = std::ranges::find(words, "--");

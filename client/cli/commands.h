@@ -48,5 +48,11 @@ Result<int> reset(const Arguments& arguments, Console& console);
 Result<int> doctor(const Arguments& arguments, Console& console);
 // run/run.cc
 Result<int> run(const Arguments& arguments, Console& console);
+// client/serve/serve.cc
+Result<int> serve_models(const Arguments& arguments, Console& console);
+// client/serve/keeper/keeper.cc. `serve` starts this program again, under that name, for each
+// engine.
+inline constexpr const char* kModelKeeper = "model-keeper";
+[[noreturn]] void keep_model(const std::string& socket);
 
 }  // namespace gpuadmit::cli

@@ -29,6 +29,9 @@ int exit_status(ErrorCode code) {
 }  // namespace gpuadmit::cli
 
 int main(int argc, char** argv) {
+  if (argc == 2 && std::string_view(argv[0]) == gpuadmit::cli::kModelKeeper) {
+    gpuadmit::cli::keep_model(argv[1]);
+  }
   const auto arguments = gpuadmit::cli::parse_arguments({argv + 1, argv + argc});
   if (!arguments) {
     return arguments.error();

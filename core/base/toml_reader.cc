@@ -92,6 +92,11 @@ std::optional<std::int64_t> whole_number(const toml::node& node) {
   return node.value_exact<std::int64_t>();
 }
 
+std::optional<std::string> word_of(const toml::node& node) {
+  const auto number = node.value_exact<std::int64_t>();
+  return number ? cat(*number) : node.value_exact<std::string>();
+}
+
 }  // namespace
 
 struct TomlTable::Document {
@@ -235,6 +240,10 @@ std::vector<TomlTable> TomlTable::tables(std::string_view key) const {
   return children;
 }
 
+bool TomlTable::is_table(std::string_view key) const {
+  return has(key) && Access::find(*this, key)->is_table();
+}
+
 bool TomlTable::is_word(std::string_view key, std::string_view word) const {
   const toml::node* node = Access::find(*this, key);
   return node != nullptr && lowercase(trim(node->value_or(std::string_view()))) == word;
@@ -242,6 +251,29 @@ bool TomlTable::is_word(std::string_view key, std::string_view word) const {
 
 std::optional<std::string> TomlTable::text(std::string_view key) const {
   return Access::exact<std::string>(*this, key, "text in quotes");
+}
+
+std::optional<std::string> TomlTable::word(std::string_view key) const {
+  const auto found = has(key) ? word_of(*Access::find(*this, key)) : std::nullopt;
+  return found ? found : text(key);
+}
+
+std::optional<std::vector<std::string>> TomlTable::words(std::string_view key) const {
+  const toml::array* array = has(key) ? Access::find(*this, key)->as_array() : nullptr;
+  if (array == nullptr) {
+    const std::optional<std::string> one = word(key);
+    return one ? std::optional(std::vector{*one}) : std::nullopt;
+  }
+  std::vector<std::string> items;
+  for (const toml::node& item : *array) {
+    const std::optional<std::string> one = word_of(item);
+    if (!one) {
+      fail(key, cat("entry ", items.size() + 1, " must be text in quotes"));
+      return std::nullopt;
+    }
+    items.push_back(*one);
+  }
+  return items;
 }
 
 std::optional<bool> TomlTable::boolean(std::string_view key) const {

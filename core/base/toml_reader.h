@@ -43,8 +43,13 @@ class TomlTable {
 
   [[nodiscard]] TomlTable table(std::string_view key) const;
   [[nodiscard]] std::vector<TomlTable> tables(std::string_view key) const;
+  [[nodiscard]] bool is_table(std::string_view key) const;
   [[nodiscard]] bool is_word(std::string_view key, std::string_view word) const;
   [[nodiscard]] std::optional<std::string> text(std::string_view key) const;
+  // Text, or a whole number as text.
+  [[nodiscard]] std::optional<std::string> word(std::string_view key) const;
+  // A list of those, or one alone.
+  [[nodiscard]] std::optional<std::vector<std::string>> words(std::string_view key) const;
   [[nodiscard]] std::optional<bool> boolean(std::string_view key) const;
   [[nodiscard]] std::optional<std::int64_t> integer(std::string_view key, std::int64_t least,
                                                     std::int64_t most) const;

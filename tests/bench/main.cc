@@ -25,6 +25,9 @@ Figures measure(const std::vector<std::string>& words) {
   if (what == "jobs") {
     return replay_jobs(std::cin, words.at(1));
   }
+  if (what == "requests") {
+    return replay_requests(std::cin, number(1));
+  }
   if (what == "reservations") {
     return time_reservations(words.at(1), number(2));
   }

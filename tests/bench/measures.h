@@ -41,6 +41,10 @@ Figures time_queue(const std::string& shape, int waiters);
 // `policy` is default, forever (for the hold) or preemptible. Waits are in hours.
 Figures replay_jobs(std::istream& lines, const std::string& policy);
 
+// requests.cc
+// A line has a request's arrival and length in ms, and its model. `room` models fit together.
+Figures replay_requests(std::istream& lines, int room);
+
 inline void require(bool holds, const std::string& otherwise) {
   if (!holds) {
     throw std::runtime_error(otherwise);

@@ -32,6 +32,9 @@ def test_the_benchmark_takes_every_kind_of_measurement(host):
         "per GPU",
         "trivial system calls",
         "Four engines",
+        "open streams",
+        "192 of 192 answered",
+        "found their model unloaded",
         "with --enforce: 0 of",
     ):
         assert row in done.stdout

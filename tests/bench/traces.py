@@ -22,9 +22,6 @@ POLICIES = {
 
 def job_of(row):
     """Arrival and length in seconds, GPUs, thousandths of each, and priority."""
-    for column in (*NUMBERS, "qos"):
-        if row.get(column) is None:
-            raise ValueError(f"has no {column}; columns need a header, and commas between them")
     for column, most in NUMBERS.items():
         if not row[column].strip().isdecimal() or int(row[column]) > most:
             raise ValueError(f"{column}: {row[column]!r} is not a whole number from 0 to {most}")
@@ -36,15 +33,25 @@ def job_of(row):
     return start, end - start, gpus, share, priority
 
 
-def read_jobs(path):
-    """The jobs that use a GPU, in the order of their arrival."""
+def read_rows(path, columns, parse):
+    def checked(row):
+        for column in columns:
+            if row.get(column) is None:
+                raise ValueError(f"has no {column}; columns need a header, and commas between them")
+        return row
+
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         rows = csv.DictReader(file, skipinitialspace=True)
         try:
             rows.fieldnames = [name.strip().lower() for name in rows.fieldnames or ()]
-            jobs = [job_of(row) for row in rows if any(row.values())]
+            return [parse(checked(row)) for row in rows if any(row.values())]
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}:{rows.line_num}: {error}") from None
+
+
+def read_jobs(path):
+    """The jobs that use a GPU, in the order of their arrival."""
+    jobs = read_rows(path, (*NUMBERS, "qos"), job_of)
     if not (jobs := sorted((job for job in jobs if job[2] > 0), key=lambda job: job[0])):
         raise ValueError(f"{path}: has no job that uses a GPU")
     return jobs

@@ -10,7 +10,7 @@ namespace {
 
 const gpuadmit::fuzz::Target& chosen_target() {
   const char* name = std::getenv("GPUADMIT_FUZZ_TARGET");
-  const auto& all = gpuadmit::fuzz::targets();
+  static const auto all = gpuadmit::fuzz::targets();
   const auto found =
       std::ranges::find(all, name == nullptr ? "" : name, &gpuadmit::fuzz::Target::name);
   gpuadmit::invariant(found != all.end(), "GPUADMIT_FUZZ_TARGET names a target");

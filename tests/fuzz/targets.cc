@@ -47,19 +47,18 @@ std::optional<std::uint32_t> find_group(const std::string& name) { return find_u
 }  // namespace daemon
 
 namespace fuzz {
+
+const cli::EngineTable& shipped_table() {
+  static const cli::EngineTable table = [] {
+    cli::EngineTable read;
+    invariant(cli::add_engines(read, "", cli::shipped_engines()).ok(),
+              "the shipped table is sound");
+    return read;
+  }();
+  return table;
+}
+
 namespace {
-
-void check_message(const std::string& message) {
-  invariant(!message.empty() && printable(message) == message, "an error is safe to show");
-}
-
-template <class T>
-bool accepted(const Result<T>& result) {
-  if (!result) {
-    check_message(result.error().message);
-  }
-  return result.ok();
-}
 
 bool plain_text(std::string_view text) {
   const std::string shown = printable(text);
@@ -198,16 +197,6 @@ bool url(std::string_view text) {
   return accepted(read);
 }
 
-const cli::EngineTable& shipped_table() {
-  static const cli::EngineTable table = [] {
-    cli::EngineTable read;
-    invariant(cli::add_engines(read, "", cli::shipped_engines()).ok(),
-              "the shipped table is sound");
-    return read;
-  }();
-  return table;
-}
-
 // Whether the engine has a size setting that fits a grant of a tenth of the GPU.
 bool fits(const cli::Invocation& call) {
   const std::vector<cli::GrantedGpu> gpus(2, {8 * kGiB, 80 * kGiB, 70 * kGiB, 0.99});
@@ -252,8 +241,8 @@ bool engine_config(std::string_view text) {
 
 }  // namespace
 
-const std::vector<Target>& targets() {
-  static const std::vector<Target> all = {
+std::vector<Target> targets() {
+  std::vector<Target> all = {
       {"text", plain_text, {"plain", "mod\u00e8le \u6a21\u578b \U0001f642", "\x1b[2J"}},
       {"size", size, {"20GiB", "1.5 gb", "1_048_576B", "18446744073709551615", "16383.99PiB"}},
       {"duration", duration, {"500ms", "1h30m", "1.5 min", "3650d", "0"}},
@@ -304,6 +293,7 @@ const std::vector<Target>& targets() {
        {"gpu-memory-utilization: 0.05 # a tenth\r\nport: '1'\n",
         "a: &a {gpu_mem: 0.1}\n<<: [*a]\nb: [1, {c: no}]\n"}},
   };
+  std::ranges::move(serve_targets(), std::back_inserter(all));
   return all;
 }
 

@@ -5,6 +5,10 @@
 #include <string_view>
 #include <vector>
 
+#include "client/cli/engines/table.h"
+#include "core/base/check.h"
+#include "core/base/text.h"
+
 namespace gpuadmit::fuzz {
 
 struct Target {
@@ -15,6 +19,22 @@ struct Target {
 };
 
 // Some seeds are the files of config/, so this must be called in the root of the repository.
-const std::vector<Target>& targets();
+std::vector<Target> targets();
+// A part of those.
+std::vector<Target> serve_targets();
+
+const cli::EngineTable& shipped_table();
+
+inline void check_message(const std::string& message) {
+  invariant(!message.empty() && printable(message) == message, "an error is safe to show");
+}
+
+template <class T, class Why>
+bool accepted(const Result<T, Why>& result) {
+  if (!result) {
+    check_message(result.error().message);
+  }
+  return result.ok();
+}
 
 }  // namespace gpuadmit::fuzz

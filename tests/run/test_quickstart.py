@@ -35,7 +35,8 @@ def test_without_a_gpu_it_simulates_one_and_shows_grants_a_refusal_and_the_statu
     printed = host.run(QUICKSTART, env=env).stdout
     assert "the machine is SIMULATED" in printed
     sizes = re.findall(rf"allocated (\d+) bytes on {H100_UUID}", printed)
-    assert [int(size) >> 20 for size in sizes] == [38980, 9745, 58470]
+    assert [int(size) >> 20 for size in sizes] == [38980, 9745, 58470, 51973, 51973]
+    assert 'red stops: "blue" needs the memory' in printed
     assert "refused: 57.1 GiB does not fit now" in printed
     assert "waiting for 57.1 GiB, place 1 of 1" in printed
 
@@ -51,7 +52,7 @@ def test_where_cuda_finds_gpus_it_uses_the_emptiest(host, env):
     printed = host.sim("exec", QUICKSTART, env=env | {"CUDA_VISIBLE_DEVICES": "0,1"}).stdout
     assert "on this machine's GPUs" in printed
     assert "--simulate" not in printed
-    assert len(re.findall(r"allocated \d+ bytes on GPU-2", printed)) == 2
+    assert len(re.findall(r"allocated \d+ bytes on GPU-2", printed)) == 4
 
 
 def test_an_interrupted_quickstart_leaves_nothing_behind(host, env):

@@ -18,11 +18,12 @@ WATCHDOG = {"WATCHDOG_USEC": "150000"}
 
 def test_the_units_verify_cleanly(host):
     for unit in UNITS.iterdir():
-        text = unit.read_text().replace("ExecStart=gpuadmitd", f"ExecStart={BIN}/gpuadmitd")
+        text = unit.read_text().replace("=gpuadmitd\n", f"={BIN}/gpuadmitd\n")
+        text = text.replace("=gpuadmit serve", f"={BIN}/gpuadmit serve")
         host.write(f"units/{unit.name}", text)
     units = [path for path in (host.folder / "units").iterdir() if path.suffix != ".sysusers"]
     done = host.run("systemd-analyze", "verify", "--man=no", *units)
-    assert len(units) == 3
+    assert len(units) == 4
     assert "gpuadmit" not in done.stdout + done.stderr
 
 

@@ -130,7 +130,7 @@ std::string health_url(const Invocation& call) {
   host = host == "0.0.0.0" || host.empty() ? "127.0.0.1" : host == "::" ? "::1" : host;
   const std::string port = setting(call.engine->port_from, cat(call.engine->port));
   const std::string url = cat("http://", contains(host, ":") ? cat("[", host, "]") : host, ":",
-                              port, setting(call.engine->prefix_from, ""), "/health");
+                              port, setting(call.engine->prefix_from, ""), call.engine->ready_path);
   return !call.source.empty() && (port.empty() || contains(url, "$")) ? "" : url;
 }
 

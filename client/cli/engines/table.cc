@@ -4,7 +4,6 @@
 #include <array>
 
 #include "core/base/check.h"
-#include "core/base/toml_reader.h"
 #include "os/files.h"
 
 namespace gpuadmit::cli {
@@ -33,6 +32,16 @@ constexpr auto kLists = std::to_array<std::pair<std::string_view, Argv Engine::*
     {"port_from", &Engine::port_from},
     {"host_from", &Engine::host_from},
     {"prefix_from", &Engine::prefix_from},
+    {"names_from", &Engine::names_from},
+    {"sleep_needs", &Engine::sleep_needs},
+    {"private_paths", &Engine::private_paths},
+});
+
+constexpr auto kPaths = std::to_array<std::pair<std::string_view, std::string Engine::*>>({
+    {"ready_path", &Engine::ready_path},
+    {"sleep_path", &Engine::sleep_path},
+    {"wake_path", &Engine::wake_path},
+    {"asleep_path", &Engine::asleep_path},
 });
 
 constexpr auto kSwitches = std::to_array<std::pair<std::string_view, bool Engine::*>>({
@@ -88,6 +97,10 @@ void read_engine(const TomlTable& table, Engine& engine) {
     keys.push_back(key);
     engine.*member = read_list(table, key).value_or(engine.*member);
   }
+  for (const auto& [key, member] : kPaths) {
+    keys.push_back(key);
+    engine.*member = read_path(table, key).value_or(engine.*member);
+  }
   for (const auto& [key, member] : kSwitches) {
     keys.push_back(key);
     engine.*member = table.boolean(key).value_or(engine.*member);
@@ -117,6 +130,14 @@ void read_engine(const TomlTable& table, Engine& engine) {
 }
 
 }  // namespace
+
+std::optional<std::string> read_path(const TomlTable& table, std::string_view key) {
+  std::optional<std::string> path = table.text(key);
+  if (path && (!path->starts_with('/') || printable(*path) != *path || contains(*path, " "))) {
+    table.fail(key, cat(quote(*path), " is not a path like \"/health\""));
+  }
+  return path;
+}
 
 Status add_engines(EngineTable& table, const std::string& file, std::string_view text) {
   const TomlTable root = TomlTable::parse(text);

@@ -1,4 +1,4 @@
-// The engines that `gpuadmit run` knows: those of config/engines.toml, and the admin's.
+// The engines that `gpuadmit run` and `serve` know: those of config/engines.toml, and the admin's.
 #pragma once
 
 #include <map>
@@ -7,6 +7,7 @@
 
 #include "client/cli/engines/argv.h"
 #include "client/cli/engines/size_setting.h"
+#include "core/base/toml_reader.h"
 
 namespace gpuadmit::cli {
 
@@ -33,9 +34,13 @@ struct Engine {
   Argv tensor_parallel, pipeline_parallel, data_parallel, needs_fewer_gpus;
   std::vector<Warning> warnings;
 
-  std::uint32_t port = 0;  // of its /health route. One that has none is not gated.
+  std::uint32_t port = 0;  // of its ready_path. One that has none is not gated.
+  std::string ready_path = "/health";
   Argv port_from, host_from, prefix_from;
   bool wants_ordinals = false;
+
+  std::string sleep_path, wake_path, asleep_path;
+  Argv sleep_needs, private_paths, names_from;
 };
 
 struct EngineTable {
@@ -49,6 +54,8 @@ struct EngineTable {
 // With the file that GPUADMIT_ENGINES names, or else the default one if it exists.
 Result<EngineTable> load_engines();
 Status add_engines(EngineTable& table, const std::string& file, std::string_view text);
+// A route, such as "/sleep?level=1".
+std::optional<std::string> read_path(const core::TomlTable& table, std::string_view key);
 // The text of config/engines.toml.
 std::string_view shipped_engines();
 

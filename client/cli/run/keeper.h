@@ -5,9 +5,9 @@
 #include <functional>
 
 #include "client/cli/console.h"
-#include "client/cli/run/launch.h"
+#include "client/cli/run/eviction.h"
+#include "client/cli/run/launcher.h"
 #include "client/cli/run/monitor.h"
-#include "client/reachable.h"
 
 namespace gpuadmit::cli {
 
@@ -26,11 +26,9 @@ class Keeper {
 
  private:
   Result<int> check_command();
-  Status make_request(const Result<v1::GetStatusResponse>& status);
-  Status check_setting_early(const std::vector<std::string>& allowed) const;
   // Nothing where it is refused, which the user is then told.
   Result<std::optional<v1::Grant>> acquire();
-  Result<Launch> prepare(const v1::Grant& grant, const LimitServer* limit);
+  void tell_of_end(const std::string& grant_id, const Result<v1::Grant>& last);
   Result<int> start();
   int fail_to_spawn(const Error& error);
   void stop_monitor();
@@ -42,12 +40,11 @@ class Keeper {
   const Arguments& arguments_;
   Console& console_;
   ProcessTree& tree_;
-  Approach approach_;
-  std::optional<detail::Reachable> reachable_;
-  AcquireRequest request_;
+  Launcher launcher_{arguments_, console_, tree_.start_cancelled()};
   std::string grant_id_;
   std::uint64_t starts_ = 0;
-  std::optional<Monitor> monitor_;
+  std::optional<Eviction> eviction_;
+  std::optional<Monitor> monitor_;  // its threads use the eviction
 };
 
 }  // namespace gpuadmit::cli

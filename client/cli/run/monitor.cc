@@ -12,13 +12,21 @@ constexpr Duration kReadinessInterval{250};
 
 }  // namespace
 
-Monitor::Monitor(const Arguments& arguments, Console& console, ProcessTree& tree, v1::Grant grant,
-                 std::unique_ptr<LimitServer> limit)
-    : arguments_(arguments),
-      console_(console),
-      tree_(tree),
+bool has_lost_its_gpu(const Result<v1::Grant>& last) {
+  return last && (last->ending().reason() == v1::Ending::DEVICE_FAULTED ||
+                  last->ending().reason() == v1::Ending::DEVICE_RESET);
+}
+
+std::string why_ended(const Result<v1::Grant>& last) {
+  return printable(last ? last->ending().message() : last.error().message);
+}
+
+Monitor::Monitor(Console& console, v1::Grant grant, std::unique_ptr<LimitServer> limit,
+                 Observer observer)
+    : console_(console),
       grant_(std::move(grant)),
-      limit_(std::move(limit)) {
+      limit_(std::move(limit)),
+      observer_(std::move(observer)) {
   if (limit_ != nullptr) {
     report_limit();
   }
@@ -37,32 +45,21 @@ void Monitor::report_limit() {
 void Monitor::watch() {
   Notices notices;
   const auto follow = [&](const v1::Grant& now) {
-    eviction_.update(now);
     holds_gate_ = now.gate() == v1::Grant::STARTING;
-    if (limit_ != nullptr && !now.has_ending()) {
+    const bool limits = limit_ != nullptr && !now.has_ending();
+    if (limits) {
       limit_->set_limit(now.bytes());
-      if (now.limit_bytes() != now.bytes() || now.enforced() != limit_->attached()) {
-        report_limit();
-      }
+    }
+    observer_.changed(now);
+    if (limits && (now.limit_bytes() != now.bytes() || now.enforced() != limit_->attached())) {
+      report_limit();
     }
     notices.update(now, limit_ != nullptr, limit_ != nullptr && limit_->attached());
     return false;
   };
   const auto last = console_.daemon.watch(grant_.id(), finished_.get_token(), follow);
-  if (finished_.stop_requested()) {
-    return;
-  }
-  const v1::Ending ending = last ? last->ending() : v1::Ending();
-  const bool gpu_failed =
-      ending.reason() == v1::Ending::DEVICE_FAULTED || ending.reason() == v1::Ending::DEVICE_RESET;
-  const bool terminates = gpu_failed && !arguments_.ignore_faults;
-  say_in_passing(cat("gpuadmit: grant ", grant_.id(),
-                     " has ended: ", printable(last ? ending.message() : last.error().message),
-                     terminates                   ? "; sending the command SIGTERM"
-                     : last && last->has_recall() ? ""
-                                                  : "; the command runs on without one"));
-  if (terminates) {
-    tree_.terminate_all();
+  if (!finished_.stop_requested()) {
+    observer_.ended(last);
   }
 }
 
@@ -94,9 +91,6 @@ void Monitor::start(const std::string& ready_url) {
   }
 }
 
-void Monitor::finish() {
-  eviction_.finish();
-  finished_.request_stop();
-}
+void Monitor::finish() { finished_.request_stop(); }
 
 }  // namespace gpuadmit::cli

@@ -3,19 +3,27 @@
 #pragma once
 
 #include <atomic>
+#include <thread>
 
-#include "client/cli/arguments.h"
 #include "client/cli/console.h"
-#include "client/cli/run/eviction.h"
 #include "client/cli/run/limit_server.h"
 
 namespace gpuadmit::cli {
 
+// Of a grant's last state, or of the error that has ended its watch.
+bool has_lost_its_gpu(const Result<v1::Grant>& last);
+std::string why_ended(const Result<v1::Grant>& last);
+
 class Monitor {
  public:
+  // Called on the thread that watches. The limit has been set by then.
+  struct Observer {
+    std::function<void(const v1::Grant&)> changed;
+    std::function<void(const Result<v1::Grant>&)> ended;
+  };
+
   // `limit` is null where the grant is not enforced.
-  Monitor(const Arguments& arguments, Console& console, ProcessTree& tree, v1::Grant grant,
-          std::unique_ptr<LimitServer> limit);
+  Monitor(Console& console, v1::Grant grant, std::unique_ptr<LimitServer> limit, Observer observer);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor() { finish(); }
@@ -26,19 +34,16 @@ class Monitor {
   void finish();
 
   [[nodiscard]] const LimitServer* limit() const { return limit_.get(); }
-  [[nodiscard]] Eviction& eviction() { return eviction_; }
 
  private:
   void watch();
   void report_limit();
   void await_readiness(const std::string& ready_url);
 
-  const Arguments& arguments_;
   Console& console_;
-  ProcessTree& tree_;
   const v1::Grant grant_;
   std::unique_ptr<LimitServer> limit_;
-  Eviction eviction_{tree_};
+  const Observer observer_;
   std::mutex reporting_;
   std::stop_source finished_;
   std::atomic<bool> holds_gate_ = true;

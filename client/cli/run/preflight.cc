@@ -146,22 +146,22 @@ Result<std::vector<Invocation>> find_engines(const EngineTable& table, const std
 }  // namespace
 
 Result<std::vector<Invocation>> Approach::calls(const Arguments& arguments, const Argv& command,
-                                                Argv& warnings) const {
+                                                Argv& doubts) const {
   GPUADMIT_ASSIGN(std::vector<Invocation> found, find_engines(table, arguments.engine, command));
   for (Invocation& call : found) {
     const Status read = call.place == Invocation::Place::kHidden ? Done{} : call.read_config();
     if (read || read.error().code == ErrorCode::kInvalidArgument) {
-      GPUADMIT_TRY(if_certain(call, read, warnings));
+      GPUADMIT_TRY(if_certain(call, read, doubts));
     } else {
       call.is_certain = call.is_certain && call.place == Invocation::Place::kCommand;
-      warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
-                             "give those as flags, or use --enforce"));
+      doubts.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
+                           "give those as flags, or use --enforce"));
     }
   }
   return found;
 }
 
-Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default) {
+Result<Approach> examine(const Arguments& arguments, bool enforce_by_default) {
   GPUADMIT_TRY(refuse_containers(arguments));
   GPUADMIT_TRY(refuse_own_selection(shell_words(arguments.argv)));
   if (const auto url = parse_url(substitute(arguments.ready_url, {{"lane", "1"}}));
@@ -169,7 +169,7 @@ Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default) 
     return invalid("--ready-url: ", url.error().message);
   }
   Approach approach;
-  Argv warnings;
+  Argv& warnings = approach.warnings;
   Argv unseen;
   GPUADMIT_ASSIGN(approach.table, load_engines());
   GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
@@ -186,7 +186,6 @@ Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default) 
   if (!approach.library || arguments.request.gate) {
     warnings.insert(warnings.end(), unseen.begin(), unseen.end());
   }
-  warn(warnings);
   approach.first = calls.empty() ? Invocation() : calls.front();
   return approach;
 }

@@ -10,15 +10,15 @@ struct Approach {
   EngineTable table;
   Invocation first;                    // its engine is null where there is none
   std::optional<std::string> library;  // to preload; without it, engines are sized
+  Argv warnings;
 
   // The engines that the command starts, with their config files read.
   [[nodiscard]] Result<std::vector<Invocation>> calls(const Arguments& arguments,
-                                                      const Argv& command, Argv& warnings) const;
+                                                      const Argv& command, Argv& doubts) const;
 };
 
-// It prints its warnings, and fails for a command that no grant could hold, so that nobody waits
-// in the queue to hear that.
-Result<Approach> preflight(const Arguments& arguments, bool enforce_by_default);
+// Fails for a command that no grant could hold, so that nobody waits in the queue to hear that.
+Result<Approach> examine(const Arguments& arguments, bool enforce_by_default);
 // Prints each once.
 void warn(const Argv& warnings);
 

@@ -19,7 +19,7 @@ bool has_children() {
 
 }  // namespace
 
-ProcessTree::ProcessTree(pid_t wrapper)
+ProcessTree::ProcessTree(std::optional<pid_t> wrapper)
     : wrapper_(wrapper), terminal_(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
@@ -67,7 +67,7 @@ void ProcessTree::mirror_in_wrapper(int status) {
   had_terminal_ =
       had_terminal_ || (stopped_ && tcgetpgrp(terminal_.get()) == getpgid(command_.value()));
   if ((stopped_ || was_stopped) && getppid() == wrapper_) {
-    kill(wrapper_, stopped_ ? WSTOPSIG(status) : SIGCONT);
+    kill(*wrapper_, stopped_ ? WSTOPSIG(status) : SIGCONT);
   }
 }
 

@@ -15,7 +15,7 @@ namespace gpuadmit::cli {
 class ProcessTree {
  public:
   // Makes this process a subreaper. `wrapper`, its parent, is stopped while the command is.
-  explicit ProcessTree(pid_t wrapper);
+  explicit ProcessTree(std::optional<pid_t> wrapper = std::nullopt);
 
   // Fails, with kCancelled, if a signal came first.
   Status start(const os::Command& command);
@@ -51,7 +51,7 @@ class ProcessTree {
   void terminate_new_children();
   void terminate_once(pid_t pid);
 
-  const pid_t wrapper_;
+  const std::optional<pid_t> wrapper_;
   const os::Fd terminal_;
   std::mutex mutex_;
   std::stop_source cancellation_;

@@ -7,8 +7,8 @@
 // clang-format off
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
-#include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
 #include <boost/beast/http/write.hpp>
 // clang-format on
 
@@ -23,22 +23,33 @@ using boost::system::error_code;
 
 constexpr std::chrono::seconds kAnswerLimit{5};
 
-bool answers_ok_at(const asio::ip::tcp::endpoint& endpoint, const Url& url) {
-  http::request<http::empty_body> request(http::verb::get, url.target, 11);
+std::optional<Answer> ask_at(const asio::ip::tcp::endpoint& endpoint, const Url& url,
+                             Duration limit, const std::string& json, bool wants_body) {
+  http::request<http::string_body> request(json.empty() ? http::verb::get : http::verb::post,
+                                           url.target, 11, json);
   const bool is_ipv6 = url.host.find(':') != std::string::npos;
   request.set(http::field::host, cat(is_ipv6 ? cat("[", url.host, "]") : url.host, ":", url.port));
+  if (!json.empty()) {
+    request.set(http::field::content_type, "application/json");
+  }
   request.keep_alive(false);
+  request.prepare_payload();
   boost::beast::flat_buffer buffer;
-  http::response_parser<http::empty_body> response;
+  http::response_parser<http::string_body> response;
   asio::io_context io;
   asio::ip::tcp::socket socket(io);
+  const auto ignore = [](error_code, std::size_t) {};
   socket.async_connect(endpoint, [&](error_code error) {
     if (!error && http::write(socket, request, error) > 0) {
-      http::async_read_header(socket, buffer, response, [](error_code, std::size_t) {});
+      wants_body ? http::async_read(socket, buffer, response, ignore)
+                 : http::async_read_header(socket, buffer, response, ignore);
     }
   });
-  io.run_for(kAnswerLimit);
-  return response.is_header_done() && response.get().result_int() / 100 == 2;
+  io.run_for(limit);
+  if (!response.is_header_done()) {
+    return std::nullopt;
+  }
+  return Answer{response.get().result_int(), response.get().body()};
 }
 
 }  // namespace
@@ -68,6 +79,12 @@ Result<Url> parse_url(std::string_view text) {
   return url;
 }
 
+std::optional<Answer> ask(const Url& url, Duration limit, const std::string& json) {
+  const asio::ip::tcp::endpoint endpoint(asio::ip::make_address(url.host),
+                                         parse_integer<std::uint16_t>(url.port).value());
+  return ask_at(endpoint, url, limit, json, true);
+}
+
 bool answers_ok(const Url& url) {
   // These two sources are built into glibc. Any other that the image's nsswitch.conf names would
   // load the image's C library, if it has one, into this static program.
@@ -81,7 +98,7 @@ bool answers_ok(const Url& url) {
   error_code ignored;
   for (const auto& entry : asio::ip::tcp::resolver(io).resolve(
            url.host, url.port, asio::ip::resolver_base::numeric_service, ignored)) {
-    if (answers_ok_at(entry.endpoint(), url)) {
+    if (ask_at(entry.endpoint(), url, kAnswerLimit, "", false).value_or(Answer()).is_ok()) {
       return true;
     }
   }

@@ -1,7 +1,6 @@
 // gpuadmit run. This process is only the wrapper: it passes signals down and the exit status up.
 // Its child, the keeper, holds the grant, so killing the wrapper never frees a running command's
 // bytes.
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -19,15 +18,6 @@
 
 namespace gpuadmit::cli {
 namespace {
-
-// Our own descriptors must not take the place of a stream that the caller closed. The command
-// still finds it closed.
-void occupy_closed_streams() {
-  for (os::Fd filler;
-       (filler = os::Fd(open("/", O_PATH | O_CLOEXEC))) && filler.get() <= STDERR_FILENO;) {
-    filler.release();
-  }
-}
 
 // A signal that reaches both wrapper and keeper is not passed on. With the wrapper's command line,
 // the keeper would be matched by the same `pkill -f`, and the command would never get the signal.
@@ -60,13 +50,13 @@ Result<int> be_wrapper(const sigset_t& signals, int channel, pid_t keeper) {
 
 Result<int> run(const Arguments& arguments, Console& console) {
   if (arguments.dry_run) {
-    ProcessTree unused(getppid());
+    ProcessTree unused;
     return Keeper(arguments, console, unused).dry_run();
   }
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
   const sigset_t signals = block_forwarded_signals();
-  occupy_closed_streams();
+  os::occupy_closed_streams();
   GPUADMIT_ASSIGN(auto ends, os::socket_pair());
   const pid_t wrapper = getpid();
   // This must come before gRPC or anything else has started a thread.

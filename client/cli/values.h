@@ -1,0 +1,31 @@
+// Reads the values that people give to flags.
+#pragma once
+
+#include "client/client.h"
+#include "core/base/check.h"
+
+namespace gpuadmit::cli {
+
+// "20GiB", or "10GiB..20GiB".
+Status parse_memory(const std::string& text, AcquireRequest& request);
+// A duration, or "forever".
+Result<Duration> parse_wait(std::string_view text);
+// A duration above 0.
+Result<Duration> parse_span(std::string_view text);
+// A size, or 0.
+Result<Bytes> parse_keep(std::string_view text);
+Result<double> parse_worth(std::string_view text);
+Result<std::string> parse_text(std::string_view text);
+
+template <class Integer, Integer kLeast>
+Result<Integer> parse_count(std::string_view text) {
+  const auto number = parse_integer<Integer>(trim(text));
+  if (!number || *number < kLeast) {
+    return invalid(quote(text), " is not a whole number from ", kLeast, " to ",
+                   std::numeric_limits<Integer>::max());
+  }
+  return *number;
+}
+inline constexpr auto kParsePositive = parse_count<std::uint32_t, 1>;
+
+}  // namespace gpuadmit::cli

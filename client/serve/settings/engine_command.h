@@ -1,0 +1,17 @@
+// Completes a model's command from what is known of its engine: loopback, names, routes and sleep.
+#pragma once
+
+#include "client/cli/arguments.h"
+#include "client/serve/settings/settings.h"
+
+namespace gpuadmit::serve {
+
+// Errors begin with the model's key that they are about, as in "sleep: ...".
+Status complete_command(const cli::EngineTable& engines, bool sleeps, ModelSettings& model,
+                        Argv& warnings);
+// What `gpuadmit run` would be given for this start.
+cli::Arguments arguments_of(const Start& start);
+// The same before there is a keeper to have the model's variables: they stand in the command.
+cli::Arguments arguments_to_examine(Start start);
+
+}  // namespace gpuadmit::serve
