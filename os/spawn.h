@@ -18,6 +18,7 @@ struct Command {
   std::map<std::string, std::optional<std::string>> environment;
   std::string program;          // default: the first argument, looked for on PATH
   std::map<int, int> redirect;  // the child's descriptor, and ours that it copies
+  bool detaches = false;        // from our process group and our terminal
 };
 
 // The child starts with no signal blocked. A failure's code tells a missing program (kNotFound).

@@ -147,7 +147,7 @@ def test_a_model_s_keys_reach_the_daemon(host, served):
     keys = {"mem": "8GiB..12GiB", "gpus": 2, "device": ["3", "5"], "priority": -4, "processes": 2}
     served.start({"a": keys}).ask("a")
     grant = served.grant("a")
-    assert sorted(device["ordinal"] for device in grant["devices"]) == [3, 5]
+    assert sorted(device["device_ordinal"] for device in grant["devices"]) == [3, 5]
     assert (grant["bytes"], grant["priority"], grant["processes"]) == (12 * GiB, -4, 2)
 
 

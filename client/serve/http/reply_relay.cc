@@ -65,6 +65,10 @@ Result<ReplyRelay::Progress> ReplyRelay::relay(std::string& input, std::string& 
     const std::size_t offered = std::min<std::size_t>(rest.size(), kLongestHead);
     const std::size_t taken = parser.put(boost::asio::const_buffer(rest.data(), offered), error);
     rest.remove_prefix(taken);
+    head_bytes_ += has_begun_ ? 0 : taken;
+    if (head_bytes_ > kLongestHead) {
+      error = http::error::header_limit;
+    }
     if (error == http::error::need_more && taken == 0 && offered < kLongestHead) {
       break;
     }

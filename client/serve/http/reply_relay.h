@@ -31,6 +31,7 @@ class ReplyRelay {
 
   const Request& request_;
   std::unique_ptr<Parser> parser_;
+  Bytes head_bytes_ = 0;
   bool has_begun_ = false;
   bool chunks_ = false;
 };

@@ -70,6 +70,7 @@ void RequestReader::reset(Bytes max_body) {
   parser.header_limit(kLongestHead);
   parser.body_limit(max_body);
   max_body_ = max_body;
+  head_bytes_ = 0;
 }
 
 Bytes RequestReader::body_bytes() const { return parser_->value().get().body().size(); }
@@ -93,8 +94,10 @@ Result<RequestReader::Progress, Problem> RequestReader::read(std::string& input,
     }
     rest.remove_prefix(taken);
   }
+  // The parser's own limit starts afresh with each piece.
+  head_bytes_ += had_head ? 0 : input.size() - rest.size();
   input.erase(0, input.size() - rest.size());
-  if (error == http::error::header_limit) {
+  if (error == http::error::header_limit || head_bytes_ > kLongestHead) {
     return Problem{431, "head_too_large",
                    cat("the request's head is larger than ", format_size(kLongestHead))};
   }

@@ -48,6 +48,7 @@ class RequestReader {
   struct Parser;
   std::unique_ptr<Parser> parser_;
   Bytes max_body_ = 0;
+  Bytes head_bytes_ = 0;
 };
 
 }  // namespace gpuadmit::serve

@@ -116,7 +116,11 @@ Result<v1::Grant> ModelKeeper::acquire() {
   // Nobody is recalled for a command that cannot run.
   GPUADMIT_TRY(os::check_runnable(arguments_.argv.front()));
   GPUADMIT_TRY(launcher_.make_request(status));
-  launcher_.request().wait = start_.only_if_free() ? Duration::zero() : kForever;
+  AcquireRequest& request = launcher_.request();
+  if (request.gate) {
+    request.gate_timeout = Duration(start_.start_timeout_ms());
+  }
+  request.wait = start_.only_if_free() ? Duration::zero() : kForever;
   GPUADMIT_ASSIGN(const v1::AcquireResponse response, launcher_.acquire());
   if (response.has_refusal()) {
     return failure(ErrorCode::kRefused, "refused: ", printable(response.refusal().message()));
@@ -241,8 +245,6 @@ void ModelKeeper::run() {
 }  // namespace gpuadmit::serve
 
 void gpuadmit::cli::keep_model(const std::string& socket) {
-  // A Ctrl-C is for `serve`, which lets requests finish.
-  setsid();
   prctl(PR_SET_NAME, kModelKeeper);
   block_signals({SIGPIPE});
   const sigset_t signals = block_signals({SIGTERM, SIGINT, SIGHUP});

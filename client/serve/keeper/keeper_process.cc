@@ -145,6 +145,8 @@ Result<std::unique_ptr<Keeper>> spawn_keeper(asio::io_context& io, const std::st
                       .redirect = {{STDIN_FILENO, channel[1].get()},
                                    {STDOUT_FILENO, writer.get()},
                                    {STDERR_FILENO, writer.get()}}};
+  // A Ctrl-C is for `serve`, which lets requests finish.
+  command.detaches = true;
   // The keeper has them too, since it reads the engine's settings from them.
   for (const std::string& entry : start.environment()) {
     const std::size_t equals = entry.find('=');

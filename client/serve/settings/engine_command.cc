@@ -128,8 +128,7 @@ cli::Arguments arguments_of(const Start& start) {
       .gpu_count = start.gpu_count(),
       .priority = start.priority(),
       .label = start.label(),
-      .processes = start.processes(),
-      .gate_timeout = Duration(start.start_timeout_ms())};
+      .processes = start.processes()};
   return arguments;
 }
 
