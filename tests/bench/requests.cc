@@ -39,8 +39,8 @@ class Stage : serve::Pool::Host {
 
   void play() {
     while (!tasks_.empty() || !rig_.ledger.queue().empty()) {
-      rig_.now = std::min({tasks_.empty() ? core::kNever : tasks_.begin()->first, alarm_,
-                           rig_.ledger.next_deadline()});
+      const core::Instant next = tasks_.empty() ? core::kNever : tasks_.begin()->first;
+      rig_.now = std::max(rig_.now, std::min({next, alarm_, rig_.ledger.next_deadline()}));
       require(rig_.now != core::kNever, "a model waits for ever");
       if (alarm_ <= rig_.now) {
         alarm_ = core::kNever;
