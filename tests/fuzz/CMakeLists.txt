@@ -13,6 +13,7 @@ set(parsers
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(fuzz_targets STATIC serve_targets.cc targets.cc ${parsers}
             ${GPUADMIT_GENERATED}/shipped_engines.cc)
+target_include_directories(fuzz_targets SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 target_link_libraries(fuzz_targets PUBLIC sanitized_core
                       PRIVATE gpuadmit_machine gpuadmit_serve_messages Boost::headers
                               nlohmann_json::nlohmann_json PkgConfig::PROTOBUF PkgConfig::YAML

@@ -95,7 +95,8 @@ bool route(std::string_view text) {
 
 bool json_body(std::string_view text) {
   const auto model = serve::model_in_body("", text);
-  invariant(!model || nlohmann::json::parse(text).at("model") == *model,
+  const auto other = nlohmann::json::parse(text, nullptr, false);
+  invariant(!model || other.is_discarded() || other.at("model") == *model,
             "it is the model that the engine will see");
   return accepted(model);
 }

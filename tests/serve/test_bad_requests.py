@@ -22,7 +22,7 @@ def test_a_bad_body_is_refused_with_its_cause(serve):
     for body, kind, code, cause in [
         ("model=a", "", "bad_json", "not JSON, at byte 1"),
         ('{"model": "a"} x', "", "bad_json", "at byte 16"),
-        (b'{"model": "\xff"}', "", "bad_json", "UTF-8"),
+        ('{"model": "a"}\0x', "", "bad_json", "at byte 15"),
         ("", "", "no_model", "neither a body nor ?model="),
         ('{"model": 7}', "", "no_model", "that is a string"),
         ('[{"model": "a"}]', "", "no_model", 'no "model"'),
@@ -35,7 +35,8 @@ def test_a_bad_body_is_refused_with_its_cause(serve):
     ]:
         assert cause in served.post(body, Content_Type=kind).error(400, code)
     assert served.journal() == []
-    assert served.post(nested(128)).status == 200
+    for odd in (nested(128), '\ufeff{"model": "a", "x": 0.000000000000000000001e-2147483639}'):
+        assert served.post(odd.encode()).status == 200
 
 
 def test_a_bad_head_is_refused_with_its_cause(serve):

@@ -1,7 +1,10 @@
 #include "client/serve/http/body.h"
 
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/reader.h>
+
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <optional>
 
 #include "client/serve/http/hop_fields.h"
@@ -10,77 +13,62 @@
 namespace gpuadmit::serve {
 namespace {
 
-using nlohmann::json;
-
 Problem no_model(std::string_view why) {
   return {400, "no_model", cat(why, ". Name a model there, or use /models/NAME/v1/...")};
 }
 
-// Keeps nothing of the document but the model.
-class ModelFinder : public json::json_sax_t {
+// Keeps nothing of the document but the model. Every body is read, so this is RapidJSON's reader,
+// which is several times as fast as that of the library which writes our JSON.
+class ModelFinder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, ModelFinder> {
  public:
-  bool null() override { return other(); }
-  bool boolean(bool /*value*/) override { return other(); }
-  bool number_integer(json::number_integer_t /*value*/) override { return other(); }
-  bool number_unsigned(json::number_unsigned_t /*value*/) override { return other(); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return other(); }
-  bool binary(json::binary_t& /*value*/) override { return other(); }
-  bool string(std::string& value) override {
-    if (std::exchange(is_next_, false)) {
-      model = std::move(value);
-    }
+  bool Default() {
+    is_next_ = false;
     return true;
   }
-  bool key(std::string& name) override {
-    is_next_ = depth_ == 1 && name == "model";
+  bool String(const char* text, std::size_t size, bool /*copy*/) {
+    if (is_next_) {
+      model.emplace(text, size);
+    }
+    return Default();
+  }
+  bool RawNumber(const char* /*text*/, std::size_t /*size*/, bool /*copy*/) { return Default(); }
+  bool Key(const char* text, std::size_t size, bool /*copy*/) {
+    is_next_ = depth_ == 1 && std::string_view(text, size) == "model";
     if (is_next_) {
       model.reset();
     }
     return true;
   }
-  bool start_object(std::size_t /*size*/) override { return descend(); }
-  bool start_array(std::size_t /*size*/) override { return descend(); }
-  bool end_object() override { return depth_-- > 0; }
-  bool end_array() override { return depth_-- > 0; }
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const json::exception& error) override {
-    // The library's text goes on to repeat the body.
-    const std::string_view text = error.what();
-    const std::size_t cause = text.find(" - ");
-    problem = {
-        400, "bad_json",
-        cat("the body is not JSON, at byte ", position,
-            cause == std::string_view::npos
-                ? ""
-                : ": " + printable(
-                             text.substr(cause + 3, text.find(';') - cause - 3).substr(0, 160)))};
-    return false;
-  }
+  bool StartObject() { return Default() && ++depth_ <= kDeepestJson; }
+  bool StartArray() { return StartObject(); }
+  bool EndObject(std::size_t /*size*/) { return depth_-- > 0; }
+  bool EndArray(std::size_t size) { return EndObject(size); }
 
   std::optional<std::string> model;
-  std::optional<Problem> problem;
 
  private:
-  bool other() {
-    is_next_ = false;
-    return true;
-  }
-  bool descend() {
-    if (++depth_ > kDeepestJson) {
-      problem = {400, "too_deep", cat("the body is nested more than ", kDeepestJson, " deep")};
-    }
-    return other() && !problem;
-  }
-
   std::size_t depth_ = 0;
   bool is_next_ = false;
 };
 
 Result<std::string, Problem> model_in_json(std::string_view body) {
+  body.remove_prefix(body.starts_with("\ufeff") ? 3 : 0);
   ModelFinder finder;
-  json::sax_parse(body, &finder);
-  if (finder.problem) {
-    return *finder.problem;
+  rapidjson::MemoryStream stream(body.data(), body.size());
+  // A number's value is of no use here, and version 1.1 can crash in working one out.
+  rapidjson::ParseResult read =
+      rapidjson::Reader().Parse<rapidjson::kParseNumbersAsStringsFlag>(stream, finder);
+  // The reader takes a NUL for the end.
+  if (read && stream.Tell() < body.size()) {
+    read.Set(rapidjson::kParseErrorDocumentRootNotSingular, stream.Tell());
+  }
+  if (read.Code() == rapidjson::kParseErrorTermination) {
+    return Problem{400, "too_deep", cat("the body is nested more than ", kDeepestJson, " deep")};
+  }
+  if (read.IsError()) {
+    return Problem{400, "bad_json",
+                   cat("the body is not JSON, at byte ", read.Offset() + 1, ": ",
+                       rapidjson::GetParseError_En(read.Code()))};
   }
   if (!finder.model) {
     return no_model("the body has no \"model\" that is a string");
