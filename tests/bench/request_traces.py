@@ -7,6 +7,7 @@ Cluster Trace Program (Lin et al., SoCC 2025).
 import itertools
 import math
 import random
+import re
 from datetime import datetime, timezone
 
 from servers import measure
@@ -24,7 +25,7 @@ def request_of(row):
         arrival = datetime.fromisoformat(created)
     except ValueError:
         raise ValueError(f"gmt_create: {created!r} is not like 2024-11-15 16:57:50") from None
-    if not length.replace(".", "", 1).isdecimal() or float(length) > DAY:
+    if not re.fullmatch(r"\d+\.?\d*([eE][-+]?\d+)?", length) or float(length) > DAY:
         raise ValueError(f"exec_time_seconds: {length!r} is not a number from 0 to {DAY}")
     if not model:
         raise ValueError("checkpoint_model_version_id is empty")

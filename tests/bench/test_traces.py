@@ -31,7 +31,7 @@ def test_a_bad_row_is_named(tmp_path, row, cause):
 def test_requests_come_in_order_and_a_bad_time_is_named(tmp_path):
     path = tmp_path / "requests.csv"
     header = "gmt_create,exec_time_seconds,checkpoint_model_version_id\n"
-    path.write_text(header + "1970-01-02 00:00:00,2.5,b\n1970-01-01 00:01:00,3,a\n")
+    path.write_text(header + "1970-01-02 00:00:00,2.5,b\n1970-01-01 00:01:00,0.3E+01,a\n")
     assert read_requests(path) == [(60, 3, "a"), (86400, 2.5, "b")]
     path.write_text(header + "01/02/1970 00:00,2.5,b\n")
     with pytest.raises(ValueError, match="csv:2: gmt_create: '01/02/1970 00:00' is not"):

@@ -35,7 +35,7 @@ def test_a_bad_body_is_refused_with_its_cause(serve):
     ]:
         assert cause in served.post(body, Content_Type=kind).error(400, code)
     assert served.journal() == []
-    for odd in (nested(128), '\ufeff{"model": "a", "x": 0.000000000000000000001e-2147483639}'):
+    for odd in (nested(128), '\ufeff{"model": "a", "x": [0.00000000001e-2147483639, -Infinity]}'):
         assert served.post(odd.encode()).status == 200
 
 

@@ -213,6 +213,24 @@ def test_a_reload_of_a_bad_file_changes_nothing(serve, models, settings, cause):
     assert served.ask("a")["pid"] == first
 
 
+def test_a_wait_for_an_old_engine_s_requests_ends_with_that_cause(serve):
+    served = serve({"a": "8GiB"})
+    _held = served.hold("a")
+    served.reload({"a": "9GiB"}, wait="100ms")
+    assert served.begin("a").reply().error(503, "wait_elapsed") == (
+        "a must stop, because its settings have changed, and its requests in flight have not "
+        "ended within 100ms (wait)"
+    )
+
+
+def test_an_engine_inherits_no_descriptor_of_serve(serve):
+    lists = {"mem": "8GiB", "command": ["sh", "-c", "echo $(ls /proc/self/fd); exit 1", "{port}"]}
+    served = serve({"a": lists})
+    _others = [served.connect() for _ in range(3)]
+    # The last is that of the listing itself.
+    assert served.begin("a").reply().error(502, "engine_failed").endswith("\n0 1 2 3")
+
+
 def test_a_port_that_is_taken_is_named(h100, served):
     served.write({"a": {"mem": "8GiB", "pinned": True}})
     with socket.create_server(("127.0.0.1", served.port)):

@@ -72,12 +72,18 @@ def test_a_busy_model_takes_requests_for_its_turn(serve):
     assert (held.reply().status, other.reply().status) == (200, 200)
 
 
-def test_after_its_turn_a_busy_model_takes_no_more_until_the_other_has_had_its_own(serve):
-    served = serve(ONE_AT_A_TIME, turn="300ms")
+def close_a_for_b(served):
+    """Returns the requests that are under way: a's held one, b's, and some that a makes wait."""
     held, other = served.hold("a"), served.begin("b")
     eventually(lambda: served.grant("a")["recall"])
     late = []
     eventually(lambda: late.append(served.begin("a")) or served.metric("requests_waiting", "a"))
+    return held, other, late
+
+
+def test_after_its_turn_a_busy_model_takes_no_more_until_the_other_has_had_its_own(serve):
+    served = serve(ONE_AT_A_TIME, turn="300ms")
+    held, other, late = close_a_for_b(served)
     served.touch("go")
     assert {call.reply().status for call in (held, other, *late)} == {200}
     assert served.journal()[2:] == ["a stopped", "b started", "b stopped", "a started"]
@@ -92,6 +98,32 @@ def test_a_busy_model_goes_on_if_its_yielding_would_not_admit_the_other(host, se
     served.touch("go")
     assert held.reply().status == 200
     assert served.states() == {"a": "ready", "b": "waiting"}
+
+
+def test_a_model_that_has_closed_opens_again_once_its_yielding_is_of_no_use(host, serve):
+    served = serve({"a": "40GiB", "b": "60GiB"}, turn="300ms")
+    _held, _other, late = close_a_for_b(served)
+    host.gpu_process("22GiB")
+    assert late[-1].reply().status == 200
+
+
+def test_a_request_in_flight_outlasts_the_grace_without_its_model_being_late(host, served):
+    host.start("h100", '[access]\nmax_grace = "300ms"\n')
+    held, other, late = close_a_for_b(served.start(ONE_AT_A_TIME, turn="300ms"))
+    eventually(lambda: served.grant("a")["recall_count"] > 2)
+    assert served.metric("requests_waiting", "a") > 0
+    served.touch("go")
+    assert {call.reply().status for call in (held, other, *late)} == {200}
+
+
+def test_a_turn_never_hands_a_busy_model_s_memory_to_a_job_that_is_ahead(host, serve):
+    served = serve({"a": "60GiB", "b": "20GiB"}, turn="100ms", wait="2s")
+    held, job = served.hold("a"), host.waiter("20GiB")
+    served.begin("b").reply().error(503, "wait_elapsed")
+    assert served.ask("a")
+    assert is_silent(job)
+    served.touch("go")
+    assert held.reply().status == 200
 
 
 def test_64_clients_of_three_models_that_cannot_share_are_answered_in_few_swaps(serve):

@@ -56,8 +56,10 @@ Result<std::string, Problem> model_in_json(std::string_view body) {
   ModelFinder finder;
   rapidjson::MemoryStream stream(body.data(), body.size());
   // A number's value is of no use here, and version 1.1 can crash in working one out.
-  rapidjson::ParseResult read =
-      rapidjson::Reader().Parse<rapidjson::kParseNumbersAsStringsFlag>(stream, finder);
+  // Python writes -Infinity, and its engines read it.
+  constexpr unsigned kFlags =
+      rapidjson::kParseNumbersAsStringsFlag | rapidjson::kParseNanAndInfFlag;
+  rapidjson::ParseResult read = rapidjson::Reader().Parse<kFlags>(stream, finder);
   // The reader takes a NUL for the end.
   if (read && stream.Tell() < body.size()) {
     read.Set(rapidjson::kParseErrorDocumentRootNotSingular, stream.Tell());

@@ -1,6 +1,5 @@
 #include "client/serve/http/server.h"
 
-#include <fcntl.h>
 #include <sys/resource.h>
 
 #include "core/base/check.h"
@@ -31,7 +30,6 @@ Status Server::listen(const std::string& address, std::uint16_t port) {
     return failure(ErrorCode::kFailedPrecondition, "cannot listen on ", address, ", port ", port,
                    ": ", error.code().message());
   }
-  fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
   accept();
   return Done{};
 }

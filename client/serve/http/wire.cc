@@ -1,13 +1,10 @@
 #include "client/serve/http/wire.h"
 
-#include <fcntl.h>
-
 namespace gpuadmit::serve {
 
 std::shared_ptr<Wire> Wire::of(Socket accepted, Listener& listener) {
   auto wire = std::make_shared<Wire>(std::move(accepted));
   wire->listener_ = &listener;
-  fcntl(wire->socket_.native_handle(), F_SETFD, FD_CLOEXEC);
   wire->begin();
   return wire;
 }
@@ -23,7 +20,6 @@ std::shared_ptr<Wire> Wire::connect(asio::io_context& io, std::uint16_t port, Li
                                 wire->begin();
                                 wire->flush();
                               });
-  fcntl(wire->socket_.native_handle(), F_SETFD, FD_CLOEXEC);
   return wire;
 }
 

@@ -80,9 +80,10 @@ Status change(const Start& start, bool to_sleep, Duration limit, const std::stop
 Result<std::uint16_t> choose_port() {
   constexpr std::uint16_t kFirst = 20000;
   constexpr std::uint16_t kLast = 29999;
-  std::random_device random;
+  // In turn, since an engine that is still starting has not bound its port.
+  static std::uint32_t next = std::random_device()() % kFirst;
   for (int tries = 0; tries < 100; ++tries) {
-    const std::uint16_t port = std::uniform_int_distribution(kFirst, kLast)(random);
+    const auto port = static_cast<std::uint16_t>(kFirst + next++ % (kLast - kFirst + 1));
     if (succeeds(::bind, "127.0.0.1", port)) {
       return port;
     }

@@ -42,11 +42,13 @@ Holding::Holding(cli::Console& console, const Start& start, AcquireRequest reque
       tell_(std::move(tell)) {}
 
 void Holding::follow(const v1::Grant& now) {
-  const auto count = now.has_recall() ? std::optional(now.recall_count()) : std::nullopt;
-  if (!now.has_ending() && std::exchange(recall_count_, count) != count) {
+  const v1::Recall& recall = now.recall();
+  const std::string latest =
+      now.has_recall() ? cat(now.recall_count(), " ", recall.waiter().pid()) : "";
+  if (!now.has_ending() && std::exchange(recall_, latest) != latest) {
     Report report;
     report.set_recall_withdrawn(true);
-    if (const v1::Recall& recall = now.recall(); count) {
+    if (now.has_recall()) {
       report.mutable_recall()->set_keep_bytes(recall.keep_bytes());
       report.mutable_recall()->set_deadline_in_ms(recall.deadline_in_ms());
       report.mutable_recall()->set_waiter(recall.waiter().name());

@@ -45,7 +45,7 @@ class Holding {
   const Tell tell_;
   Bytes kept_ = 0;
 
-  std::optional<std::uint64_t> recall_count_;  // of the recall that stands
+  std::string recall_;  // the count and the waiter of the one that stands
   std::mutex mutex_;
   std::condition_variable_any changed_;
   Bytes limit_ = 0;

@@ -248,6 +248,8 @@ void gpuadmit::cli::keep_model(const std::string& socket) {
   prctl(PR_SET_NAME, kModelKeeper);
   block_signals({SIGPIPE});
   const sigset_t signals = block_signals({SIGTERM, SIGINT, SIGHUP});
+  // Asio opens its sockets without close-on-exec, and an engine must hold none of them.
+  close_range(STDERR_FILENO + 1, ~0U, 0);
   const int channel = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   dup2(os::Fd(open("/dev/null", O_RDONLY | O_CLOEXEC)).get(), STDIN_FILENO);
   const auto first = serve::receive_on<serve::Order>(channel);

@@ -154,6 +154,7 @@ Problem Model::failure(std::string_view what) const {
 }
 
 void Model::fail(const Report::Failure& report, Instant now) {
+  forget_old_failures(now);
   const bool was_starting = state_ == State::kWaiting || state_ == State::kStarting;
   if (report.kind() == Report::Failure::GPU) {
     moves_ = state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
@@ -163,8 +164,7 @@ void Model::fail(const Report::Failure& report, Instant now) {
     turn_away_all(*failure_);
   } else if (report.kind() == Report::Failure::ENGINE) {
     ++counts_.failures;
-    const bool had_recovered = !was_starting && now - since_ >= kLongestBackOff;
-    failures_in_a_row_ = had_recovered ? 1 : failures_in_a_row_ + 1;
+    ++failures_in_a_row_;
     retry_at_ = now + back_off(failures_in_a_row_);
     failure_ = failure(report.message());
     failure_->retry_after = back_off(failures_in_a_row_);
@@ -242,7 +242,15 @@ bool Model::reached(Instant when, Instant now) {
   return now >= when;
 }
 
+void Model::forget_old_failures(Instant now) {
+  const bool has_run = state_ == State::kReady || state_ == State::kAsleep;
+  if (has_run && !failure_ && now - since_ >= kLongestBackOff) {
+    failures_in_a_row_ = 0;
+  }
+}
+
 void Model::enter(State state, Instant now) {
+  forget_old_failures(now);
   if (state_ == State::kWaiting) {
     moves_ = false;
   }
@@ -274,10 +282,16 @@ void Model::turn_away_overdue(Instant now) {
     queue_.pop_front();
     ++counts_.turned_away;
     pool_.tend_at(now);
-    caller.turn_away({503, "wait_elapsed",
-                      cat(settings_.name, " has not had its GPU memory within ",
-                          format_duration(wait), " (wait). `gpuadmit status` shows who has it"),
-                      kRetryAfter});
+    const std::string within = cat(" within ", format_duration(wait), " (wait)");
+    caller.turn_away(
+        {503, "wait_elapsed",
+         state_ == State::kReady
+             ? cat(settings_.name, " must stop, because ",
+                   retiring_.empty() ? cat("it is the turn of ", closed_for_) : retiring_,
+                   ", and its requests in flight have not ended", within)
+             : cat(settings_.name, " has not had its GPU memory", within,
+                   ". `gpuadmit status` shows who has it"),
+         kRetryAfter});
   }
 }
 

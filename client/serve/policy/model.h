@@ -119,13 +119,14 @@ class Model {
   [[nodiscard]] bool is_wanted() const;
   // Whether `when` has come. If not, tend() will be called then.
   bool reached(Instant when, Instant now);
+  void forget_old_failures(Instant now);
   void enter(State state, Instant now);
   void say(std::string_view what) const;
   void turn_away_all(const Problem& problem);
   void turn_away_overdue(Instant now);
   void tend_stopped(Instant now);
   void become_ready(Instant now);
-  void fail(const Report::Failure& failure, Instant now);
+  void fail(const Report::Failure& report, Instant now);
 
   // yielding.cc
   [[nodiscard]] Duration time_to_come_back() const;
@@ -161,6 +162,7 @@ class Model {
   std::optional<Offer> offer_;
   std::optional<Recall> recall_;
   std::string closed_for_;  // the model whose turn it is
+  Instant unrecalled_since_ = kNever;
   Instant no_offer_until_;
   std::optional<Bytes> kept_;  // when it last slept
 

@@ -16,7 +16,7 @@ constexpr Duration kShortRequest{100};
 constexpr double kWorthOfWork = 1e12;
 // After a recall that was not for a model's turn.
 constexpr Duration kOfferPause = std::chrono::seconds(5);
-// For the recall that a drained model expects.
+// A closed model that is not recalled for so long is of no use to the other, and opens again.
 constexpr Duration kRecallPatience = std::chrono::seconds(1);
 // Until it has been measured.
 constexpr Bytes kLikelyKept = 2 * kGiB;
@@ -49,9 +49,10 @@ void Model::give_turn(Instant now) {
   if (recall_ && recall_->is_own_user && !settings_.pinned &&
       now >= turn_of(pool_.waiting_since(recall_->waiter))) {
     closed_for_ = recall_->waiter;
-  } else if (!closed_for_.empty() &&
-             (pool_.waiting_since(closed_for_) == kNever ||
-              (in_flight_ == 0 && !recall_ && reached(idle_since_ + kRecallPatience, now)))) {
+  }
+  unrecalled_since_ = recall_ ? kNever : std::min(unrecalled_since_, now);
+  if (!closed_for_.empty() && (pool_.waiting_since(closed_for_) == kNever ||
+                               reached(core::postponed(unrecalled_since_, kRecallPatience), now))) {
     closed_for_.clear();
   }
 }
@@ -91,8 +92,12 @@ void Model::tend_idle(Instant now) {
 
 void Model::tend_busy(Instant now) {
   if (!closed_for_.empty()) {
-    // It must not be late. It stays closed, and offers again when it has drained.
-    return recall_ && reached(recall_->deadline, now) ? say_busy() : void();
+    // It must not be late, so it declines and offers anew.
+    if (recall_ && reached(recall_->deadline + kRecallPatience, now)) {
+      say_busy();
+      pool_.tend_at(now);
+    }
+    return offer(true, now);
   }
   const Instant turn = turn_of(pool_.first_waiting_since());
   if (recall_ && in_flight_ > 0) {

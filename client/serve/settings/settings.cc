@@ -139,7 +139,7 @@ void refuse_dotted_name(const TomlTable& models, const std::string& name) {
   for (const std::string& key : table.keys()) {
     if (key != "env" && table.is_table(key)) {
       models.fail(name,
-                  cat("a name with a dot needs quotes: [models.", quote(name + "." + key), "]"));
+                  cat("a name with a dot needs quotes: [models.", quote(cat(name, ".", key)), "]"));
     }
   }
 }
