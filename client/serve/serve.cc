@@ -100,7 +100,7 @@ void Program::watch_host() {
 
 void Program::configure(Settings settings) {
   for (const std::string& warning : settings.warnings) {
-    say(warning);
+    say("warning: " + warning);
   }
   if (const std::size_t most = most_connections(settings.models.size());
       settings.max_connections > most) {
@@ -116,7 +116,7 @@ void Program::configure(Settings settings) {
 }
 
 void Program::reload() {
-  Result<Settings> settings = load_settings(file_);
+  Result<Settings> settings = load_settings(file_, Missing::kIsError);
   if (settings &&
       (settings->address != pool_.settings().address || settings->port != pool_.settings().port)) {
     settings = invalid(file_, ": listen: a change needs a restart");
@@ -125,6 +125,7 @@ void Program::reload() {
     return log_.write("gpuadmit: the file was not reloaded, and all stays as it was: " +
                       settings.error().message);
   }
+  say("the file has been reloaded");
   configure(*std::move(settings));
 }
 
@@ -164,7 +165,7 @@ void show_commands(const Settings& settings, const cli::Console& console) {
   cli::ServeCheckOutput output;
   std::string text;
   for (const std::string& warning : settings.warnings) {
-    cli::say("gpuadmit: " + warning);
+    cli::say("gpuadmit: warning: " + warning);
     output.add_warnings(warning);
   }
   for (const ModelSettings& model : settings.models) {
@@ -185,7 +186,10 @@ void show_commands(const Settings& settings, const cli::Console& console) {
 }  // namespace gpuadmit::serve
 
 gpuadmit::Result<int> gpuadmit::cli::serve_models(const Arguments& arguments, Console& console) {
-  GPUADMIT_ASSIGN(serve::Settings settings, serve::load_settings(arguments.config));
+  GPUADMIT_ASSIGN(
+      serve::Settings settings,
+      serve::load_settings(arguments.config, arguments.dry_run ? serve::Missing::kIsError
+                                                               : serve::Missing::kIsWarning));
   if (arguments.dry_run) {
     serve::show_commands(settings, console);
     return kDone;

@@ -1,3 +1,5 @@
+find_package(GTest REQUIRED)
+
 add_executable(serve_test back_off_test.cc)
 set_target_properties(serve_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(serve_test PRIVATE

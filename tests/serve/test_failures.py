@@ -202,7 +202,11 @@ def test_a_reload_leaves_unchanged_models_running_and_cuts_no_request(serve):
 
 @pytest.mark.parametrize(
     ("models", "settings", "cause"),
-    [({"a": "8 gigs"}, {}, "models.a.mem"), ({"a": "9GiB"}, {"listen": "[::1]:1"}, "a restart")],
+    [
+        ({"a": {"mem": "8GiB", "command": ["typo", "{port}"]}}, {}, "cannot run typo"),
+        ({"a": "8 gigs"}, {}, "models.a.mem"),
+        ({"a": "9GiB"}, {"listen": "[::1]:1"}, "a restart"),
+    ],
 )
 def test_a_reload_of_a_bad_file_changes_nothing(serve, models, settings, cause):
     served = serve({"a": "8GiB"})

@@ -5,9 +5,16 @@ import re
 import pytest
 
 from harness import ROOT
+from harness.commands import program
 
 MODEL = '[models.a]\nmem = "8GiB"\ncommand = ["sh", "{port}"]\n'
 VLLM = '[models.a]\nmem = "8GiB"\ncommand = ["vllm", "serve", "m", "--port", "{port}"%s]\n'
+
+
+@pytest.fixture(autouse=True)
+def engines(host):
+    for name in ("vllm", "llama-server", "ollama"):
+        host.env["PATH"] += f":{program(host, name).parent}"
 
 
 def check(host, text, *words, **options):
@@ -20,8 +27,13 @@ def test_it_shows_each_command_as_completed_and_needs_no_daemon(host):
         "a: vllm serve m --port '{port}' --host 127.0.0.1 --served-model-name a b "
         "--enable-sleep-mode\n"
     )
-    assert "models.toml:3: models.a.command: " in done.stderr
-    assert "secret" not in done.stderr
+    assert done.stderr == ""
+
+
+def test_a_script_is_left_to_its_shell_and_its_author_is_told_what_to_add(host):
+    script = '"-c", "~/setup && llama-server -m $HOME/m --port {port}"'
+    said = check(host, MODEL.replace('"{port}"', script)).stderr
+    assert re.search("warning: .*toml:3: models.a.command: --host cannot be added", said)
 
 
 def test_json_has_the_commands_as_lists(host):
@@ -49,6 +61,15 @@ def test_a_file_saved_on_windows_reads_the_same(host):
         (MODEL.replace("models.a", 'models."a b"'), ":1: .*cannot be a model's name"),
         (MODEL + 'aliases = ["--help"]', ":4: .*cannot be a model's name"),
         (MODEL + MODEL.replace(".a", ".b") + 'aliases = ["a"]', ":7: .*a name of a already"),
+        (MODEL.replace('"sh"', '"no-such"'), ":3: .*cannot run no-such"),
+        (VLLM % ', "--model=~/m"', ":3: .*write the whole path"),
+        (MODEL + 'env.HF_HOME = "$HOME/hf"', ":4: models.a.env.HF_HOME: .*write the whole path"),
+        ('api_key_file = "~/keys"\n' + MODEL, ":1: api_key_file: .*write the whole path"),
+        (MODEL.replace("{port}", "${port}"), r":3: .*without the \$"),
+        (MODEL.replace("{port}", "--port {port}"), ":3: .*one entry for each word"),
+        (MODEL.replace('"{port}"', '"-c", "x ${port}"'), ":3: .*needs {port}"),
+        (VLLM % ', ">", "log"', ":3: .*no shell reads its >"),
+        (MODEL + 'env.OLLAMA_HOST = "0.0.0.0:{port}"', ":4: .*127.0.0.1 alone"),
         (MODEL + "sleep = true", ":4: models.a.sleep: no routes are known"),
         (MODEL + 'engine = "vlm"', ":4: models.a.engine: .*vllm"),
         (MODEL + 'pinned = true\nidle_timeout = "1m"', ":5: .*would have no effect"),

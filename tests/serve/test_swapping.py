@@ -142,11 +142,20 @@ def test_a_pinned_model_starts_at_once_and_never_yields(serve):
     served = serve({"a": {"mem": "50GiB", "pinned": True}, "b": "50GiB"}, wait="1s", turn="50ms")
     served.await_states(a="ready")
     reply = served.begin("b").reply()
-    assert "b has not had its GPU memory within 1s" in reply.error(503, "wait_elapsed")
+    assert "b could not start or wake within 1s" in reply.error(503, "wait_elapsed")
     assert reply.headers["Retry-After"] == "5"
     served.await_states(a="ready", b="stopped")
     assert served.host.waiters() == []
     assert served.journal() == ["a started"]
+
+
+def test_a_wait_at_the_start_gate_names_the_model_that_is_starting(serve):
+    served = serve({name: {"mem": "8GiB", "kind": "vllm"} for name in "ab"}, wait="3s")
+    served.touch("a.unready")
+    _stuck = served.begin("a")
+    served.await_entry("a started")
+    message = served.begin("b").reply().error(503, "wait_elapsed")
+    assert f"at the start gate for grant {served.grant('a')['id']} a" in message
 
 
 def test_idle_timeout_counts_from_the_end_of_the_last_request(host, serve):

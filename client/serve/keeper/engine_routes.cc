@@ -48,6 +48,7 @@ Status poll(const cli::Url& url, Duration limit, const std::stop_token& stop,
     if (spent >= limit ||
         !os::sleep_for(std::clamp(spent / 100, Duration(2), Duration(250)), stop)) {
       return failure(ErrorCode::kLimitReached, "after ", format_duration(limit), ", ", url.target,
+                     " on port ", url.port,
                      answer ? cat(" still answers ", answer->status, " ", quote(answer->body))
                             : " does not answer");
     }

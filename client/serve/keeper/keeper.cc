@@ -111,10 +111,10 @@ Result<v1::GetStatusResponse> ModelKeeper::await_daemon() {
 }
 
 Result<v1::Grant> ModelKeeper::acquire() {
-  const Result<v1::GetStatusResponse> status = await_daemon();
-  GPUADMIT_TRY(launcher_.check_command(status));
   // Nobody is recalled for a command that cannot run.
   GPUADMIT_TRY(os::check_runnable(arguments_.argv.front()));
+  const Result<v1::GetStatusResponse> status = await_daemon();
+  GPUADMIT_TRY(launcher_.check_command(status));
   GPUADMIT_TRY(launcher_.make_request(status));
   AcquireRequest& request = launcher_.request();
   if (request.gate) {
@@ -162,9 +162,10 @@ void ModelKeeper::keep() {
   const Result<v1::Grant> grant = acquire();
   if (!grant) {
     const ErrorCode code = grant.error().code;
-    return fail(start_.only_if_free() ? Failure::START_AFRESH
-                : code == ErrorCode::kRefused || code == ErrorCode::kNoDaemon ? Failure::NO_MEMORY
-                                                                              : Failure::ENGINE,
+    return fail(start_.only_if_free()          ? Failure::START_AFRESH
+                : code == ErrorCode::kRefused  ? Failure::NO_MEMORY
+                : code == ErrorCode::kNoDaemon ? Failure::NO_DAEMON
+                                               : Failure::ENGINE,
                 grant.error().message);
   }
   // The wait may have been long.
@@ -175,10 +176,12 @@ void ModelKeeper::keep() {
     return fail(Failure::ENGINE, launched.error().message);
   }
   const int status = tree_.await_command();
-  fail(Failure::ENGINE, WIFSIGNALED(status)
-                            ? cat("its engine was killed by signal ", WTERMSIG(status), " (",
-                                  strsignal(WTERMSIG(status)), ")")
-                            : cat("its engine has exited with status ", WEXITSTATUS(status)));
+  fail(Failure::ENGINE,
+       WIFSIGNALED(status)
+           ? cat("its engine was killed by signal ", WTERMSIG(status), " (",
+                 strsignal(WTERMSIG(status)), ")")
+           : cat("its engine has exited with status ", WEXITSTATUS(status),
+                 status == 0 ? "; a script must not leave its engine in the background" : ""));
   tree_.reap_descendants(true);
 }
 

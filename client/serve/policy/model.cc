@@ -158,8 +158,10 @@ void Model::fail(const Report::Failure& report, Instant now) {
   const bool was_starting = state_ == State::kWaiting || state_ == State::kStarting;
   if (report.kind() == Report::Failure::GPU) {
     moves_ = state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
-  } else if (report.kind() == Report::Failure::NO_MEMORY) {
-    failure_ = {503, "no_memory", cat(settings_.name, ": ", report.message()), kRetryAfter};
+  } else if (const bool is_refused = report.kind() == Report::Failure::NO_MEMORY;
+             is_refused || report.kind() == Report::Failure::NO_DAEMON) {
+    failure_ = {503, is_refused ? "no_memory" : "no_daemon",
+                cat(settings_.name, ": ", report.message()), kRetryAfter};
     retry_at_ = now + (settings_.pinned ? kRetryAfter : Duration::zero());
     turn_away_all(*failure_);
   } else if (report.kind() == Report::Failure::ENGINE) {
@@ -273,6 +275,20 @@ void Model::turn_away_all(const Problem& problem) {
   }
 }
 
+std::string Model::why_overdue() const {
+  const std::string within = cat(" within ", format_duration(pool_.settings().wait), " (wait)");
+  if (state_ == State::kReady) {
+    return cat(settings_.name, " must stop, because ",
+               retiring_.empty() ? cat("it is the turn of ", closed_for_) : retiring_,
+               ", and its requests in flight have not ended", within);
+  }
+  // Until the engine starts, the output is the keeper's account of its wait.
+  const std::string said = state_ == State::kWaiting ? keeper_->output() : "";
+  return cat(settings_.name, " could not start or wake", within,
+             ". `gpuadmit status` shows who is in the way",
+             said.empty() ? "" : ". Its last lines:\n", said);
+}
+
 // Once there is memory, start_timeout bounds the wait.
 void Model::turn_away_overdue(Instant now) {
   const Duration wait = pool_.settings().wait;
@@ -282,16 +298,7 @@ void Model::turn_away_overdue(Instant now) {
     queue_.pop_front();
     ++counts_.turned_away;
     pool_.tend_at(now);
-    const std::string within = cat(" within ", format_duration(wait), " (wait)");
-    caller.turn_away(
-        {503, "wait_elapsed",
-         state_ == State::kReady
-             ? cat(settings_.name, " must stop, because ",
-                   retiring_.empty() ? cat("it is the turn of ", closed_for_) : retiring_,
-                   ", and its requests in flight have not ended", within)
-             : cat(settings_.name, " has not had its GPU memory", within,
-                   ". `gpuadmit status` shows who has it"),
-         kRetryAfter});
+    caller.turn_away({503, "wait_elapsed", why_overdue(), kRetryAfter});
   }
 }
 

@@ -123,6 +123,7 @@ class Model {
   void enter(State state, Instant now);
   void say(std::string_view what) const;
   void turn_away_all(const Problem& problem);
+  [[nodiscard]] std::string why_overdue() const;
   void turn_away_overdue(Instant now);
   void tend_stopped(Instant now);
   void become_ready(Instant now);

@@ -85,10 +85,13 @@ Result<Invocation> engine_of(const cli::EngineTable& engines, const Start& start
 Status complete_command(const cli::EngineTable& engines, bool sleeps, ModelSettings& model,
                         Argv& warnings) {
   Start& start = model.start;
-  const auto has_port = [](const std::string& word) { return cli::contains(word, "{port}"); };
+  const auto has_port = [](const std::string& word) {
+    return cli::substitute(word, {{"port", ""}}) != word;
+  };
   if (std::ranges::none_of(start.command(), has_port) &&
       std::ranges::none_of(start.environment(), has_port)) {
-    return invalid("command: needs {port}, there or in env, as in \"--port\", \"{port}\"");
+    return invalid("command: needs {port}, as in \"--port\", \"{port}\", or in env, as in ",
+                   "OLLAMA_HOST = \"127.0.0.1:{port}\"");
   }
   GPUADMIT_ASSIGN(const Invocation call, engine_of(engines, start));
   const cli::Engine unknown{.name = "this command"};

@@ -5,6 +5,10 @@
 
 namespace gpuadmit::serve {
 
-Result<Settings> load_settings(const std::string& file);
+// A program that cannot be run. At the start, one is no reason to keep the other models from
+// serving.
+enum class Missing { kIsError, kIsWarning };
+
+Result<Settings> load_settings(const std::string& file, Missing missing);
 
 }  // namespace gpuadmit::serve

@@ -60,6 +60,37 @@ void check_name(const TomlTable& table, std::string_view key, const std::string&
   }
 }
 
+// What a shell would have seen to. These would otherwise show only after another model has yielded.
+void check_word(const TomlTable& table, std::string_view key, const std::string& word) {
+  const std::string value = word.substr(word.find('=') + 1);
+  if (value.starts_with("~/") || value.starts_with("$HOME") || value.starts_with("${HOME}")) {
+    table.fail(key, cat("no shell reads ", quote(word), ", so write the whole path"));
+  } else if (cli::contains(word, "${port}")) {
+    table.fail(key, "write {port} without the $");
+  } else if (cli::contains(word, "0.0.0.0:{port}")) {
+    table.fail(key, "an engine must listen on 127.0.0.1 alone");
+  }
+}
+
+void check_words(const TomlTable& table, const Argv& command) {
+  const Argv operators = {">", ">>", "|", "&", "&&", "2>&1"};
+  bool has_shell = false;
+  for (const std::string& word : command) {
+    // What follows is a script, which a shell does read.
+    if (word.starts_with('-') && word.ends_with('c') && has_shell) {
+      return;
+    }
+    has_shell = has_shell || word.ends_with("sh");
+    check_word(table, "command", word);
+    if (std::ranges::count(operators, word) > 0) {
+      table.fail("command",
+                 cat("no shell reads its ", word, "; begin with \"sh\", \"-c\" for that"));
+    } else if (cli::is_flag(word) && word.find(' ') < word.find('=')) {
+      table.fail("command", cat(quote(word), " must be one entry for each word"));
+    }
+  }
+}
+
 void read_command(const TomlTable& table, Start& start) {
   const Argv command = table.words("command").value_or(Argv());
   if (command.empty() || command.front().empty()) {
@@ -72,6 +103,7 @@ void read_command(const TomlTable& table, Start& start) {
   if (cli::contains(join(command, ""), {"\0", 1})) {
     table.fail("command", "cannot hold a NUL character");
   }
+  check_words(table, command);
   start.mutable_command()->Add(command.begin(), command.end());
   const TomlTable variables = table.table("env");
   for (const std::string& name : variables.keys()) {
@@ -79,6 +111,7 @@ void read_command(const TomlTable& table, Start& start) {
     if (name.empty() || cli::contains(name, "=") || cli::contains(entry, {"\0", 1})) {
       variables.fail(name, "is not a variable: its name has no =, and neither part a NUL");
     }
+    check_word(variables, name, entry);
     start.add_environment(entry);
   }
 }
@@ -199,6 +232,7 @@ Result<Settings> parse_settings(const std::string& file, std::string_view text,
   if (const auto keys = root.text("api_key_file"); keys && keys->empty()) {
     root.fail("api_key_file", "is empty");
   } else if (keys) {
+    check_word(root, "api_key_file", *keys);
     settings.api_key_file = std::filesystem::path(file).parent_path() / *keys;
   }
   read_listen(root, settings);
