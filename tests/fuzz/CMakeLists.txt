@@ -13,6 +13,9 @@ set(parsers
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(fuzz_targets STATIC serve_targets.cc targets.cc ${parsers}
             ${GPUADMIT_GENERATED}/shipped_engines.cc)
+# RapidJSON 1.1 adds to a null pointer to see whether its empty stack has room.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/client/serve/http/body.cc PROPERTIES
+                            COMPILE_OPTIONS -fno-sanitize=pointer-overflow)
 target_include_directories(fuzz_targets SYSTEM PRIVATE ${RAPIDJSON_INCLUDE_DIR})
 target_link_libraries(fuzz_targets PUBLIC sanitized_core
                       PRIVATE gpuadmit_machine gpuadmit_serve_messages Boost::headers

@@ -105,8 +105,9 @@ def test_a_reply_that_ends_with_its_connection_arrives_whole(server):
     assert server.ask("a", raw=raw.hex()) == [1]
 
 
-def test_a_reply_that_is_not_http_is_a_502(server):
-    reply = server.begin("a", raw=b"SSH-2.0\r\n\r\n".hex()).reply()
+@pytest.mark.parametrize("raw", [b"SSH-2.0\r\n\r\n", b"HTTP/1.1 020 OK\r\n\r\n"])
+def test_a_reply_that_is_not_http_is_a_502(server, raw):
+    reply = server.begin("a", raw=raw.hex()).reply()
     assert "is not HTTP" in reply.error(502, "engine_failed")
 
 

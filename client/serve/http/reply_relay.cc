@@ -77,6 +77,9 @@ Result<ReplyRelay::Progress> ReplyRelay::relay(std::string& input, std::string& 
     }
     if (!has_begun_ && parser.is_header_done()) {
       const unsigned status = parser.get().result_int();
+      if (status < 100) {
+        return invalid("its engine's reply is not HTTP: it has status ", status);
+      }
       is_websocket = status == 101 && request_.wants_websocket;
       status / 100 == 1 && !is_websocket ? begin_message() : put_head(output);
     }
