@@ -185,6 +185,40 @@ def test_a_finalizer_can_release_while_the_interpreter_exits(h100):
     assert h100.grants() == []
 
 
+SLOW_STARTS = """if True:
+    import os, threading, time, gpuadmit
+    start, begun = threading.Thread.start, threading.Event()
+    def start_slowly(thread):
+        if threading.current_thread() is threading.main_thread():
+            return start(thread)
+        os.write(1, b"(")
+        begun.set()
+        time.sleep(0.3)
+        start(thread)
+        os.write(1, b")")
+    grant = gpuadmit.acquire("1GiB", ttl="{ttl}")
+    threading.Thread.start = start_slowly
+    {use}
+    begun.wait()"""
+
+
+@pytest.mark.parametrize(
+    ("ttl", "use"), [("1h", "grant.on_revoked(print)"), ("2s", "pass")], ids=["watch", "renewal"]
+)
+def test_the_interpreter_does_not_shut_down_under_a_thread_that_starts(h100, ttl, use):
+    printed = h100.run(sys.executable, "-c", SLOW_STARTS.format(ttl=ttl, use=use)).stdout
+    assert printed.count("(") == printed.count(")") > 0
+
+
+def test_the_last_atexit_handler_can_still_wait_for_growth(h100):
+    program = """if True:
+        import atexit
+        atexit.register(lambda: (grant.resize("2GiB", wait="10s"), print(grant.bytes)))
+        import gpuadmit
+        grant = gpuadmit.acquire("1GiB", ttl="1h")"""
+    assert h100.run(sys.executable, "-c", program).stdout == f"{2 * GiB}\n"
+
+
 async def until(condition):
     return await asyncio.to_thread(eventually, condition)
 

@@ -7,7 +7,6 @@ where no other thread may be able to run.
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -15,6 +14,8 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
+
+from gpuadmit._exit import end_starts_at_exit, starting_thread
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
@@ -25,21 +26,22 @@ _this_thread = threading.local()
 
 
 def on_new_thread(work: Callable[[], object]) -> None:
-    threading.Thread(target=work, name="gpuadmit", daemon=True).start()
+    with starting_thread():
+        threading.Thread(target=work, name="gpuadmit", daemon=True).start()
 
 
 def call_back(callbacks: list[Callable[[T], object]], news: T) -> None:
-    """Calls each in turn, on a new thread."""
+    """Calls each in turn, on a new thread. Hold no lock: at exit this may never return."""
 
-    def call_each(those: list[Callable[[T], object]]) -> None:
-        for callback in those:
+    def call_each() -> None:
+        for callback in callbacks:
             try:
                 callback(news)
             except Exception:
                 logging.getLogger("gpuadmit").exception("a grant's callback failed")
 
     if callbacks:
-        on_new_thread(functools.partial(call_each, list(callbacks)))
+        on_new_thread(call_each)
 
 
 def result_of(future: Future[T]) -> T:
@@ -53,6 +55,7 @@ def result_of(future: Future[T]) -> T:
 def in_background(work: Work[T]) -> Future[T]:
     """Starts `work` on the package's event loop. Cancelling the future cancels it."""
     if os.getpid() not in _loops:
+        end_starts_at_exit()
         loop = asyncio.SelectorEventLoop()
         on_new_thread(loop.run_forever)
         if _loops.setdefault(os.getpid(), loop) is not loop:

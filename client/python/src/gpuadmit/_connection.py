@@ -27,6 +27,7 @@ from gpuadmit._errors import (
     Refused,
     ending_from,
 )
+from gpuadmit._exit import starting_thread
 from gpuadmit._units import FOREVER_MS
 from gpuadmit._values import Ending
 
@@ -130,7 +131,8 @@ class Connection:
             response = stub(request, timeout)
         else:
             # grpc.aio is avoided, since it logs errors when two event loops of a process use it.
-            call = stub.future(request, timeout)
+            with starting_thread():
+                call = stub.future(request, timeout)
             response = await _outcome(call, call.cancel)
         if hasattr(response, "refusal") and field(response.refusal, "reason") == "CLOSING":
             raise NoDaemon(f"the daemon at {self.path} has stopped")
@@ -206,9 +208,11 @@ class Connection:
         method = METHODS["WatchGrant"]
 
         async def try_once(channel: grpc.Channel) -> Message:
-            stream = channel.unary_stream(
+            stub = channel.unary_stream(
                 method.path, method.request.SerializeToString, method.response.FromString
-            )(method.request(grant_id=grant_id))
+            )
+            with starting_thread():
+                stream = stub(method.request(grant_id=grant_id))
             found: Future[Message] = Future()
 
             def read() -> None:

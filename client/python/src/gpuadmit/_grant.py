@@ -133,11 +133,12 @@ class GrantState:
     def on_revoked(self, callback: Callable[[Ending], object]) -> None:
         check_not_forked()
         with self._lock:
-            if (why := self.revocation) is not None:
-                call_back([callback], why)
-            elif not self.budget.closed:
+            why = self.revocation
+            if why is None and not self.budget.closed:
                 self._callbacks.append(callback)
                 self._start_watching()
+        if why is not None:
+            call_back([callback], why)
 
     def on_recalled(self, callback: Callable[[Recall], object]) -> None:
         check_not_forked()
@@ -166,7 +167,8 @@ class GrantState:
             if self.budget.closed:
                 return
             self.revocation = why
-            call_back(self._close(), why)
+            callbacks = self._close()
+        call_back(callbacks, why)
 
     def _close(self) -> list[Callable[[Ending], object]]:
         """Ends the reservations and the tasks, and returns the callbacks, which it forgets."""

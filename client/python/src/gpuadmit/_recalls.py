@@ -28,19 +28,22 @@ class Recalls:
             is_new, self._count = grant.recall_count > self._count, grant.recall_count
             if not grant.HasField("recall"):
                 self.standing = None
-            elif is_new:
-                asked = grant.recall
-                deadline = time.monotonic() + asked.deadline_in_ms / 1000
-                waiter = field(asked, "waiter")
-                self.standing = Recall(asked.keep_bytes, deadline, waiter, asked.preempts)
-                call_back(self._callbacks, self.standing)
+                return
+            if not is_new:
+                return
+            asked = grant.recall
+            deadline = time.monotonic() + asked.deadline_in_ms / 1000
+            recall = Recall(asked.keep_bytes, deadline, field(asked, "waiter"), asked.preempts)
+            self.standing, callbacks = recall, list(self._callbacks)
+        call_back(callbacks, recall)
 
     def add_callback(self, callback: Callable[[Recall], object]) -> None:
         with self._lock:
             if not self._closed:
                 self._callbacks.append(callback)
-            if self.standing:
-                call_back([callback], self.standing)
+            standing = self.standing
+        if standing:
+            call_back([callback], standing)
 
     def close(self) -> None:
         with self._lock:
