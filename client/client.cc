@@ -45,7 +45,8 @@ Client::Client(const std::string& socket, Duration restart_patience)
 Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestField>& fields,
                                               const std::stop_token& stop) const {
   auto message = detail::to_api(fields);
-  if (message && message->devices().empty() && !message->has_pid() && !message->lease_only()) {
+  if (message && message->devices().empty() && !message->has_pid() && !message->lease_only() &&
+      message->cgroup().empty() && message->pods().empty()) {
     const auto devices = state_->reachable_devices(stop);
     if (!devices) {
       return Failure(devices.error());

@@ -51,6 +51,8 @@ struct AcquireRequest {
   Duration linger{};  // after the process's exit or the Grant's destructor, but not release()
   std::string requeues{};
   bool explicit_priority = false;
+  std::string cgroup{};
+  std::vector<std::string> pods{};
 };
 
 namespace detail {
@@ -87,7 +89,8 @@ inline std::vector<RequestField> fields_of(const AcquireRequest& in) {
           GPUADMIT_FIELD(18, gate_timeout), GPUADMIT_FIELD(20, encloses_command),
           GPUADMIT_FIELD(21, refuse_deadlock), GPUADMIT_FIELD(22, preemptible),
           GPUADMIT_FIELD(23, grace), GPUADMIT_FIELD(24, linger), GPUADMIT_FIELD(25, requeues),
-          GPUADMIT_FIELD(26, explicit_priority)};
+          GPUADMIT_FIELD(26, explicit_priority), GPUADMIT_FIELD(27, cgroup),
+          GPUADMIT_FIELD(28, pods)};
 #undef GPUADMIT_FIELD
   // clang-format on
 }

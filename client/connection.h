@@ -16,7 +16,7 @@
 // clang-format off
 #define GPUADMIT_PLAIN_METHODS(X) \
   X(admission, Release) X(admission, Renew) X(admission, MarkReady) \
-  X(admission, ReportLimit) X(admission, SetIdle) \
+  X(admission, ReportLimit) X(admission, SetIdle) X(admission, SetPods) \
   X(devices, ListRecords) X(devices, GetStatus) X(devices, ListGrants) X(devices, ListEvents) \
   X(devices, Drain) X(devices, Resume) X(devices, Detach) X(devices, Attach)
 // clang-format on

@@ -100,6 +100,11 @@ Result<v1::AcquireResponse> Connection::acquire(v1::AcquireRequest request,
   if (stop.stop_requested()) {
     status = cancelled();
   }
+  if (status && response.grant().has_pid() &&
+      !(request.cgroup().empty() && request.pods().empty())) {
+    status = failure(ErrorCode::kFailedPrecondition,
+                     "the daemon is too old to bind a grant to a cgroup or a pod; upgrade it");
+  }
   if (status && response.grant().gate() == v1::Grant::WAITING && !request.dry_run()) {
     status = pass_gate(response, wait_covers_gate ? wait.left() : kForever, stop);
   }

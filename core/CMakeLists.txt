@@ -1,6 +1,7 @@
 # What clients share with the daemon. It links no library: the static client could not link fmt's.
 add_library(gpuadmit_values OBJECT
-  base/text.cc base/units.cc device/capability.cc device/device_status.cc device/selector.cc)
+  base/cgroups.cc base/text.cc base/units.cc
+  device/capability.cc device/device_status.cc device/selector.cc)
 target_compile_definitions(gpuadmit_values PRIVATE FMT_HEADER_ONLY)
 target_link_libraries(gpuadmit_values PRIVATE Boost::headers)
 

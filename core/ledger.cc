@@ -65,7 +65,7 @@ std::uint64_t Ledger::begin_sample(const DeviceId& id) {
 void Ledger::apply_sample(const DeviceId& id, Sample sample) {
   Device& device = device_at(devices_, id);
   std::vector<Use> news;
-  if (device.account.apply(std::move(sample), news)) {
+  if (device.account.apply(std::move(sample), news, device.cgroups())) {
     scheduler_.note_change();
   }
   for (const Use& use : news) {

@@ -56,7 +56,12 @@ class Ledger {
   void renew(GrantId id, std::optional<Duration> ttl, Instant now) { grants_.renew(id, ttl, now); }
   void mark_ready(GrantId id) { grants_.mark_ready(id); }
   void report_limit(GrantId id, ReportedLimit limit) { grants_.report_limit(id, limit); }
+  void set_pods(GrantId id, std::vector<std::string> pods) {
+    grants_.set_pods(id, std::move(pods));
+  }
+  void see_cgroup(GrantId id, std::uint64_t inode) { grants_.see_cgroup(id, inode); }
   void process_exited(ProcessId process, Instant now);
+  void dismiss(Rank waiter, const Refusal& refusal) { scheduler_.dismiss(waiter, refusal); }
 
   // Acts on the deadlines that have come, moves the gate on, and serves the queue.
   void advance(Instant now);

@@ -53,6 +53,13 @@ std::string summary_of(const v1::Grant& grant) {
   if (grant.has_pid()) {
     text += cat(", bound to pid ", grant.pid(), " (", printable(grant.process_name()), ")");
   }
+  if (!grant.cgroup().empty()) {
+    text += cat(", bound to the cgroup ", printable(grant.cgroup()),
+                grant.cgroup_seen() ? "" : ", which does not exist yet");
+  }
+  if (!grant.pods().empty()) {
+    text += cat(", bound to pod ", join({grant.pods().begin(), grant.pods().end()}, " and "));
+  }
   if (grant.has_ttl_ms()) {
     text += cat(", with a lease of ", format_duration(Duration(grant.ttl_ms())));
   }
@@ -107,8 +114,9 @@ Result<int> change_grant(Request request, const Arguments& arguments, Console& c
 Result<int> acquire(const Arguments& arguments, Console& console) {
   AcquireRequest request = arguments.request;
   request.adopt = request.pid.has_value();
-  request.lease_only = !request.pid && request.ttl;
-  if (!request.pid && !request.ttl) {
+  const bool names_holder = request.pid || !request.cgroup.empty() || !request.pods.empty();
+  request.lease_only = !names_holder && request.ttl;
+  if (!names_holder && !request.ttl) {
     GPUADMIT_ASSIGN(request.pid, calling_shell());
   }
 

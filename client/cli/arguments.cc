@@ -125,8 +125,17 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   add_request(ask, arguments, "0");
   ask.value("--pid", "PID", arguments.request.pid, kParsePositive,
             "Bind it to this process, adopting what that already uses");
+  ask.value("--cgroup", "PATH", arguments.request.cgroup, parse_text,
+            "Bind it to this cgroup's processes, until the cgroup is removed")
+      ->excludes("--pid");
+  ask.app()
+      .add_option("--pod", arguments.request.pods,
+                  "Bind it to this Kubernetes pod, until it is released; may be repeated")
+      ->type_name("UID")
+      ->allow_extra_args(false)
+      ->excludes("--pid", "--cgroup");
   ask.value("--ttl", "TIME", arguments.request.ttl, parse_span,
-            "A lease. Without --pid, the grant ends when the lease does");
+            "A lease. Without --pid, --cgroup or --pod, the grant ends when the lease does");
 
   Subcommand wrap(app, arguments, "run", run,
                   "Run a command inside a grant: run --mem SIZE -- COMMAND...");

@@ -35,6 +35,12 @@ std::string notes_on(const v1::Grant& grant) {
   if (grant.gate() != v1::Grant::NONE && grant.gate() != v1::Grant::READY) {
     notes.push_back("gate:" + lowercase(v1::Grant::Gate_Name(grant.gate())));
   }
+  if (!grant.cgroup().empty()) {
+    notes.emplace_back(grant.cgroup_seen() ? "cgroup" : "cgroup:pending");
+  }
+  if (!grant.pods().empty()) {
+    notes.push_back(cat("pods:", grant.pods_size()));
+  }
   if (grant.has_ttl_ms()) {
     notes.push_back(grant.overdue() ? "overdue" : "lease:" + whole_seconds(grant.expires_in_ms()));
   }

@@ -84,7 +84,9 @@ Error with_flag(Error error) {
   for (const auto& [field, flag] :
        {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
         {"linger_ms:", "--linger:"},
-        {"keep_bytes:", "--keep:"}}) {
+        {"keep_bytes:", "--keep:"},
+        {"cgroup:", "--cgroup:"},
+        {"pods:", "--pod:"}}) {
     if (error.message.starts_with(field)) {
       error.message.replace(0, field.size(), flag);
     }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/base/cgroups.h"
 #include "core/device/device_status.h"
 #include "gpuadmit/v1/devices.pb.h"
 
@@ -32,10 +33,16 @@ std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list);
 // "1m30s"
 std::string whole_seconds(std::uint64_t ms);
 
-// Of a grant or a waiter: its label, or else its process's name.
+// Of a grant or a waiter: its label, or else the name of its process, cgroup or first pod.
 template <class Message>
 std::string name_of(const Message& message) {
-  return message.label().empty() ? message.process_name() : message.label();
+  if (!message.label().empty()) {
+    return message.label();
+  }
+  if (!message.pods().empty()) {
+    return core::cgroup_of_pod(message.pods(0));
+  }
+  return message.cgroup().empty() ? message.process_name() : message.cgroup();
 }
 
 // Of a grant or a waiter: "llama-70b (alice, pid 4121)"

@@ -287,7 +287,7 @@ void Account::let_go_held_back(std::uint64_t serial) {
   }
 }
 
-bool Account::apply(Sample sample, std::vector<Use>& news) {
+bool Account::apply(Sample sample, std::vector<Use>& news, const CgroupHolders& cgroups) {
   // Bytes that the later sample let go could be missing from this one, and so be charged nowhere.
   const std::uint64_t serial = sample.serial;
   if (serial < applied_) {
@@ -301,7 +301,7 @@ bool Account::apply(Sample sample, std::vector<Use>& news) {
   }
   const Bytes was_free =
       std::exchange(free_, std::min(sample.free_bytes.value_or(unlisted), kMaxDeviceBytes));
-  if (!processes_.update(std::move(sample), assign(), news) && !holds_back()) {
+  if (!processes_.update(std::move(sample), assign(), cgroups, news) && !holds_back()) {
     return free_ != was_free;
   }
   let_go_held_back(serial);

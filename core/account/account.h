@@ -31,7 +31,7 @@ class Account {
   std::uint64_t begin_sample() { return ++begun_; }
   // Returns whether anything changed, and gives `news` as ProcessTable::update does. A sample that
   // a later one has overtaken is ignored.
-  bool apply(Sample sample, std::vector<Use>& news);
+  bool apply(Sample sample, std::vector<Use>& news, const CgroupHolders& cgroups = {});
   // After the grants, and before the first sample.
   void restore(const std::vector<Attribution>& attributions);
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <variant>
 
 #include "core/base/process.h"
@@ -27,7 +28,13 @@ struct Remains {
   friend auto operator<=>(const Remains&, const Remains&) = default;
 };
 
-using Holder = std::variant<ProcessTree, Lease, Remains>;
+// The processes of a cgroup and of those below it, unless a process tree or a deeper cgroup holds.
+struct Cgroup {
+  std::string name;  // as in GpuProcess::cgroups
+  friend auto operator<=>(const Cgroup&, const Cgroup&) = default;
+};
+
+using Holder = std::variant<ProcessTree, Lease, Remains, Cgroup>;
 
 // Pid 0, which no process has, where the holder is not a process tree.
 inline ProcessId root_of(const Holder& holder) {
@@ -37,6 +44,9 @@ inline ProcessId root_of(const Holder& holder) {
 
 struct HolderHash {
   std::size_t operator()(const Holder& holder) const {
+    if (const auto* cgroup = std::get_if<Cgroup>(&holder)) {
+      return std::hash<std::string>()(cgroup->name);
+    }
     const auto* lease = std::get_if<Lease>(&holder);
     return lease == nullptr ? root_of(holder).pid : lease->grant;
   }

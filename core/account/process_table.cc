@@ -8,11 +8,38 @@ namespace {
 // A stranger is news again once it has moved this far from what was last reported.
 constexpr Bytes kNotableChange = kGiB;
 
-// Whether `holder` lies above `claimant` among the process's ancestors.
-bool is_farther(const Holder& holder, const ProcessId& claimant, const GpuProcess& process) {
+bool contains(const Holder& claimant, const GpuProcess& process) {
+  const auto* cgroup = std::get_if<Cgroup>(&claimant);
+  return cgroup != nullptr ? std::ranges::count(process.cgroups, cgroup->name) > 0
+                           : std::ranges::count(process.ancestors, root_of(claimant)) > 0;
+}
+
+// Whether `claimant`, which contains the process, comes before `holder`: a process tree before the
+// trees above it and before any cgroup, and a cgroup before those that are less deep.
+bool is_farther(const Holder& holder, const Holder& claimant, const GpuProcess& process) {
+  const auto* held_by = std::get_if<Cgroup>(&holder);
+  if (const auto* cgroup = std::get_if<Cgroup>(&claimant)) {
+    return held_by != nullptr && std::ranges::find(process.cgroups, cgroup->name) <=
+                                     std::ranges::find(process.cgroups, held_by->name);
+  }
   const std::vector<ProcessId>& ancestors = process.ancestors;
-  return std::find(std::ranges::find(ancestors, claimant), ancestors.end(), root_of(holder)) !=
-         ancestors.end();
+  return held_by != nullptr || std::find(std::ranges::find(ancestors, root_of(claimant)),
+                                         ancestors.end(), root_of(holder)) != ancestors.end();
+}
+
+// One that is in no such cgroup stays whose it was, since a process that exits is shown in none.
+void follow_cgroups(ProcessTable::Entry& entry, const CgroupHolders& cgroups) {
+  if (cgroups.empty() ||
+      (entry.holder && (entry.orphan || !std::holds_alternative<Cgroup>(*entry.holder)))) {
+    return;
+  }
+  for (const std::string& name : entry.process.cgroups) {
+    if (const auto found = cgroups.find(name); found != cgroups.end()) {
+      entry.holder = found->second;
+      entry.orphan = false;
+      return;
+    }
+  }
 }
 
 }  // namespace
@@ -34,9 +61,8 @@ std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim
     return found;
   }
   for (const auto& [pid, entry] : entries_) {
-    const std::vector<ProcessId>& ancestors = entry.process.ancestors;
-    if (std::ranges::find(ancestors, self) != ancestors.end() && !is_own(entry) &&
-        (!entry.holder || entry.orphan || is_farther(*entry.holder, self, entry.process))) {
+    if (contains(claim.holder, entry.process) && !is_own(entry) &&
+        (!entry.holder || entry.orphan || is_farther(*entry.holder, claim.holder, entry.process))) {
       found.push_back(&entry);
     }
   }
@@ -44,8 +70,8 @@ std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim
 }
 
 bool ProcessTable::would_leave(const Entry& entry, const Holder& holder, const Claim& claim) {
-  const ProcessId claimant = root_of(claim.holder);
-  return entry.process.id == claimant || is_farther(holder, claimant, entry.process);
+  return entry.process.id == root_of(claim.holder) ||
+         is_farther(holder, claim.holder, entry.process);
 }
 
 std::map<const ProcessTable::Entry*, Holder> ProcessTable::claimed_in_turn(
@@ -118,7 +144,8 @@ ProcessTable::Entry ProcessTable::attribute(GpuProcess process, const Assign& as
   return entry;
 }
 
-bool ProcessTable::update(Sample sample, const Assign& assign, std::vector<Use>& news) {
+bool ProcessTable::update(Sample sample, const Assign& assign, const CgroupHolders& cgroups,
+                          std::vector<Use>& news) {
   std::map<std::uint32_t, Entry> listed;
   for (GpuProcess& process : sample.processes) {
     if (const std::uint32_t pid = process.id.pid; pid != 0) {
@@ -134,6 +161,7 @@ bool ProcessTable::update(Sample sample, const Assign& assign, std::vector<Use>&
     if (entry.orphan && entry.left_at < sample.serial) {
       entry.holder.reset();
     }
+    follow_cgroups(entry, cgroups);
     const Bytes bytes = entry.process.bytes;
     const Bytes moved = std::max(bytes, entry.reported) - std::min(bytes, entry.reported);
     if (!entry.holder && (moved >= kNotableChange || (moved > 0 && entry.reported == 0))) {
@@ -162,6 +190,7 @@ std::vector<Attribution> ProcessTable::attributions() const {
   return all;
 }
 
+// A cgroup's process comes back as an orphan, and the first sample returns it to its cgroup.
 void ProcessTable::restore(const std::vector<Attribution>& attributions, const Assign& assign) {
   for (const Attribution& one : attributions) {
     Entry& entry = entries_[one.process.pid] = {.process = {.id = one.process}};

@@ -1,6 +1,6 @@
 // Whose each process on one device is. That is decided when the process is first listed and then
 // kept, because ancestry is lost when a parent exits. Only a new grant, or the end of a holder's
-// last one, moves it.
+// last one, moves it. A process that no process tree has also moves to each cgroup that it joins.
 #pragma once
 
 #include <functional>
@@ -20,6 +20,9 @@ struct Attribution {
   friend bool operator==(const Attribution&, const Attribution&) = default;
 };
 
+// The holder for which each cgroup counts, by its name. A grant for several pods has several.
+using CgroupHolders = std::map<std::string, Holder>;
+
 class ProcessTable {
  public:
   struct Entry {
@@ -38,7 +41,7 @@ class ProcessTable {
 
   [[nodiscard]] const std::map<std::uint32_t, Entry>& by_pid() const { return entries_; }
   // The processes that a grant would move to the claimant: itself, and if it adopts, each
-  // descendant that no nearer holder has.
+  // descendant, or process of its cgroup, that no nearer holder has.
   [[nodiscard]] std::vector<const Entry*> claimed(const Claim& claim) const;
   // Whether a process that the claim has among those would leave that holder for it.
   [[nodiscard]] static bool would_leave(const Entry& entry, const Holder& holder,
@@ -52,7 +55,8 @@ class ProcessTable {
   void leave_behind(const Holder& holder, std::uint64_t last_sample_begun);
   // Takes a sample's list, and returns whether anything changed. Adds to `news` the strangers that
   // came, went or changed much. One that went has 0 bytes.
-  bool update(Sample sample, const Assign& assign, std::vector<Use>& news);
+  bool update(Sample sample, const Assign& assign, const CgroupHolders& cgroups,
+              std::vector<Use>& news);
 
   [[nodiscard]] std::vector<Attribution> attributions() const;
   // Goes up whenever attributions() may have changed.

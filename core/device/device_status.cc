@@ -66,9 +66,8 @@ std::string arithmetic(const DeviceStatus& device) {
 }  // namespace
 
 std::string describe(const Use& use) {
-  return printable(cat(use.name.empty() ? "unnamed" : use.name, " (", use.user,
-                       use.user.empty() ? "" : ", ", use.pid == 0 ? "lease" : cat("pid ", use.pid),
-                       ")"));
+  const std::string pid = use.pid == 0 ? "" : cat(use.user.empty() ? "" : ", ", "pid ", use.pid);
+  return printable(cat(use.name.empty() ? "unnamed" : use.name, " (", use.user, pid, ")"));
 }
 
 std::string describe(const std::vector<DeviceStatus>& devices) {

@@ -16,6 +16,7 @@ struct GpuProcess {
   Bytes bytes = 0;                   // 0 where the driver does not know
   std::string user;
   std::string name;
+  std::vector<std::string> cgroups;  // as cgroups_in() gives them
   friend bool operator==(const GpuProcess&, const GpuProcess&) = default;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/cgroups.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::core {
@@ -80,6 +81,20 @@ Device::Left Device::left(const Stays& stays) const {
 Grant* Device::first_grant_of(const Holder& holder) const {
   const auto found = holders.find(holder);
   return found == holders.end() ? nullptr : found->second.front();
+}
+
+CgroupHolders Device::cgroups() const {
+  CgroupHolders found;
+  for (auto one = holders.lower_bound(Cgroup{}); one != holders.end(); ++one) {
+    const auto& [holder, grants] = *one;
+    found.insert_or_assign(std::get<Cgroup>(holder).name, holder);
+    for (const Grant* grant : grants) {
+      for (const std::string& pod : grant->request.pods) {
+        found.try_emplace(cgroup_of_pod(pod), holder);
+      }
+    }
+  }
+  return found;
 }
 
 Use Device::overrun_of(const Holder& holder) const {

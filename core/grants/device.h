@@ -55,6 +55,7 @@ struct Device {
   [[nodiscard]] Left left(const Stays& stays) const;
   // The holder's oldest grant here, which shows its use and its peak. Null if it has none.
   [[nodiscard]] Grant* first_grant_of(const Holder& holder) const;
+  [[nodiscard]] CgroupHolders cgroups() const;
   [[nodiscard]] Use overrun_of(const Holder& holder) const;
   [[nodiscard]] DeviceStatus status(const Claim& claim, std::size_t most_uses) const;
 };

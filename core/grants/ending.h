@@ -15,6 +15,7 @@ enum class EndReason {
   kDeviceReset,
   kRebooted,
   kAbandoned,
+  kCgroupRemoved,
 };
 
 struct Ending {

@@ -50,6 +50,8 @@ std::string_view phrase(EndReason reason) {
       return "the host was rebooted";
     case EndReason::kAbandoned:
       return "its caller had gone";
+    case EndReason::kCgroupRemoved:
+      return "its cgroup was removed";
     case EndReason::kUnknown:
       break;
   }
@@ -86,8 +88,9 @@ std::optional<GrantState> next_state(GrantState state, GrantEvent event) {
 }
 
 Use use_of(const Request& request, Bytes bytes) {
+  const std::string& bound = request.cgroup.empty() ? request.process_name : request.cgroup;
   return {UseKind::kGranted, bytes, request.process ? request.process->pid : 0, request.owner.user,
-          request.label.empty() ? request.process_name : request.label};
+          request.label.empty() ? bound : request.label};
 }
 
 Use Grant::use() const {

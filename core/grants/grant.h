@@ -58,8 +58,11 @@ Ending ending_of(const EndCause& cause);
 
 // `id` is that of the request's grant.
 inline Holder holder_of(const Request& request, GrantId id) {
-  return request.process ? Holder(ProcessTree{*request.process})
-                         : Lease{static_cast<std::uint64_t>(id)};
+  if (request.process) {
+    return ProcessTree{*request.process};
+  }
+  return request.cgroup.empty() ? Lease{static_cast<std::uint64_t>(id)}
+                                : Holder(Cgroup{request.cgroup});
 }
 
 // The limit that a holder keeps in its own processes, as it has reported it. No decision rests on
@@ -115,7 +118,7 @@ struct Grant {
   [[nodiscard]] bool late() const { return recall && late_deadline == kNever; }
   // The queue takes a successor for as old as the grant that it took over.
   [[nodiscard]] GrantId seniority() const { return origin.value_or(id); }
-  // Its lease has run out, but its process lives.
+  // Its lease has run out, but its process or cgroup lives.
   [[nodiscard]] bool overdue() const { return request.ttl && lease_deadline == kNever && !ended(); }
   [[nodiscard]] Use use() const;
 };

@@ -52,8 +52,9 @@ bool GrantTable::advance(Instant now) {
       end(id, {EndReason::kProcessExited, "no successor came"});
     } else if (grant.state_deadline == due) {
       transition(grant, GrantEvent::kGateTimedOut);
-    } else if (grant.request.process) {
-      // Its process lives, so its bytes are still in use, whatever the lease says.
+    } else if (const Request& bound = grant.request;
+               bound.process || bound.cgroup_inode != 0 || !bound.pods.empty()) {
+      // Its holder lives, so its bytes are still in use, whatever the lease says.
       set_deadline(grant, &Grant::lease_deadline, kNever);
       listener_.changed(grant, Change::kOverdue);
     } else {

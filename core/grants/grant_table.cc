@@ -194,6 +194,8 @@ void GrantTable::leave(GrantId id, const EndCause& cause, Instant now) {
   forget_if_abandoned(request, cause);
   grant->former_pid = std::exchange(request.process, std::nullopt).value_or(ProcessId{}).pid;
   request.ancestors.clear();
+  request.cgroup.clear();
+  request.cgroup_inode = 0;
   request.ttl.reset();
   attach(*grant);
   set_deadline(*grant, &Grant::lease_deadline, kNever);
@@ -222,6 +224,20 @@ void GrantTable::report_limit(GrantId id, ReportedLimit limit) {
     if (std::exchange(grant->limit, limit) != limit) {
       listener_.changed(*grant, Change::kLimit);
     }
+  }
+}
+
+void GrantTable::set_pods(GrantId id, std::vector<std::string> pods) {
+  if (Grant* grant = live(id); grant != nullptr && grant->request.pods != pods) {
+    grant->request.pods = std::move(pods);
+    listener_.changed(*grant, Change::kCgroups);
+  }
+}
+
+void GrantTable::see_cgroup(GrantId id, std::uint64_t inode) {
+  if (Grant* grant = live(id)) {
+    grant->request.cgroup_inode = inode;
+    listener_.changed(*grant, Change::kCgroups);
   }
 }
 

@@ -14,6 +14,7 @@ enum class Change {
   kLease,
   kOverdue,
   kLimit,
+  kCgroups,
   kPeak,
   kOverrun,
   kIdle,
@@ -58,6 +59,8 @@ class GrantTable {
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id);
   void report_limit(GrantId id, ReportedLimit limit);
+  void set_pods(GrantId id, std::vector<std::string> pods);
+  void see_cgroup(GrantId id, std::uint64_t inode);
   // Returns whether that changed anything.
   bool set_idle(GrantId id, std::optional<Idle> idle);
   // A grant that is recalled already keeps its deadline. One that lingers ends.

@@ -8,6 +8,9 @@
 
 namespace gpuadmit::core {
 
+// Owns the grants that are bound to pods. No real user can have this uid.
+inline constexpr std::uint32_t kPodsUid = std::numeric_limits<std::uint32_t>::max();
+
 struct Limits {
   std::uint32_t waiters = 4096;
   std::uint32_t waiters_per_user = 1024;
@@ -20,6 +23,9 @@ struct Limits {
   Duration hold = std::chrono::minutes(30);    // above 0; kForever: no waiter steps aside
 
   [[nodiscard]] std::optional<Bytes> quota_of(std::uint32_t uid) const {
+    if (uid == kPodsUid) {
+      return std::nullopt;  // the cluster has quotas of its own
+    }
     const auto found = quota_bytes.find(uid);
     return found == quota_bytes.end() ? default_quota_bytes : found->second;
   }

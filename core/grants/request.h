@@ -12,7 +12,8 @@
 // listed here. That is all that the daemon needs to read it, compare it in a repeat and store it.
 // clang-format off
 #define GPUADMIT_LATER_REQUEST_FIELDS(X, OPTIONAL) \
-  X(encloses_command) X(refuse_deadlock) X(preemptible) OPTIONAL(grace_ms) X(linger_ms) X(requeues)
+  X(encloses_command) X(refuse_deadlock) X(preemptible) OPTIONAL(grace_ms) X(linger_ms) X(requeues) \
+  X(cgroup)
 // clang-format on
 
 namespace gpuadmit::core {
@@ -34,9 +35,14 @@ struct Owner {
 struct Request {
   Owner owner;
   std::optional<std::uint32_t> admin_uid;  // who asked, where it was an admin for another's process
-  std::optional<ProcessId> process;        // nothing: bound only to its lease
+  std::optional<ProcessId> process;        // nothing: bound to a cgroup, or only to its lease
   std::vector<ProcessId> ancestors;
   std::string process_name;
+  // The name of its holder, if that is a cgroup. With pods, it is that of the first that it ever
+  // had.
+  std::string cgroup;
+  std::uint64_t cgroup_inode = 0;  // 0 until it is seen. It tells a cgroup from a later namesake.
+  std::vector<std::string> pods;
   bool adopt = false;
 
   Bytes min_bytes = 0;

@@ -86,8 +86,10 @@ class StayingOrder {
 bool has_grants(const Snapshot& snapshot, const Demand& demand) {
   const Request& request = demand.request;
   const auto has_any = [&](ProcessId process) { return snapshot.grants.has_any(process); };
+  const auto is_there = [&](const auto& one) { return one->holders.contains(demand.claim.holder); };
   return demand.growing != nullptr || (request.process && has_any(*request.process)) ||
-         std::ranges::any_of(request.ancestors, has_any);
+         std::ranges::any_of(request.ancestors, has_any) ||
+         (!request.cgroup.empty() && std::ranges::any_of(snapshot.devices, is_there));
 }
 
 }  // namespace

@@ -3,6 +3,9 @@
 namespace gpuadmit::core {
 
 bool Demand::owns(const Grant& grant) const {
+  if (!grant.request.cgroup.empty()) {
+    return grant.request.cgroup == request.cgroup;
+  }
   const auto& process = grant.request.process;
   return process ? process == request.process ||
                        std::ranges::find(request.ancestors, *process) != request.ancestors.end()

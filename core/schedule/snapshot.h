@@ -22,7 +22,8 @@ struct Demand {
   const Grant* growing = nullptr;
   const Plan* plan = nullptr;
 
-  // Whether the grant is of its own holder: of its process, or of an ancestor, in whose tree it is.
+  // Whether the grant is of its own holder: of its cgroup, of its process, or of an ancestor, in
+  // whose tree it is.
   [[nodiscard]] bool owns(const Grant& grant) const;
   [[nodiscard]] Stays own_grants() const {
     return [this](const Grant& grant) { return owns(grant); };

@@ -1,6 +1,7 @@
 #include "daemon/coordinator/admission.h"
 
 #include "core/base/check.h"
+#include "daemon/coordinator/cgroup_watch.h"
 #include "daemon/coordinator/messages.h"
 #include "daemon/coordinator/requests.h"
 #include "proto/convert.h"
@@ -65,21 +66,37 @@ Status Admission::bind(const Process& process, os::Fd pidfd, core::Request& requ
   return Done{};
 }
 
+Status Admission::bind_named(NamedHolder named, const Caller& caller, core::Request& request) {
+  if (named.process) {
+    GPUADMIT_TRY(bind(*named.process, std::move(named.pidfd), request));
+  } else {
+    request.cgroup = named.cgroup;
+    request.cgroup_inode = named.cgroup_inode;
+    // A unit that restarts has a new cgroup of the old name, and needs the old one's bytes.
+    check_cgroups(ledger_, named.cgroup);
+  }
+  if (caller.admin && named.owner.uid != caller.owner.uid) {
+    request.owner = named.owner;
+    request.admin_uid = caller.owner.uid;
+  }
+  return Done{};
+}
+
 Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out,
                           const CallPtr& call) {
-  if (!in.has_pid()) {
+  if (!in.has_pid() && in.cgroup().empty()) {
     return admit(in, out, call, nullptr);
   }
-  call->on_cancel =
-      lookup_.find(call->caller(), in.pid(), [this, &in, &out, call](Result<NamedProcess>& named) {
+  call->on_cancel = lookup_.find(
+      call->caller(), in.pid(), in.cgroup(), [this, &in, &out, call](Result<NamedHolder>& named) {
         outbox_.handle(call, [&](const CallPtr& same) { return admit(in, out, same, &named); });
       });
   return Done{};
 }
 
-// `named` is the process that `pid` names, or null without that field.
+// `named` is what `pid` or `cgroup` names, or null without those fields.
 Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
-                        Result<NamedProcess>* named) {
+                        Result<NamedHolder>* named) {
   const Instant began = now();
   const Caller& caller = call->caller();
   GPUADMIT_ASSIGN(core::Request request,
@@ -92,14 +109,10 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
       return prefixed("requeues", old.error());
     }
   }
-  if (!in.lease_only() && !is_repeat) {
+  if (!in.lease_only() && in.pods().empty() && !is_repeat) {
     if (named != nullptr) {
-      GPUADMIT_ASSIGN(NamedProcess found, std::move(*named));
-      GPUADMIT_TRY(bind(found.process, std::move(found.pidfd), request));
-      if (caller.admin && found.process.owner.uid != caller.owner.uid) {
-        request.owner = found.process.owner;
-        request.admin_uid = caller.owner.uid;
-      }
+      GPUADMIT_ASSIGN(NamedHolder found, std::move(*named));
+      GPUADMIT_TRY(bind_named(std::move(found), caller, request));
     } else if (caller.process) {
       GPUADMIT_TRY(bind(*caller.process, {}, request));
     } else {
@@ -199,6 +212,19 @@ Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& ou
       ledger_.serve(now());
     }
   }
+  return answer_with(id, out);
+}
+
+Status Admission::set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& out,
+                           const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(std::vector<std::string> pods, read_pods(in.pods()));
+  if (const core::Grant* grant = ledger_.grant(id);
+      grant != nullptr && grant->request.pods.empty()) {
+    return failure(ErrorCode::kFailedPrecondition, "grant ", core::format_grant_id(id),
+                   " is not bound to pods");
+  }
+  ledger_.set_pods(id, std::move(pods));
   return answer_with(id, out);
 }
 

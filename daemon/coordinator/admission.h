@@ -4,7 +4,7 @@
 #include "daemon/coordinator/grant_watchers.h"
 #include "daemon/coordinator/pending_calls.h"
 #include "daemon/coordinator/sampler.h"
-#include "daemon/process/process_lookup.h"
+#include "daemon/process/holder_lookup.h"
 #include "daemon/process/process_watch.h"
 #include "gpuadmit/v1/admission.pb.h"
 
@@ -34,11 +34,13 @@ class Admission {
   Status report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
                       const CallPtr& call);
   Status set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out, const CallPtr& call);
+  Status set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& out, const CallPtr& call);
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
  private:
   Status admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
-               Result<NamedProcess>* named);
+               Result<NamedHolder>* named);
+  Status bind_named(NamedHolder named, const Caller& caller, core::Request& request);
   Status bind(const Process& process, os::Fd pidfd, core::Request& request);
   [[nodiscard]] Result<core::GrantId> known(const std::string& grant_id) const;
   [[nodiscard]] Result<core::GrantId> own(const std::string& grant_id, const Caller& caller) const;
@@ -57,7 +59,7 @@ class Admission {
   const DeviceRegistry& registry_;
   Sampler& sampler_;
   ProcessWatch& processes_;
-  ProcessLookup lookup_;
+  HolderLookup lookup_;
 };
 
 }  // namespace gpuadmit::daemon

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/check.h"
+#include "daemon/coordinator/cgroup_watch.h"
 #include "version.h"
 
 namespace gpuadmit::daemon {
@@ -128,6 +129,7 @@ Status Coordinator::recover(store::State stored) {
       process_exited(process);
     }
   }
+  check_cgroups(ledger_);
   return Done{};
 }
 
@@ -146,6 +148,7 @@ void Coordinator::process_exited(core::ProcessId process) {
 
 void Coordinator::tick() {
   tick_timer_->wake_by(now() + settings_.read()->sample_interval);
+  check_cgroups(ledger_);
   sampler_.tick();
   processes_.keep_only(watched_processes());
   if (registry_.serving && !store_.checkpointing()) {

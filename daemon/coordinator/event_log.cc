@@ -72,7 +72,7 @@ void EventLog::changed(const core::Grant& grant, core::Change change) {
   } else if (change == core::Change::kResized) {
     append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
   } else if (change == core::Change::kOverdue) {
-    append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its process lives"),
+    append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its holder lives"),
            LogLevel::kWarning);
   } else if (change == core::Change::kGate && grant.state == core::GrantState::kTimedOut) {
     append(
@@ -121,7 +121,7 @@ void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
   if (peak) {
     event.set_peak_bytes(*peak);
   }
-  if (ending.reason == EndReason::kProcessExited) {
+  if (ending.reason == EndReason::kProcessExited || ending.reason == EndReason::kCgroupRemoved) {
     add_uses(event);
   }
   const bool revoked =

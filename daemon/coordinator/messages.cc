@@ -24,6 +24,10 @@ void fill_request(const core::Request& request, Message& out) {
     out.set_pid(request.process->pid);
   }
   out.set_process_name(request.process_name);
+  if (request.pods.empty()) {
+    out.set_cgroup(request.cgroup);
+  }
+  out.mutable_pods()->Add(request.pods.begin(), request.pods.end());
   out.set_request_id(request.request_id);
   out.set_priority(request.priority);
 }
@@ -79,6 +83,7 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   const core::Request& request = grant.request;
   fill_request(request, out);
   out.set_id(request.dry_run ? "" : core::format_grant_id(grant.id));
+  out.set_cgroup_seen(request.cgroup_inode != 0);
   out.set_bytes(grant.bytes);
   for (const core::GrantDevice& part : grant.devices) {
     v1::GrantDevice& device = *out.add_devices();

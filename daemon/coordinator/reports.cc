@@ -65,6 +65,14 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
       use.set_enforced(ledger.grant(*core::parse_grant_id(use.grant_id()))->limit.attached);
     }
   }
+  const core::Device::Left pods =
+      device.left([](const core::Grant& grant) { return !grant.request.pods.empty(); });
+  const Bytes fixed = device.record->resource_profile.terms.driver_fixed_bytes;
+  for (const core::Share& share : pods.shares) {
+    out.set_pod_bytes(out.pod_bytes() + share.bytes + std::max<Bytes>(1, share.processes) * fixed);
+  }
+  out.set_pod_grants(static_cast<std::uint32_t>(pods.attempts));
+  out.set_driver_fixed_bytes(fixed);
   return out;
 }
 

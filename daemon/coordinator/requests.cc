@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/cgroups.h"
 #include "core/base/check.h"
 #include "proto/convert.h"
 
@@ -11,7 +12,9 @@ namespace {
 
 constexpr std::size_t kLongestLabel = 256;
 constexpr std::size_t kLongestRequestId = 128;
+constexpr std::size_t kLongestCgroup = 1024;
 constexpr int kMostNamedDevices = 256;
+constexpr int kMostPods = 256;  // as many as Kubernetes lets share a claim
 constexpr std::uint32_t kMostProcesses = 4096;
 
 // FNV-1a. Fingerprints are stored, so that of a given request may never change.
@@ -55,6 +58,7 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
   v1::AcquireRequest later = later_fields_of(request);
   later.clear_encloses_command();
   later.clear_refuse_deadlock();
+  *later.mutable_pods() = in.pods();
   if (later.ByteSizeLong() > 0) {
     print.add(later.SerializeAsString());
   }
@@ -74,6 +78,13 @@ Status check_fields(const v1::AcquireRequest& in) {
   GPUADMIT_TRY(rule(in.lease_only() && !in.has_ttl_ms(), "ttl_ms: is required with lease_only"));
   GPUADMIT_TRY(rule(in.lease_only() && (in.has_pid() || in.adopt()),
                     "lease_only: binds no process, so it cannot go with pid or adopt"));
+  const bool names_other = in.has_pid() || in.lease_only();
+  GPUADMIT_TRY(rule(!in.cgroup().empty() && (names_other || !in.pods().empty()),
+                    "cgroup: is the holder, so it cannot go with pid, lease_only or pods"));
+  GPUADMIT_TRY(rule(!in.pods().empty() && names_other,
+                    "pods: are the holder, so they cannot go with pid or lease_only"));
+  GPUADMIT_TRY(rule(!in.pods().empty() && in.linger_ms() > 0,
+                    "linger_ms: follows a holder's end, and a grant outlasts its pods"));
   GPUADMIT_TRY(rule(in.has_gate_timeout_ms() && !in.gate(), "gate_timeout_ms: needs gate"));
   GPUADMIT_TRY(rule(in.linger_ms() > 0 && in.label().empty(),
                     "linger_ms: needs a label, by which the successor is known"));
@@ -85,6 +96,7 @@ Status check_fields(const v1::AcquireRequest& in) {
   };
   GPUADMIT_TRY(at_most("label", in.label().size(), kLongestLabel, " bytes"));
   GPUADMIT_TRY(at_most("request_id", in.request_id().size(), kLongestRequestId, " bytes"));
+  GPUADMIT_TRY(at_most("cgroup", in.cgroup().size(), kLongestCgroup, " bytes"));
   GPUADMIT_TRY(at_most("devices", in.devices_size(), kMostNamedDevices, " entries"));
   return at_most("processes", in.processes(), kMostProcesses, "");
 }
@@ -120,6 +132,20 @@ Result<Duration> read_span(std::string_view field, std::uint64_t ms) {
   return clamp_span(ms);
 }
 
+Result<std::vector<std::string>> read_pods(
+    const google::protobuf::RepeatedPtrField<std::string>& pods) {
+  if (pods.empty() || pods.size() > kMostPods) {
+    return invalid("pods: has ", pods.size(), " entries, and must have 1 to ", kMostPods);
+  }
+  std::vector<std::string> uids;
+  for (const std::string& pod : pods) {
+    if (!core::is_pod_uid(uids.emplace_back(lowercase(pod)))) {
+      return invalid("pods: ", quote(pod), " is not a pod's metadata.uid");
+    }
+  }
+  return uids;
+}
+
 Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
                                    const Settings& settings,
                                    const std::vector<core::DeviceName>& names) {
@@ -129,7 +155,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   GPUADMIT_TRY(check_against_max_grace("linger_ms", in.linger_ms(), settings.max_grace));
   const bool is_best_effort = in.preemptible() && in.priority() == 0 && !in.explicit_priority();
   core::Request request{.owner = caller.owner,
-                        .adopt = in.adopt(),
+                        .adopt = in.adopt() || !in.cgroup().empty() || !in.pods().empty(),
                         .min_bytes = in.bytes(),
                         .max_bytes = std::max(in.bytes(), in.max_bytes()),
                         .gpu_count = std::max(1U, in.gpu_count()),
@@ -163,6 +189,13 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   request.fingerprint = fingerprint_of(request, in);
   if (request.gate_timeout > settings.max_gate_timeout && !caller.admin) {
     request.gate_timeout = settings.max_gate_timeout;
+  }
+  if (!in.pods().empty()) {
+    GPUADMIT_ASSIGN(request.pods, read_pods(in.pods()));
+    GPUADMIT_TRY(caller.require_admin("bind a grant to pods"));
+    request.cgroup = core::cgroup_of_pod(request.pods.front());
+    request.owner = {core::kPodsUid, "kubernetes"};
+    request.admin_uid = caller.owner.uid;
   }
   if (request.grace() > settings.max_grace) {
     request.grace_ms = settings.max_grace.count();

@@ -7,10 +7,12 @@
 
 namespace gpuadmit::daemon {
 
-// Fills in everything except the process to bind.
+// Fills in everything except what must be looked up: the process or the cgroup to bind.
 Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
                                    const Settings& settings,
                                    const std::vector<core::DeviceName>& names);
+Result<std::vector<std::string>> read_pods(
+    const google::protobuf::RepeatedPtrField<std::string>& pods);
 // Reads a field of milliseconds that must be above 0.
 Result<Duration> read_span(std::string_view field, std::uint64_t ms);
 // Nothing where the holder says that it is busy.

@@ -119,7 +119,8 @@ core::Sample sample_of(const Reading& reading) {
            {},
            process.bytes(),
            process.user(),
-           process.name()};
+           process.name(),
+           {process.cgroups().begin(), process.cgroups().end()}};
     for (int i = 1; i < process.pids_size(); ++i) {
       out.ancestors.push_back({process.pids(i), process.start_ticks(i)});
     }

@@ -4,6 +4,7 @@
 
 #include "daemon/process/descriptors.h"
 #include "daemon/process/users.h"
+#include "os/cgroupfs.h"
 #include "os/spawn.h"
 
 namespace gpuadmit::probe {
@@ -11,7 +12,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// An exit or a new parent is noticed at once, so only a change of name can go unseen this long.
+// An exit or a new parent is noticed at once, so only a change of name or of cgroup can go unseen
+// this long.
 constexpr Duration kLongestCached = std::chrono::seconds(10);
 
 // Gives no pidfd once descriptors are scarce: /proc and the driver need theirs, and a driver that
@@ -52,6 +54,8 @@ void ProcessCache::check(unsigned pid, Entry& entry) {
   } else if (entry.parent_exit) {
     entry.valid_until = Clock::now() + kLongestCached;
   }
+  const std::vector<std::string> cgroups = os::read_cgroups(pid);
+  entry.process.mutable_cgroups()->Assign(cgroups.begin(), cgroups.end());
 }
 
 void ProcessCache::expire_exited() {

@@ -145,6 +145,7 @@ Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::stri
   route(admission, &AdmissionApi::RequestResize, owner.admission(), &Admission::resize);
   route(admission, &AdmissionApi::RequestMarkReady, owner.admission(), &Admission::mark_ready);
   route(admission, &AdmissionApi::RequestReportLimit, owner.admission(), &Admission::report_limit);
+  route(admission, &AdmissionApi::RequestSetPods, owner.admission(), &Admission::set_pods);
   route(admission, &AdmissionApi::RequestSetIdle, owner.admission(), &Admission::set_idle);
   await_call<WatchGrantCall>(admission, &AdmissionApi::RequestWatchGrant,
                              [this](const auto& call) { watch_grant(call); });

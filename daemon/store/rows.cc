@@ -10,7 +10,7 @@
 // clang-format off
 #define GPUADMIT_REQUEST_FIELDS(X) \
   X(process_name) X(adopt) X(min_bytes) X(max_bytes) X(gpu_count) X(processes) X(streams) \
-  X(priority) X(pack) X(label) X(request_id) X(fingerprint) X(spares_equals)
+  X(priority) X(pack) X(label) X(request_id) X(fingerprint) X(spares_equals) X(cgroup_inode)
 #define GPUADMIT_GRANT_DEVICE_FIELDS(X) X(device) X(ordinal) X(lane) X(generation) X(peak_bytes)
 #define GPUADMIT_HEALTH_FIELDS(X, OPTIONAL) \
   X(generation) X(drained) X(drain_action) X(declared_reset) X(persistence_mode) \
@@ -44,6 +44,7 @@ void put(const core::Request& in, state::Request& out) {
   GPUADMIT_PUT(out, in, admin_uid);
   *out.mutable_later_fields() = later_fields_of(in);
   out.mutable_devices()->Add(in.devices.begin(), in.devices.end());
+  out.mutable_pods()->Add(in.pods.begin(), in.pods.end());
   if (in.min_capability) {
     out.set_min_capability(format_capability(*in.min_capability));
   }
@@ -58,6 +59,7 @@ void put(const core::Request& in, state::Request& out) {
 
 core::Request get(const state::Request& in) {
   core::Request out{.owner = {in.uid(), in.user(), in.contained()},
+                    .pods = {in.pods().begin(), in.pods().end()},
                     .devices = {in.devices().begin(), in.devices().end()}};
   if (in.has_process()) {
     out.process = get(in.process());

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+import gpuadmit
 from harness import BIN, Host, eventually
 from harness.compare import differences
 from harness.paths import put_on_path
@@ -115,3 +116,12 @@ def test_run_waits_its_turn_and_stops_its_command_at_a_fault(cli, h100):
     assert job.line() == "up"
     h100.sim("xid", 0, 119)
     assert job.wait(30) == -signal.SIGTERM
+
+
+def test_the_released_daemon_is_never_taken_to_have_bound_a_cgroup(host, released):
+    put_on_path(host, released / "bin").start()
+    said = host.run(BIN / "gpuadmit", "acquire", "--mem=1GiB", "--cgroup=/a", status=1).stderr
+    assert "too old to bind a grant to a cgroup" in said
+    with pytest.raises(gpuadmit.FailedPrecondition, match="too old"):
+        gpuadmit.Client(host.socket).acquire("1GiB", cgroup="/a")
+    eventually(lambda: not host.grants())

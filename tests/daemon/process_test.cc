@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include "daemon/process/process_lookup.h"
+#include "daemon/process/holder_lookup.h"
 #include "daemon/process/users.h"
 #include "os/unix_socket.h"
 #include "tests/daemon/support.h"
@@ -13,11 +13,12 @@ Caller this_process() {
   return must(identify_peer(ends[0].get(), std::nullopt));
 }
 
-Result<NamedProcess> look_up_pid(std::uint32_t pid) {
+Result<NamedHolder> look_up_pid(std::uint32_t pid) {
   TestLoop loop;
-  ProcessLookup lookup(loop);
-  std::optional<Result<NamedProcess>> result;
-  lookup.find(this_process(), pid, [&](Result<NamedProcess>& found) { result = std::move(found); });
+  HolderLookup lookup(loop);
+  std::optional<Result<NamedHolder>> result;
+  lookup.find(this_process(), pid, "",
+              [&](Result<NamedHolder>& found) { result = std::move(found); });
   loop.run_until([&] { return result.has_value(); });
   return std::move(result).value();
 }
@@ -30,20 +31,20 @@ TEST(Processes, ACallerComesWithItsAncestors) {
   EXPECT_EQ(process.ancestors.at(0).pid, static_cast<std::uint32_t>(getppid()));
 }
 
-TEST(Processes, ANamedProcessComesWithItsOwnerAncestorsAndPidfd) {
-  const NamedProcess named = must(look_up_pid(static_cast<std::uint32_t>(getpid())));
-  EXPECT_EQ(named.process.owner.uid, getuid());
-  EXPECT_EQ(named.process.owner.user, user_name(getuid()));
-  EXPECT_EQ(named.process.ancestors.at(0).pid, static_cast<std::uint32_t>(getppid()));
+TEST(Processes, ANamedHolderComesWithItsOwnerAncestorsAndPidfd) {
+  const NamedHolder named = must(look_up_pid(static_cast<std::uint32_t>(getpid())));
+  EXPECT_EQ(named.owner.uid, getuid());
+  EXPECT_EQ(named.owner.user, user_name(getuid()));
+  EXPECT_EQ(named.process.value().ancestors.at(0).pid, static_cast<std::uint32_t>(getppid()));
   EXPECT_TRUE(named.pidfd);
 }
 
 TEST(Processes, ACancelledLookupIsNeverReported) {
   TestLoop loop;
-  ProcessLookup lookup(loop);
+  HolderLookup lookup(loop);
   std::vector<int> reported;
-  lookup.find(this_process(), 1, [&](auto&) { reported.push_back(1); })();
-  lookup.find(this_process(), 1, [&](auto&) { reported.push_back(2); });
+  lookup.find(this_process(), 1, "", [&](auto&) { reported.push_back(1); })();
+  lookup.find(this_process(), 1, "", [&](auto&) { reported.push_back(2); });
   loop.run_until([&] { return !reported.empty(); });
   EXPECT_EQ(reported, std::vector{2});
 }

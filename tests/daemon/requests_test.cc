@@ -39,6 +39,12 @@ TEST(Requests, AnErrorNamesTheField) {
       {"bytes: 1 lease_only: true ttl_ms: 1 pid: 7", "lease_only"},
       {"bytes: 1 gate_timeout_ms: 1", "gate_timeout_ms"},
       {"bytes: 1 devices: '2'", "devices"},
+      {"bytes: 1 cgroup: '/a' pid: 7", "cgroup"},
+      {"bytes: 1 cgroup: '/a' pods: 'b'", "cgroup"},
+      {"bytes: 1 cgroup: '/" + std::string(1024, 'x') + "'", "cgroup"},
+      {"bytes: 1 pods: 'my-pod'", "pods"},
+      {"bytes: 1 pods: 'b' lease_only: true ttl_ms: 1", "pods"},
+      {"bytes: 1 pods: 'b' label: 'x' linger_ms: 1", "linger_ms"},
       {"bytes: 1 min_capability: 'new'", "min_capability"},
       {"bytes: 1 label: '" + std::string(257, 'x') + "'", "label"}};
   for (const auto& [text, field] : cases) {
@@ -63,7 +69,10 @@ TEST(Requests, OnlyAnAdminsGateTimeoutIsNotCut) {
 TEST(Requests, KeepEveryFieldThroughTheStoreAndCompareItInARepeat) {
   using Field = google::protobuf::FieldDescriptor;
   const std::map<std::string, std::string> special = {
-      {"devices", "'1'"}, {"min_capability", "'9.0'"}, {"bytes", "2"}};
+      {"devices", "'1'"},
+      {"min_capability", "'9.0'"},
+      {"bytes", "2"},
+      {"pods", "'0123456789abcdef0123456789abcdef'"}};
   const std::map<std::string, std::string> needs = {{"gate_timeout_ms", "gate: true"},
                                                     {"linger_ms", "label: 'x'"},
                                                     {"explicit_priority", "preemptible: true"}};

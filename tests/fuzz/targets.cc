@@ -5,6 +5,7 @@
 
 #include "client/cli/engines/recognise.h"
 #include "client/cli/run/readiness.h"
+#include "core/base/cgroups.h"
 #include "core/base/check.h"
 #include "core/base/toml_reader.h"
 #include "core/grants/grant.h"
@@ -187,6 +188,15 @@ bool procfs(std::string_view text) {
   return accepted(stat);
 }
 
+bool cgroups(std::string_view text) {
+  const std::vector<std::string> names = core::cgroups_in(text);
+  for (const std::string& name : names) {
+    invariant(name.starts_with('/') ? name.size() > 1 : core::is_pod_uid(name.substr(4)),
+              "a name is a path below the root, or a pod's");
+  }
+  return !names.empty();
+}
+
 bool url(std::string_view text) {
   const Result<cli::Url> read = cli::parse_url(text);
   if (read) {
@@ -274,6 +284,10 @@ std::vector<Target> targets() {
       {"procfs",
        procfs,
        {"41 (a) (b c) S 1 41 41 0 -1 4194560 9 0 0 0 1 2 0 0 20 0 1 0 777 1 2\nUid:\t1\t2\n"}},
+      {"cgroups",
+       cgroups,
+       {"4:memory:/kubepods/pod0123456789abcdef0123456789abcdef/c\n0::/\n",
+        "0::/kubepods-pod0a1b2c3d_0000_4000_8000_00000000000a.slice/c.scope\n"}},
       {"url", url, {"http://127.0.0.1:8000/health", "HTTP://[::1]/a?b=c", "http://localhost"}},
       {"engine",
        engine,

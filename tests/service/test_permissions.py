@@ -45,10 +45,10 @@ def test_the_api_answers_another_user_with_permission_denied(h100):
     calls = [(name, mine) for name in ("Release", "Renew", "MarkReady", "SetIdle")]
     calls += [("Acquire", {"bytes": 1, "requeues": mine["grant_id"]})]
     calls += [(name, mine | {"bytes": 1}) for name in ("Resize", "ReportLimit")]
-    calls += [("Detach", {}), ("Attach", {})]
+    calls += [("SetPods", mine | {"pods": ["0" * 32]}), ("Detach", {}), ("Attach", {})]
     calls += [(name, {"device": "0"}) for name in ("Drain", "Resume")]
     calls += [("Acquire", {"bytes": 1} | more) for more in ({"pid": os.getpid()}, {"priority": 1})]
-    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 13
+    assert [code for code, _ in call_as(h100, BOB, *calls)] == ["PERMISSION_DENIED"] * 14
 
 
 def test_request_ids_belong_to_their_user(shared):

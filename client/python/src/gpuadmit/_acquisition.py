@@ -11,7 +11,7 @@ import time
 
 from gpuadmit._api import Message, ending_of, field, grant_of
 from gpuadmit._connection import Connection, check_not_forked
-from gpuadmit._errors import Error, NoDaemon, Refused
+from gpuadmit._errors import Error, FailedPrecondition, NoDaemon, Refused
 from gpuadmit._grant import GrantState
 from gpuadmit._reachable import reachable_devices
 from gpuadmit._self_wait import warning_of_self_wait
@@ -55,11 +55,16 @@ class Acquisition:
 
     async def _obtain(self) -> GrantState:
         request, grant = self._request, None
-        if not (request.devices or request.HasField("pid") or request.lease_only):
+        names_cgroup = request.cgroup or request.pods
+        if not (request.devices or request.HasField("pid") or request.lease_only or names_cgroup):
             request.devices.extend(await reachable_devices(self._connection))
         try:
             with warning_of_self_wait(self._connection, request.request_id):
                 grant = await self._ask()
+            if names_cgroup and grant.HasField("pid"):
+                raise FailedPrecondition(
+                    "the daemon is too old to bind a grant to a cgroup or a pod; upgrade it"
+                )
             state = GrantState(self._connection, grant)
         except (Exception, asyncio.CancelledError) as error:
             # The grant may have been on its way.

@@ -1,6 +1,7 @@
 """The arguments of acquire() and of a grant's methods as the API's messages."""
 
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
@@ -46,6 +47,8 @@ class AcquireOptions(TypedDict, total=False):
     linger: Duration | None
     requeues: str | None
     explicit_priority: bool | None
+    cgroup: str | os.PathLike[str] | None
+    pods: str | Sequence[str] | None
 
 
 def _devices(devices: Any) -> list[str]:
@@ -57,6 +60,8 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "size": ("bytes", parse_request_size),
     "max_bytes": ("max_bytes", parse_request_size),
     "devices": ("devices", _devices),
+    "cgroup": ("cgroup", os.fspath),
+    "pods": ("pods", lambda pods: [pods] if isinstance(pods, str) else pods),
     "wait": ("wait_ms", wait_milliseconds),
     "ttl": ("ttl_ms", milliseconds),
     "gate_timeout": ("gate_timeout_ms", milliseconds),

@@ -28,6 +28,7 @@ EndReason = Literal[
     "DEVICE_RESET",
     "REBOOTED",
     "ABANDONED",
+    "CGROUP_REMOVED",
 ]
 
 
