@@ -1,4 +1,5 @@
 add_subdirectory(limit)
+add_subdirectory(kubernetes)
 
 add_library(gpuadmit_connection STATIC connection.cc connection_grants.cc reachable.cc requests.cc)
 target_link_libraries(gpuadmit_connection PUBLIC gpuadmit_proto gpuadmit_services)

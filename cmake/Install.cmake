@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 set(packaging ${PROJECT_SOURCE_DIR}/packaging)
 set(docs share/doc/gpuadmit)
 
-install(TARGETS gpuadmit gpuadmitd gpuadmit-sim DESTINATION bin)
+install(TARGETS gpuadmit gpuadmitd gpuadmit-sim gpuadmit-kubelet-plugin DESTINATION bin)
 install(TARGETS gpuadmit_limit DESTINATION lib/gpuadmit)
 install(TARGETS nvml_stand_in cuda_stand_in smi_stand_in DESTINATION lib/gpuadmit/sim)
 install(DIRECTORY config/ DESTINATION share/gpuadmit)
@@ -50,7 +50,8 @@ install(FILES ${packaging}/gpuadmit-config.cmake ${PROJECT_BINARY_DIR}/gpuadmit-
 find_program(HELP2MAN help2man REQUIRED)
 set(gpuadmit_help --help-all)
 set(gpuadmitd_help --help)
-foreach(page gpuadmit.1 gpuadmitd.8)
+set(gpuadmit-kubelet-plugin_help --help)
+foreach(page gpuadmit.1 gpuadmitd.8 gpuadmit-kubelet-plugin.8)
   cmake_path(GET page STEM program)
   string(REGEX MATCH ".$" section ${page})
   add_custom_command(OUTPUT ${page}.gz

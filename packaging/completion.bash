@@ -49,4 +49,4 @@ _gpuadmit() {
   mapfile -t COMPREPLY < <(compgen -W "$words" -- "$current")
 }
 
-complete -F _gpuadmit gpuadmit gpuadmitd
+complete -F _gpuadmit gpuadmit gpuadmitd gpuadmit-kubelet-plugin

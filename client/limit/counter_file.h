@@ -1,4 +1,4 @@
-// What `gpuadmit run` and the library in each of its command's processes share.
+// What the library in each process shares with `gpuadmit run`, or with the kubelet plugin.
 #pragma once
 
 #include <algorithm>

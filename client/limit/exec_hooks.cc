@@ -48,7 +48,7 @@ struct Lack {
 Lack lack_in(Words entries) {
   Lack lack{.variable = true, .preload = ""};
   const std::size_t name_length = std::strlen(kVariable);
-  bool is_off = environment().library == nullptr;
+  bool is_off = !is_limited();
   for (; entries != nullptr && entries[lack.count] != nullptr; ++lack.count) {
     const std::string_view entry = entries[lack.count];
     if (entry.starts_with(kVariable) && entry.data()[name_length] == '=') {
@@ -58,6 +58,9 @@ Lack lack_in(Words entries) {
       const char* list = entry.data() + kPreload.size();
       lack.preload = entry_with(list, kLibraryName) < place_in(list) ? nullptr : list;
     }
+  }
+  if (environment().library == nullptr) {
+    lack.preload = nullptr;  // it came from /etc/ld.so.preload, as in a pod
   }
   return is_off ? Lack{} : lack;
 }

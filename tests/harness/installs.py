@@ -9,7 +9,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 from harness.host import Host
@@ -35,10 +34,38 @@ def conda_environment(name, *packages):
     return prefix / "bin"
 
 
+def debian_13_package(name):
+    """The folder in which it is unpacked. It comes from the mirror that this system uses."""
+    folder = DEPS / "debian-13" / name
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        ask = "apt-get indextargets --no-release-info --format '$(REPO_URI)'"
+        mirrors = [uri for uri in subprocess.getoutput(ask).split() if uri.endswith("/debian/")]
+        if not mirrors:
+            pytest.skip(f"installing {name} needs a mirror of Debian")
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            key = "/usr/share/keyrings/debian-archive-keyring.gpg"
+            Path(scratch, "list").write_text(f"deb [signed-by={key}] {mirrors[0]} trixie main\n")
+            Path(scratch, "lists/partial").mkdir(parents=True)
+            apt = ["apt-get", "-qq", f"-oDir::Etc::SourceList={scratch}/list"]
+            apt += ["-oDir::Etc::SourceParts=/dev/null", f"-oDir::State::Lists={scratch}/lists"]
+            apt += ["-oDir::State::Status=/dev/null", f"-oDir::Cache={scratch}"]
+            for words in (["update"], ["download", name]):
+                done = subprocess.run([*apt, *words], cwd=scratch, capture_output=True, text=True)
+                if done.returncode:
+                    pytest.skip(f"{name} could not be downloaded: {done.stderr.strip()[-400:]}")
+            (package,) = Path(scratch).glob("*.deb")
+            subprocess.run(["dpkg-deb", "--extract", package, f"{scratch}/files"], check=True)
+            Path(scratch, "files").rename(folder)
+    return folder
+
+
 def gguf_model(name):
     """A model of the Hugging Face Hub, as a file that llama.cpp loads."""
     path = DEPS / "models" / f"{name}.gguf"
     if not path.exists():
+        import huggingface_hub  # the benchmark uses this file too, and does without it
+
         ollama = conda_environment("ollama", "ollama=*=cpu*") / "ollama"
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

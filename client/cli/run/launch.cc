@@ -5,6 +5,7 @@
 #include "client/cli/engines/checks.h"
 #include "client/cli/engines/sizing.h"
 #include "client/cli/run/readiness.h"
+#include "client/cli/run/variables.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::cli {
@@ -24,20 +25,6 @@ Figures figures_of(const Invocation& call, const v1::Grant& grant,
           {"mib", cat(grant.bytes() / kMiB)},
           {"fraction", setting_value(kind, gpus)},
           {"lane", cat(grant.devices(0).lane())}};
-}
-
-void add_variables(const v1::Grant& grant, const Figures& figures, os::Command& command) {
-  Argv uuids;
-  Argv lanes;
-  for (const v1::GrantDevice& device : grant.devices()) {
-    uuids.push_back(device.uuid());
-    lanes.push_back(cat(device.lane()));
-  }
-  command.environment = {
-      {"GPUADMIT_GRANT_ID", grant.id()},     {"GPUADMIT_BYTES", figures.at("bytes")},
-      {"GPUADMIT_MIB", figures.at("mib")},   {"GPUADMIT_FRACTION", figures.at("fraction")},
-      {"GPUADMIT_LANE", figures.at("lane")}, {"GPUADMIT_LANES", join(lanes, ",")},
-      {"GPUADMIT_DEVICES", join(uuids, ",")}};
 }
 
 Status size_engines(const Arguments& arguments, const EngineTable& table,
@@ -72,7 +59,8 @@ Result<Launch> plan(const Arguments& arguments, const Approach& approach, const 
   for (const std::string& word : arguments.argv) {
     command.arguments.push_back(substitute(word, figures));
   }
-  add_variables(grant, figures, command);
+  const auto variables = variables_of(grant, figures.at("fraction"));
+  command.environment = {variables.begin(), variables.end()};
   // Placeholders may stand in its settings, or in the name of its config file.
   Argv repeated_warnings;
   GPUADMIT_ASSIGN(const std::vector<Invocation> calls,

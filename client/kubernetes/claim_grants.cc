@@ -1,0 +1,154 @@
+#include "client/kubernetes/claim_grants.h"
+
+#include <algorithm>
+
+namespace gpuadmit::kubernetes {
+namespace {
+
+constexpr Duration kAnswerLimit = std::chrono::seconds(5);
+constexpr std::size_t kLongestLabel = 256;
+
+// A random part follows, since an id that has ended never grants again.
+std::string id_prefix(const std::string& uid, int index) {
+  return cat("claim:", uid, ":", index, ":");
+}
+
+bool serves(const v1::Grant& grant, const ClaimRecord& record, int index) {
+  return grant.request_id().starts_with(id_prefix(record.uid(), index)) &&
+         grant.devices(0).uuid() == record.parts(index).uuid();
+}
+
+bool has_pods(const v1::Grant& grant, const ClaimRecord& record) {
+  return std::ranges::is_permutation(grant.pods(), record.pods());
+}
+
+bool is_held(const ClaimRecord& record, const Grants& grants) {
+  bool held = std::ssize(grants) == record.parts_size();
+  for (int index = 0; index < record.parts_size(); ++index) {
+    held = held && std::ranges::any_of(grants, [&](const v1::Grant& grant) {
+             return serves(grant, record, index) && has_pods(grant, record);
+           });
+  }
+  return held;
+}
+
+template <class Response>
+Result<v1::Grant> grant_in(const Result<Response>& response) {
+  GPUADMIT_TRY(response);
+  if (response->has_refusal()) {
+    const v1::Refusal& refusal = response->refusal();
+    std::vector<std::string> words;
+    for (const std::string_view word : split(refusal.arithmetic(), " \n")) {
+      words.emplace_back(word);
+    }
+    return failure(ErrorCode::kRefused, "the host's daemon refuses: ", refusal.message(),
+                   words.empty() ? "" : cat(" (", join(words, " "), ")"));
+  }
+  return response->grant();
+}
+
+}  // namespace
+
+ClaimGrants::ClaimGrants(const std::string& socket, std::stop_token stop)
+    : daemon_(socket, Duration::zero()),
+      options_{.stop = std::move(stop), .answer_limit = kAnswerLimit} {}
+
+Result<v1::GetStatusResponse> ClaimGrants::status(bool fresh) {
+  v1::GetStatusRequest request;
+  request.set_fresh(fresh);
+  return daemon_.call(request, options_);
+}
+
+Result<std::vector<GpuRecord>> ClaimGrants::gpus() {
+  GPUADMIT_ASSIGN(const auto page, daemon_.call(v1::ListRecordsRequest(), options_));
+  return std::vector<GpuRecord>(page.records().begin(), page.records().end());
+}
+
+Result<std::map<std::string, Grants>> ClaimGrants::list() {
+  std::map<std::string, Grants> found;
+  v1::ListGrantsRequest request;
+  do {
+    GPUADMIT_ASSIGN(const auto page, daemon_.call(request, options_));
+    for (const v1::Grant& grant : page.grants()) {
+      // Anyone may choose such an id, but only an admin may name pods.
+      const auto fields = split(grant.request_id(), ":");
+      if (!grant.pods().empty() && fields.size() == 4 && fields[0] == "claim" &&
+          is_uid(fields[1])) {
+        found[std::string(fields[1])].push_back(grant);
+      }
+    }
+    request.set_page_token(page.next_page_token());
+  } while (!request.page_token().empty());
+  return found;
+}
+
+Result<v1::Grant> ClaimGrants::acquire(const ClaimRecord& record, int index,
+                                       Clock::time_point until) {
+  const ClaimRecord::Part& part = record.parts(index);
+  const auto left = std::chrono::floor<Duration>(until - std::min(until, Clock::now()));
+  v1::AcquireRequest request;
+  request.set_bytes(part.bytes());
+  request.add_devices(part.uuid());
+  request.set_processes(part.processes());
+  request.set_label(record.name().substr(0, kLongestLabel));
+  request.set_request_id(id_prefix(record.uid(), index) + detail::random_request_id());
+  request.set_wait_ms(static_cast<std::uint64_t>(left.count()));
+  *request.mutable_pods() = record.pods();
+  return grant_in(daemon_.acquire(request, options_.stop));
+}
+
+Result<v1::Grant> ClaimGrants::bind(const v1::Grant& grant, const ClaimRecord& record) {
+  v1::SetPodsRequest request;
+  request.set_grant_id(grant.id());
+  *request.mutable_pods() = record.pods();
+  return has_pods(grant, record) ? grant : grant_in(daemon_.call(request, options_));
+}
+
+Result<Grants> ClaimGrants::hold(const ClaimRecord& record, Clock::time_point until,
+                                 const Grants& listed) {
+  Grants rest = listed;
+  if (!is_held(record, listed)) {
+    GPUADMIT_ASSIGN(auto all, list());
+    rest = all[record.uid()];
+  }
+  std::vector<std::optional<v1::Grant>> kept;
+  for (int index = 0; index < record.parts_size(); ++index) {
+    const auto grant = std::ranges::find_if(
+        rest, [&](const v1::Grant& one) { return serves(one, record, index); });
+    kept.emplace_back();
+    if (grant != rest.end()) {
+      GPUADMIT_ASSIGN(kept.back(), bind(*grant, record));
+      rest.erase(grant);
+    }
+  }
+  for (const v1::Grant& grant : rest) {
+    GPUADMIT_TRY(daemon_.release(grant.id(), options_));
+  }
+  Grants held;
+  for (const std::optional<v1::Grant>& grant : kept) {
+    const auto index = static_cast<int>(held.size());
+    GPUADMIT_ASSIGN(held.emplace_back(), grant ? *grant : acquire(record, index, until));
+  }
+  return held;
+}
+
+Status ClaimGrants::release(const std::string& uid) {
+  GPUADMIT_ASSIGN(auto all, list());
+  for (const v1::Grant& grant : all[uid]) {
+    GPUADMIT_TRY(daemon_.release(grant.id(), options_));
+  }
+  return Done{};
+}
+
+Result<v1::Grant> ClaimGrants::report_limit(const v1::Grant& grant, Bytes limit, bool attached) {
+  if (grant.limit_bytes() == limit && (grant.enforced() || !attached)) {
+    return grant;
+  }
+  v1::ReportLimitRequest request;
+  request.set_grant_id(grant.id());
+  request.set_bytes(limit);
+  request.set_attached(attached);
+  return grant_in(daemon_.call(request, options_));
+}
+
+}  // namespace gpuadmit::kubernetes

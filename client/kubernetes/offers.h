@@ -1,0 +1,55 @@
+// What the node offers of each GPU, from the daemon's status. It has no I/O and no clock.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <optional>
+
+#include "client/kubernetes/objects.h"
+#include "gpuadmit/v1/devices.pb.h"
+
+namespace gpuadmit::kubernetes {
+
+using Clock = std::chrono::steady_clock;
+using GpuRecord = v1::GpuBackendDeviceStartupRecord;
+
+struct Offer {
+  std::string device;
+  std::optional<Slice::Device> published;
+  std::string why_withdrawn;
+};
+
+// The UUID, which stays the same when the GPUs are numbered anew, as a name that Kubernetes takes.
+inline std::string device_name(const std::string& uuid) { return lowercase(uuid); }
+// "NODE/DEVICE"
+std::string pool_name(const std::string& node, const std::string& device);
+// What all claims together may have of the GPU, contexts included, in whole MiB.
+Bytes bytes_for_claims(const v1::DeviceStatus& gpu);
+
+class Offers {
+ public:
+  explicit Offers(Duration rise_delay) : rise_delay_(rise_delay) {}
+
+  std::vector<Offer> update(const v1::GetStatusResponse& status,
+                            const std::vector<GpuRecord>& records, Clock::time_point now);
+
+ private:
+  // It falls at once, and rises to the least value that a whole delay has had.
+  struct Level {
+    std::uint64_t value = kMaxBytes;
+    std::optional<Clock::time_point> rising_since;
+    std::uint64_t least = 0;
+
+    void follow(std::uint64_t wanted, Clock::time_point now, Duration delay);
+  };
+  struct Gpu {
+    Level bytes;
+    Level grants;
+    std::string why_withdrawn;
+  };
+
+  const Duration rise_delay_;
+  std::map<std::string, Gpu> gpus_;
+};
+
+}  // namespace gpuadmit::kubernetes

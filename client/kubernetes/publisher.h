@@ -1,0 +1,30 @@
+// Turns each of the daemon's answers, or its silence, into the node's slices.
+#pragma once
+
+#include "client/kubernetes/claim_grants.h"
+#include "client/kubernetes/log.h"
+#include "client/kubernetes/slices.h"
+
+namespace gpuadmit::kubernetes {
+
+class Publisher {
+ public:
+  Publisher(const Options& options, const ApiServer& api, ClaimGrants& daemon);
+
+  void follow(const Result<v1::GetStatusResponse>& status, Clock::time_point now);
+
+ private:
+  Status read_records(const v1::GetStatusResponse& status);
+
+  ClaimGrants& daemon_;
+  Offers offers_;
+  Slices slices_;
+  std::vector<GpuRecord> records_;
+  std::vector<std::uint64_t> generations_;  // for which those hold
+  Clock::time_point answered_at_ = Clock::now();
+  Clock::time_point next_try_;
+  Duration pause_{};
+  Trouble trouble_{"publishing"};
+};
+
+}  // namespace gpuadmit::kubernetes

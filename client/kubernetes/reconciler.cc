@@ -1,0 +1,158 @@
+#include "client/kubernetes/reconciler.h"
+
+#include <algorithm>
+
+#include "client/kubernetes/allocation.h"
+#include "client/kubernetes/limit_files.h"
+
+namespace gpuadmit::kubernetes {
+namespace {
+
+constexpr Duration kRetry = std::chrono::seconds(5);
+
+// It changes whenever a claim may have lost a grant, or could have one back.
+std::string summary_of(const v1::GetStatusResponse& status) {
+  std::string summary = cat(status.backend_health_generation());
+  for (const v1::DeviceStatus& gpu : status.devices()) {
+    summary +=
+        cat(" ", static_cast<int>(gpu.health()), ",", gpu.pod_grants(), ",", gpu.pod_bytes());
+  }
+  return summary;
+}
+
+bool uses_gpu(const v1::Grant& grant) { return grant.devices(0).used_bytes() > 0; }
+
+}  // namespace
+
+Reconciler::Reconciler(const ApiServer& api, ClaimGrants& grants, Claims& claims)
+    : api_(api), grants_(grants), claims_(claims) {}
+
+void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now) {
+  const std::string summary = summary_of(status);
+  if (has_news_.exchange(false) || doubts_ || summary != summary_ ||
+      claims_.changes() != changes_ || now >= retry_at_.value_or(Clock::time_point::max())) {
+    summary_ = summary;
+    changes_ = claims_.changes();
+    retry_at_.reset();
+    if (!trouble_.note(reconcile_all(now))) {
+      retry_at_ = now + kRetry;
+    }
+  }
+  for (auto& [uid, known] : known_) {
+    if (known.record.enforce() && !known.grants.empty()) {
+      if (const auto turn = claims_.take_turn(uid); turn && claims_.changes() == changes_) {
+        if (const Status kept = keep_limit_of(known); !kept) {
+          known.trouble.note(kept);
+          known.grants.clear();
+          retry_at_ = now + kRetry;
+        }
+      }
+    }
+  }
+}
+
+Status Reconciler::reconcile_all(Clock::time_point now) {
+  const bool doubts = doubts_.exchange(false);
+  auto uids = claims_.files().uids();
+  auto listed = grants_.list();
+  if (!uids || !listed) {
+    doubts_ = doubts_ || doubts;
+    return uids ? listed.error() : uids.error();
+  }
+  for (const auto& [uid, grants] : *listed) {
+    uids->insert(uid);
+  }
+  std::erase_if(known_, [&](const auto& entry) { return !uids->contains(entry.first); });
+  api_failure_.reset();
+  for (const std::string& uid : *uids) {
+    Known& known = known_.try_emplace(uid, Known{Trouble("claim " + uid)}).first->second;
+    known.is_doubtful = known.is_doubtful || doubts;
+    // A call that has the turn will count as a change when it ends.
+    if (const auto turn = claims_.take_turn(uid);
+        turn && !known.trouble.note(reconcile(uid, (*listed)[uid], known))) {
+      retry_at_ = now + kRetry;
+    }
+  }
+  return Done{};
+}
+
+// `listed` is from before the turn, so no grant is taken or ended on its word.
+Status Reconciler::reconcile(const std::string& uid, const Grants& listed, Known& known) {
+  const Result<ClaimRecord> stored = claims_.files().load(uid);
+  known.record = stored ? *stored : ClaimRecord();
+  known.grants.clear();
+  const Result<bool> has_ended = known.is_doubtful || !stored ? settle_doubt(uid, known) : false;
+  if (has_ended && *has_ended) {
+    known.record.Clear();
+    return claims_.discard(uid);
+  }
+  if (!known.record.parts().empty()) {
+    follow_pods(known);
+    GPUADMIT_ASSIGN(known.grants, claims_.establish(known.record, {}, listed));
+    if (listed.size() < known.grants.size() && claims_.changes() == changes_) {
+      say(known.record.name(), " has its grants again");
+    }
+  }
+  GPUADMIT_TRY(has_ended);
+  return Done{};
+}
+
+Result<bool> Reconciler::settle_doubt(const std::string& uid, Known& known) {
+  GPUADMIT_ASSIGN(auto listed, grants_.list());
+  const Grants& grants = listed[uid];
+  if (known.record.name().empty() && grants.empty()) {
+    return true;
+  }
+  // An API server that does not answer would cost each claim its time limit.
+  if (api_failure_) {
+    return *api_failure_;
+  }
+  const std::string name = known.record.name().empty() ? grants[0].label() : known.record.name();
+  const auto found = claims_.look_up(uid, name);
+  if (!found) {
+    api_failure_ = found.error().code == kApiAway ? std::optional(found.error()) : std::nullopt;
+    return found.error();
+  }
+  if (*found) {
+    known.record = **found;
+    known.is_doubtful = false;
+    return false;
+  }
+  if (std::ranges::any_of(grants, uses_gpu)) {
+    return invalid(name, " has ended, but its pod still uses the GPU, so it keeps its grant");
+  }
+  say("unprepared ", name, ", which ended unnoticed");
+  return true;
+}
+
+// The kubelet prepares a claim only for its first pod.
+void Reconciler::follow_pods(Known& known) {
+  const auto address = address_of(known.record.name());
+  if (known.record.shareable() && address && !known.watch.joinable()) {
+    const std::string path =
+        cat(address->first, "?fieldSelector=metadata.name%3D", address->second);
+    known.watch = api_.watch(path, [this, &known, uid = known.record.uid()](const Event& event) {
+      if (event.object().metadata().uid() == uid) {
+        const std::scoped_lock lock(mutex_);
+        known.watched = event.object();
+        has_news_ = true;
+      }
+    });
+  }
+  const std::scoped_lock lock(mutex_);
+  if (known.watched) {
+    add_pods(*known.watched, known.record);
+  }
+}
+
+Status Reconciler::keep_limit_of(Known& known) {
+  const Bytes limit = least_size(known.grants);
+  GPUADMIT_ASSIGN(const bool attached,
+                  keep_limit(claims_.files().folder(known.record.uid()), known.record, limit));
+  for (v1::Grant& grant : known.grants) {
+    GPUADMIT_ASSIGN(grant, grants_.report_limit(grant, limit, attached));
+  }
+  return Done{};
+}
+
+}  // namespace gpuadmit::kubernetes
