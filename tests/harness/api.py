@@ -13,21 +13,22 @@ from harness.processes import PATIENCE_S
 
 
 @functools.cache
-def methods():
-    protos = ["gpuadmit/v1/admission.proto", "gpuadmit/v1/devices.proto"]
+def methods(folder="proto", protos=("gpuadmit/v1/admission.proto", "gpuadmit/v1/devices.proto")):
     options = ["--experimental_allow_proto3_optional", "--include_imports", "-o/dev/stdout"]
-    compiled = subprocess.check_output(["protoc", *options, *protos], cwd=ROOT / "proto")
+    compiled = subprocess.check_output(["protoc", *options, *protos], cwd=ROOT / folder)
     pool = descriptor_pool.DescriptorPool()
     for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
         pool.Add(file)
-    services = [pool.FindServiceByName(f"gpuadmit.v1.{name}") for name in ("Admission", "Devices")]
+    files = [pool.FindFileByName(name) for name in protos]
+    services = [service for file in files for service in file.services_by_name.values()]
     return {method.name: method for service in services for method in service.methods}
 
 
 class Api:
     """One connection. `api.Acquire(bytes=1)` calls; `api.future("Acquire", ...)` starts to."""
 
-    def __init__(self, socket):
+    def __init__(self, socket, table=None):
+        self._methods = table or methods()
         options = [
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),
@@ -50,7 +51,7 @@ class Api:
         self.channel.close()
 
     def _prepare(self, name, fields):
-        method = methods()[name]
+        method = self._methods[name]
         request = message_factory.GetMessageClass(method.input_type)
         response = message_factory.GetMessageClass(method.output_type)
         kind = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary

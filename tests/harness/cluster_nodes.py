@@ -1,5 +1,6 @@
 """The nodes of a cluster: one with a real kubelet and containerd, and others with only a plugin."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -8,6 +9,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+from harness.api import Api, methods
 from harness.cluster import ADDRESS, IMAGE
 from harness.installs import debian_13_package
 from harness.paths import BIN, BUILD, put_on_path
@@ -219,6 +221,16 @@ class BareNode(Node):
         self.plugin = self.serve("plugin", *prefix, *self.plugin_command(**options))
         self.await_log("serving the node")
         return self
+
+    def as_kubelet(self, method, claim, timeout=45):
+        """Calls NodePrepareResources or NodeUnprepareResources, and gives the claim's outcome."""
+        about = claim["metadata"]
+        claims = [{"space": about["namespace"], "uid": about["uid"], "name": about["name"]}]
+        socket = self.claims_dir.parent / "dra.sock"
+        with contextlib.closing(Api(socket, methods("client/kubernetes", ("dra.proto",)))) as api:
+            reply = getattr(api, f"Node{method}Resources")(claims=claims, timeout=timeout)
+        assert list(reply.claims) == [about["uid"]]
+        return reply.claims[about["uid"]]
 
     def await_log(self, text):
         try:

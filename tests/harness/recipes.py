@@ -1,14 +1,14 @@
-"""The examples in docs/recipes.md."""
+"""The examples in the docs."""
 
 import re
 
 from harness.paths import ROOT
 
 
-def examples():
+def examples(page="recipes"):
     """Each fenced block, by its section's heading and its language."""
     found = {}
-    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]:
+    for section in (ROOT / f"docs/{page}.md").read_text().split("\n## ")[1:]:
         heading = section.partition("\n")[0]
         for language, text in re.findall(r"^```(\w+)\n(.*?)^```", section, re.M | re.S):
             found.setdefault((heading, language), []).append(text)
