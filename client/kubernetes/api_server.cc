@@ -64,7 +64,8 @@ struct ApiServer::Exchange {
   std::string path;
   std::string body;
   Duration limit;
-  std::function<void(const std::string&)> on_line;  // without it, the reply is kept whole
+  // Without it, the reply is kept whole. It gets "{}" once the reply has begun.
+  std::function<void(const std::string&)> on_line;
   std::string reply;
   long status = 0;
   CURL* handle = nullptr;
@@ -72,13 +73,21 @@ struct ApiServer::Exchange {
   static std::size_t receive(char* data, std::size_t /*one*/, std::size_t size, void* self) {
     Exchange& it = *static_cast<Exchange*>(self);
     it.reply.append(data, size);
-    curl_easy_getinfo(it.handle, CURLINFO_RESPONSE_CODE, &it.status);
     while (it.on_line && it.status == 200 && it.reply.find('\n') != std::string::npos) {
       const std::size_t end = it.reply.find('\n');
       it.on_line(it.reply.substr(0, end));
       it.reply.erase(0, end + 1);
     }
     return it.reply.size() > kLongestReply ? 0 : size;
+  }
+
+  static std::size_t receive_header(char* data, std::size_t /*one*/, std::size_t size, void* self) {
+    Exchange& it = *static_cast<Exchange*>(self);
+    curl_easy_getinfo(it.handle, CURLINFO_RESPONSE_CODE, &it.status);
+    if (it.on_line && it.status == 200 && std::string_view(data, size) == "\r\n") {
+      it.on_line("{}");
+    }
+    return size;
   }
 };
 
@@ -116,6 +125,8 @@ Status ApiServer::perform(Exchange& exchange, const std::stop_token& stop) const
   set(CURLOPT_TCP_KEEPINTVL, kKeepAliveSeconds);
   set(CURLOPT_WRITEFUNCTION, &Exchange::receive);
   set(CURLOPT_WRITEDATA, &exchange);
+  set(CURLOPT_HEADERFUNCTION, &Exchange::receive_header);
+  set(CURLOPT_HEADERDATA, &exchange);
   if (!exchange.body.empty()) {
     set(CURLOPT_POSTFIELDS, exchange.body.c_str());
   }
@@ -124,7 +135,6 @@ Status ApiServer::perform(Exchange& exchange, const std::stop_token& stop) const
     return failure(kApiAway, "no answer from the API server at ", options_.api_server, ": ",
                    curl_easy_strerror(code));
   }
-  curl_easy_getinfo(easy.get(), CURLINFO_RESPONSE_CODE, &exchange.status);
   if (exchange.status / 100 != 2) {
     return error_of(exchange.status, exchange.reply, token_file);
   }
@@ -145,20 +155,20 @@ std::jthread ApiServer::watch(std::string path, std::function<void(const Event&)
     Duration pause{};
     while (os::sleep_for(pause, stop)) {
       pause = std::clamp<Duration>(2 * pause, 500ms, kSlowestRetry);
-      Exchange exchange{"GET", cat(path, "&watch=1&timeoutSeconds=", kWatchLength.count()), "",
-                        kWatchLength + kCallLimit};
+      const std::string query =
+          cat("&watch=1&resourceVersion=0&timeoutSeconds=", kWatchLength.count());
+      Exchange exchange{"GET", path + query, "", kWatchLength + kCallLimit};
       exchange.on_line = [&](const std::string& line) {
         if (const Result<Event> event = from_text<Event>(line); event && event->type() != "ERROR") {
-          pause = 500ms;
           trouble.note(event);
           on_event(*event);
         }
       };
-      const Status status = perform(exchange, stop);
-      if (!stop.stop_requested()) {
+      const auto began = std::chrono::steady_clock::now();
+      if (const Status status = perform(exchange, stop); !stop.stop_requested()) {
         trouble.note(status);
-        on_event({});
       }
+      pause = std::chrono::steady_clock::now() - began > kSlowestRetry ? Duration() : pause;
     }
   });
 }

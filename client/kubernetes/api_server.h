@@ -24,7 +24,8 @@ class ApiServer {
   [[nodiscard]] Result<std::string> call(const char* method, const std::string& path,
                                          const std::string& body = "") const;
   // Gives the events of the objects that `path` selects, starting with those that are there, until
-  // the thread is destroyed. An empty event says that others may have been missed.
+  // the thread is destroyed. An empty event comes first on each connection: what happened
+  // before it may have been missed.
   [[nodiscard]] std::jthread watch(std::string path,
                                    std::function<void(const Event&)> on_event) const;
 

@@ -16,6 +16,7 @@ from harness.paths import BIN, BUILD, put_on_path
 from harness.processes import eventually
 from harness.sandbox import SandboxHost
 
+DRA = methods("client/kubernetes", ("dra.proto",))
 NODE_ADDRESS = "10.97.0.1"
 # The kubelet wants these, and is shown files in their place.
 SYSCTLS = {
@@ -64,9 +65,9 @@ def build_image(folder):
     install = ["cmake", "--install", BUILD, "--strip", "--prefix", root / "usr"]
     subprocess.run(install, check=True, capture_output=True)
     programs = root / "usr/bin"
-    for program in (BIN / "cuda-worker", "/bin/busybox"):
+    for program in (BIN / "cuda-worker", "/bin/busybox", "/usr/bin/env"):
         shutil.copy(program, programs)
-    for name in ("cat", "env", "grep", "sh", "sleep"):
+    for name in ("sh", "sleep"):
         (programs / name).symlink_to("busybox")
     linked = [*programs.iterdir(), *root.glob("usr/lib/gpuadmit/**/*.so*")]
     needs = subprocess.run(["ldd", *linked], capture_output=True, text=True).stdout
@@ -227,7 +228,7 @@ class BareNode(Node):
         about = claim["metadata"]
         claims = [{"space": about["namespace"], "uid": about["uid"], "name": about["name"]}]
         socket = self.claims_dir.parent / "dra.sock"
-        with contextlib.closing(Api(socket, methods("client/kubernetes", ("dra.proto",)))) as api:
+        with contextlib.closing(Api(socket, DRA)) as api:
             reply = getattr(api, f"Node{method}Resources")(claims=claims, timeout=timeout)
         assert list(reply.claims) == [about["uid"]]
         return reply.claims[about["uid"]]

@@ -31,6 +31,9 @@ class Inside(Process):
         if self.poll() is None:
             for child in children_of(self.pid):
                 os.kill(child, number)
+            # It stops when its child does.
+            if number == signal.SIGCONT:
+                os.kill(self.pid, number)
 
 
 class Sandbox:

@@ -1,4 +1,4 @@
-"""gpuadmit.ray on two real Ray nodes, each with a daemon. The first has two H100s, the other one."""
+"""gpuadmit.ray on two real Ray nodes, each with a daemon. One has two H100s, the other one."""
 
 import ast
 import contextlib

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from harness import GiB, eventually
+from harness import GiB, MiB, eventually
 from harness.cluster import CHART, IMAGE, RESOURCES, Refused, claim_spec
 from harness.cluster_nodes import RealNode
 from harness.recipes import examples
@@ -40,7 +40,11 @@ def test_the_account_can_change_only_its_own_nodes_slices(cluster, bare_node):
     node, other = bare_node(), bare_node()
     (theirs,) = eventually(lambda: cluster.slices(other.name))
     as_node = f"--token={node.new_token().strip()}"
-    foreign = theirs | {"metadata": {"name": "x"}}
+    foreign = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": {"name": "x"},
+    }
     foreign["spec"] = theirs["spec"] | {"nodeName": node.name, "driver": "example.com"}
     for words in (
         ["delete", "resourceslice", theirs["metadata"]["name"]],
@@ -85,7 +89,9 @@ def test_the_docs_deployment_runs_with_the_daemon_in_the_pod_and_outlasts_an_upg
 
         cluster.install(daemon=daemon | {"config": '[defaults]\nlimit = "64GiB"'})
         eventually(lambda: set(node.pids_in_chart("gpuadmit-kubelet-plugin")) - {old}, 90)
-        eventually(lambda: list(map(str, cluster.published("n1").values())) < ["65536"], 60)
+        eventually(lambda: not node.cli("grants", status=None).returncode)
+        device = node.await_device(capacity_bytes=64 * GiB)
+        cluster.await_published("n1", {device["uuid"]: device["grantable_bytes"] // MiB + 1024})
         assert node.grant_ids() == ids
         cluster.kubectl("delete", "deployment", "--all")
         eventually(lambda: not node.leftovers(), 90)

@@ -179,7 +179,7 @@ def test_a_claim_that_ended_unnoticed_is_cleared_away(node, pods, allocate, has_
 def test_a_limit_follows_a_resize_and_outlasts_damage(node, allocate):
     prepare(node, allocate("a", claim_spec("10Gi", parameters={"enforce": True})))
     eventually(lambda: node.grants()[0]["limit_bytes"] == 9 * GiB)
-    node.cli("resize", node.grant_ids()[0], "--mem", "5GiB")
+    node.cli("resize", node.grant_ids()[0], "5GiB")
     eventually(lambda: node.grants()[0]["limit_bytes"] == 5 * GiB)
     (counters,) = node.claims_dir.glob("*/counters")
     sound = counters.read_bytes()

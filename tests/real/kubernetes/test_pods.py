@@ -87,10 +87,9 @@ def test_with_the_limit_a_pod_cannot_pass_its_size(n1, pods):
     await_filled(pods, "a")
     eventually(lambda: n1.grants()[0]["enforced"])
     driver = "GPUADMIT_SIM_DIR=/machine LD_LIBRARY_PATH=$LD_LIBRARY_PATH"
-    # A static shell has no hooks, so the loader itself replaces the environment here.
-    for start in ("cuda-worker", f"{driver} LD_PRELOAD= cuda-worker"):
+    for start in ("cuda-worker", f"/usr/bin/env -i {driver} /usr/bin/cuda-worker"):
         refused = pods.exec("a", f"{start} 5GiB").finish()
-        assert f"CUDA_ERROR_OUT_OF_MEMORY, after {4 * GiB} of" in refused.stderr
+        assert f"error 2, after {4 * GiB} of" in refused.stderr
     assert pods.exec("a", "cuda-worker 4GiB").line().startswith("allocated")
     assert n1.device()["overrun_bytes"] == 0
 

@@ -1,6 +1,7 @@
 """What the plugin publishes, with the chart's account, to a real API server."""
 
 import re
+import signal
 import time
 
 import pytest
@@ -75,6 +76,16 @@ def test_slices_that_others_delete_change_or_leave_behind_are_put_right(node, cl
     cluster.create(slices, "other", spec=own["spec"] | {"driver": "example.com"})
     eventually(lambda: not cluster.get(f"{slices}/left"))
     assert cluster.call("DELETE", f"{slices}/other")
+
+
+def test_a_deletion_between_two_watches_is_noticed(node, cluster):
+    (own,) = cluster.slices(node.name)
+    node.plugin.send_signal(signal.SIGSTOP)
+    cluster.api_server.die()
+    cluster.start_api_server()
+    cluster.call("DELETE", f"{RESOURCES}/resourceslices/{own['metadata']['name']}")
+    node.plugin.send_signal(signal.SIGCONT)
+    cluster.await_published(node.name, {H100_UUID: WHOLE})
 
 
 def test_a_second_gpu_is_used_once_the_first_is_full(bare_node, cluster, pods):

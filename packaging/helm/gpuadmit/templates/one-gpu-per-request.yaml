@@ -13,14 +13,13 @@ spec:
   variables:
     - name: claim
       expression: 'request.kind.kind == "ResourceClaim" ? dyn(object.spec) : dyn(object.spec).spec'
-    - name: choices
-      expression: >-
-        variables.claim.?devices.?requests.orValue([])
-        .map(one, has(one.exactly) ? [one.exactly] : one.firstAvailable)
   validations:
     - expression: >-
-        !variables.choices.exists(some, some.exists(one,
-        one.deviceClassName == "gpuadmit" && one.?count.orValue(0) != 1))
+        !has(variables.claim.devices) || !has(variables.claim.devices.requests) ||
+        variables.claim.devices.requests == null ||
+        variables.claim.devices.requests.all(asked,
+        (has(asked.exactly) ? [asked.exactly] : asked.firstAvailable).all(one,
+        one.deviceClassName != "gpuadmit" || (has(one.count) && one.count == 1)))
       message: >-
         a request may be for only one GPU of gpuadmit. For several, write one request for each,
         and a constraint with distinctAttribute: gpuadmit/uuid
