@@ -5,6 +5,7 @@ from pathlib import Path
 
 import footprint
 import limit
+import pods
 import queues
 import replay
 import request_traces
@@ -26,6 +27,7 @@ PARTS = {
     "limit": limit.costs,
     "serve": serving.compare,
     "replay": replay.compare_policies,
+    "kubernetes": pods.costs,
 }
 
 
@@ -54,7 +56,9 @@ def main():
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     print("The GPUs are simulated. Each figure is the median of its rounds (least to most).")
-    for name in arguments.parts or parts:
+    # That one installs a cluster, so a smoke test must name it.
+    usual = [name for name in parts if not (arguments.quick and name == "kubernetes")]
+    for name in arguments.parts or usual:
         with quiet_host() as host:
             parts[name](host, Scale(arguments.quick))
 

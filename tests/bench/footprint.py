@@ -15,33 +15,33 @@ def family(host):
     return [Path(f"/proc/{pid}") for pid in (host.daemon.pid, *host.probes())]
 
 
-def cpu_seconds(host):
-    files = [file for process in family(host) for file in process.glob("task/*/schedstat")]
+def cpu_seconds(processes):
+    files = [file for process in processes for file in process.glob("task/*/schedstat")]
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
-def resident_mib(host):
-    """Pages that the two share are counted twice."""
-    texts = [(process / "status").read_text() for process in family(host)]
+def resident_mib(processes):
+    """Pages that they share are counted twice."""
+    texts = [(process / "status").read_text() for process in processes]
     return sum(int(re.search(r"VmRSS:\s*(\d+)", text)[1]) for text in texts) / 1024
 
 
-def idle_shares(host, scale, each_second=lambda: None):
+def idle_shares(processes, scale, each_second=lambda: None):
     """Percentages of a core."""
     time.sleep(scale.of(3))
     shares = []
     for _ in range(scale.of(5)):
-        began, used = time.monotonic(), cpu_seconds(host)
+        began, used = time.monotonic(), cpu_seconds(processes)
         for _ in range(scale.of(10)):
             each_second()
             time.sleep(1)
-        shares.append(100 * (cpu_seconds(host) - used) / (time.monotonic() - began))
+        shares.append(100 * (cpu_seconds(processes) - used) / (time.monotonic() - began))
     return shares
 
 
 def watch_idle(host, scale, what):
-    report(f"{what}, CPU", idle_shares(host, scale), "% of a core", at_most=0.2)
-    report(f"{what}, resident", [resident_mib(host)], "MiB", at_most=50)
+    report(f"{what}, CPU", idle_shares(family(host), scale), "% of a core", at_most=0.2)
+    report(f"{what}, resident", [resident_mib(family(host))], "MiB", at_most=50)
 
 
 def idle(host, scale):
@@ -62,4 +62,5 @@ def soak(host, scale):
         if step in (1, steps // 2, steps):
             stored = sum(file.stat().st_size for file in host.state.iterdir()) / MiB
             what = f"After {step * clients * each:,} pairs"
-            print(f"{what:<52} {resident_mib(host):.1f} MiB resident, {stored:.1f} MiB stored")
+            resident = resident_mib(family(host))
+            print(f"{what:<52} {resident:.1f} MiB resident, {stored:.1f} MiB stored")

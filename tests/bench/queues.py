@@ -5,7 +5,7 @@ import itertools
 import time
 from functools import partial
 
-from footprint import idle_shares
+from footprint import family, idle_shares
 from servers import measure
 from table import interleave, report, report_ratio
 
@@ -81,6 +81,6 @@ def queues(host, scale):
 
     with blocked_queue(host, count, times):
         what = f"Idle with {count:,} waiters"
-        report(what, idle_shares(host, scale), "% of a core", at_most=1)
-        shares = idle_shares(host, scale, allocate)
+        report(what, idle_shares(family(host), scale), "% of a core", at_most=1)
+        shares = idle_shares(family(host), scale, allocate)
         report("The same, every GPU's use changing each second", shares, "% of a core")

@@ -11,14 +11,17 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 @contextlib.contextmanager
-def quiet_host():
-    """A host that does not print its daemon's log when it closes."""
-    host = Host()
+def closed_quietly(host):
+    """It does not print its daemon's log when it closes."""
     try:
         yield host
     finally:
         with contextlib.redirect_stdout(None):
             host.close()
+
+
+def quiet_host():
+    return closed_quietly(Host())
 
 
 def measure(*words, lines=""):

@@ -3,8 +3,10 @@
 import ast
 import contextlib
 import json
+import secrets
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -44,18 +46,22 @@ def work(seconds=0):
 def nodes():
     with contextlib.ExitStack() as stack:
         sandbox = stack.enter_context(contextlib.closing(Sandbox()))
-        hosts = []
+        hosts, token = [], secrets.token_hex()
         head = ["--head", "--include-dashboard=false", f"--temp-dir={sandbox.folder}"]
         for gpus, role in [(machine(gpu(), gpu()), head), ("h100", [f"--address={ADDRESS}"])]:
             host = stack.enter_context(contextlib.closing(SandboxHost(sandbox))).start(gpus)
             host.env |= {"RAY_ADDRESS": ADDRESS, "RAY_USAGE_STATS_ENABLED": "0"}
+            host.env |= {"RAY_AUTH_TOKEN": token, "HOME": str(sandbox.folder)}
             host.env["PYTHONPATH"] = f"{ROOT}/tests/harness:{sandbox.folder}"
             offer = host.run(sys.executable, "-m", "gpuadmit.ray").stdout
             words = ["--block", "--num-cpus=2", "--num-gpus=0", f"--resources={offer}", *role]
             words += ["--node-ip-address=127.0.0.1", f"--object-store-memory={100 * MiB}"]
-            ray = [sys.executable, "-m", "ray.scripts.scripts"]
-            host.serve("ray", "gpuadmit-sim", "exec", *ray, "start", *words)
-            eventually(lambda host=host: "Ray runtime started" in host.log_of("ray"), 90)
+            command = ["gpuadmit-sim", "exec", Path(sys.executable).with_name("ray"), "start"]
+            ray = host.serve("ray", *command, *words, env={"PYTHONUNBUFFERED": "1"})
+            eventually(
+                lambda host=host, ray=ray: "runtime started" in host.log_of("ray") or ray.poll(), 90
+            )
+            assert ray.poll() is None, host.log_of("ray")
             hosts.append(host)
         yield hosts
 
@@ -156,7 +162,8 @@ def test_rays_own_kinds_of_call_work(drive):
 
         @gpuadmit.ray.remote(mem="4GiB", processes=2)
         def stream():
-            yield from (gpuadmit.ray.grant().bytes // GiB, 5)
+            yield gpuadmit.ray.grant().bytes // GiB
+            yield 5
 
         @gpuadmit.ray.remote(mem="2GiB", max_restarts=1, max_task_retries=1, name="it",
                              concurrency_groups={"io": 1})

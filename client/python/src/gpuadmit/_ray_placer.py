@@ -37,6 +37,8 @@ def _survey_nodes(nodes: list[Any]) -> dict[str, Gpu]:
 
 
 def _look() -> list[Gpu]:
+    if not ray.is_initialized():
+        ray.init()  # as Ray's own remote() does
     nodes = [
         node
         for node in ray.nodes()
