@@ -67,6 +67,14 @@ Result<std::string> cgroup_path(std::string_view text) {
 }
 
 Result<std::vector<CgroupFolder>> cgroup_folders(const std::string& path) {
+  // From within a cgroup namespace, whatever is outside it has a path that starts so.
+  if (const auto first = read_file("/proc/1/cgroup");
+      first && first->find(":/..") != std::string::npos) {
+    return failure(
+        ErrorCode::kFailedPrecondition,
+        "the daemon has a cgroup namespace of its own, and cannot see the host's cgroups; "
+        "run it on the host, as the chart's daemon.inPod=false expects");
+  }
   GPUADMIT_ASSIGN(const std::vector<std::string> mounts, hierarchies());
   std::vector<CgroupFolder> folders;
   for (const std::string& mount : mounts) {

@@ -103,8 +103,9 @@ Status check_limitable(const ClaimRecord& record) {
   for (const ClaimRecord::Part& part : record.parts()) {
     if (part.bytes() != record.parts(0).bytes() ||
         std::ranges::count(record.parts(), part.uuid(), &ClaimRecord::Part::uuid) > 1) {
-      return invalid("with enforce, a claim's requests need one size and distinct GPUs; add a ",
-                     "constraint with distinctAttribute: gpuadmit/uuid, or use several claims");
+      return invalid(
+          "with enforce, a claim's requests need one size and distinct GPUs; add a ",
+          "constraint with distinctAttribute: gpuadmit/uuid, or give each container its own claim");
     }
   }
   return Done{};
@@ -143,6 +144,9 @@ Status read_allocation(const Claim& claim, const std::vector<GpuRecord>& gpus,
   record.set_shareable(
       std::ranges::count(claim.metadata().owner_references(), "Pod", &Metadata::Owner::kind) == 0);
   add_pods(claim, record);
+  if (record.pods().empty()) {
+    return invalid("it is reserved for no pod; a claim of a group of pods is not supported");
+  }
   return record.enforce() ? check_limitable(record) : Done{};
 }
 

@@ -8,9 +8,22 @@ namespace {
 constexpr Duration kAnswerLimit = std::chrono::seconds(5);
 constexpr std::size_t kLongestLabel = 256;
 
-// A random part follows, since an id that has ended never grants again.
+// The claim's bytes follow, and then a random part, since an id that has ended never grants again.
 std::string id_prefix(const std::string& uid, int index) {
   return cat("claim:", uid, ":", index, ":");
+}
+
+struct Origin {
+  std::string uid;
+  Bytes bytes = 0;
+};
+
+std::optional<Origin> claim_of(const v1::Grant& grant) {
+  const auto fields = split(grant.request_id(), ":");
+  if (fields.size() != 5 || fields[0] != "claim" || !is_uid(fields[1])) {
+    return std::nullopt;
+  }
+  return Origin{std::string(fields[1]), parse_integer<Bytes>(fields[3]).value_or(0)};
 }
 
 bool serves(const v1::Grant& grant, const ClaimRecord& record, int index) {
@@ -49,6 +62,11 @@ Result<v1::Grant> grant_in(const Result<Response>& response) {
 
 }  // namespace
 
+bool uses_gpu(const Grants& grants) {
+  return std::ranges::any_of(grants,
+                             [](const v1::Grant& one) { return one.devices(0).used_bytes() > 0; });
+}
+
 ClaimGrants::ClaimGrants(const std::string& socket, std::stop_token stop)
     : daemon_(socket, Duration::zero()),
       options_{.stop = std::move(stop), .answer_limit = kAnswerLimit} {}
@@ -64,26 +82,50 @@ Result<std::vector<GpuRecord>> ClaimGrants::gpus() {
   return std::vector<GpuRecord>(page.records().begin(), page.records().end());
 }
 
-Result<std::map<std::string, Grants>> ClaimGrants::list() {
-  std::map<std::string, Grants> found;
+// Anyone may choose an id like a claim's, but only an admin may name pods.
+Result<Grants> ClaimGrants::grants_of_pods() {
+  Grants found;
   v1::ListGrantsRequest request;
   do {
     GPUADMIT_ASSIGN(const auto page, daemon_.call(request, options_));
-    for (const v1::Grant& grant : page.grants()) {
-      // Anyone may choose such an id, but only an admin may name pods.
-      const auto fields = split(grant.request_id(), ":");
-      if (!grant.pods().empty() && fields.size() == 4 && fields[0] == "claim" &&
-          is_uid(fields[1])) {
-        found[std::string(fields[1])].push_back(grant);
-      }
-    }
+    std::ranges::copy_if(page.grants(), std::back_inserter(found),
+                         [](const v1::Grant& grant) { return !grant.pods().empty(); });
     request.set_page_token(page.next_page_token());
   } while (!request.page_token().empty());
   return found;
 }
 
+Result<std::map<std::string, Grants>> ClaimGrants::list() {
+  GPUADMIT_ASSIGN(const Grants grants, grants_of_pods());
+  std::map<std::string, Grants> found;
+  for (const v1::Grant& grant : grants) {
+    if (const auto claim = claim_of(grant)) {
+      found[claim->uid].push_back(grant);
+    }
+  }
+  return found;
+}
+
+Result<std::map<std::string, Unclaimed>> ClaimGrants::unclaimed(
+    const v1::GetStatusResponse& status) {
+  GPUADMIT_ASSIGN(const Grants grants, grants_of_pods());
+  std::map<std::string, Unclaimed> found;
+  for (const v1::DeviceStatus& gpu : status.devices()) {
+    Unclaimed& sum = found[gpu.uuid()];
+    for (const v1::Grant& grant : grants) {
+      if (std::ranges::count(grant.devices(), gpu.uuid(), &v1::GrantDevice::uuid) > 0) {
+        const auto claim = claim_of(grant);
+        const Bytes contexts = std::max(grant.processes(), 1U) * gpu.driver_fixed_bytes();
+        sum.bytes += claim ? saturating_sub(grant.bytes(), claim->bytes) : grant.bytes() + contexts;
+        sum.grants += claim ? 0U : 1U;
+      }
+    }
+  }
+  return found;
+}
+
 Result<v1::Grant> ClaimGrants::acquire(const ClaimRecord& record, int index,
-                                       Clock::time_point until) {
+                                       Clock::time_point until, const std::stop_token& stop) {
   const ClaimRecord::Part& part = record.parts(index);
   const auto left = std::chrono::floor<Duration>(until - std::min(until, Clock::now()));
   v1::AcquireRequest request;
@@ -91,10 +133,11 @@ Result<v1::Grant> ClaimGrants::acquire(const ClaimRecord& record, int index,
   request.add_devices(part.uuid());
   request.set_processes(part.processes());
   request.set_label(record.name().substr(0, kLongestLabel));
-  request.set_request_id(id_prefix(record.uid(), index) + detail::random_request_id());
+  request.set_request_id(
+      cat(id_prefix(record.uid(), index), part.bytes(), ":", detail::random_request_id()));
   request.set_wait_ms(static_cast<std::uint64_t>(left.count()));
   *request.mutable_pods() = record.pods();
-  return grant_in(daemon_.acquire(request, options_.stop));
+  return grant_in(daemon_.acquire(request, stop));
 }
 
 Result<v1::Grant> ClaimGrants::bind(const v1::Grant& grant, const ClaimRecord& record) {
@@ -105,7 +148,7 @@ Result<v1::Grant> ClaimGrants::bind(const v1::Grant& grant, const ClaimRecord& r
 }
 
 Result<Grants> ClaimGrants::hold(const ClaimRecord& record, Clock::time_point until,
-                                 const Grants& listed) {
+                                 const Grants& listed, const std::stop_token& stop) {
   Grants rest = listed;
   if (!is_held(record, listed)) {
     GPUADMIT_ASSIGN(auto all, list());
@@ -127,7 +170,7 @@ Result<Grants> ClaimGrants::hold(const ClaimRecord& record, Clock::time_point un
   Grants held;
   for (const std::optional<v1::Grant>& grant : kept) {
     const auto index = static_cast<int>(held.size());
-    GPUADMIT_ASSIGN(held.emplace_back(), grant ? *grant : acquire(record, index, until));
+    GPUADMIT_ASSIGN(held.emplace_back(), grant ? *grant : acquire(record, index, until, stop));
   }
   return held;
 }

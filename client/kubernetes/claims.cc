@@ -83,7 +83,7 @@ Result<std::optional<ClaimRecord>> Claims::look_up(const std::string& uid,
 Result<Grants> Claims::establish(const ClaimRecord& record, Clock::time_point until,
                                  const Grants& listed) {
   GPUADMIT_TRY(files_.store(record));
-  Result<Grants> held = grants_.hold(record, until, listed);
+  Result<Grants> held = grants_.hold(record, until, listed, stop_);
   if (held) {
     GPUADMIT_TRY(files_.offer(record, *held));
   } else if (held.error().code != ErrorCode::kNoDaemon && !stop_.stop_requested()) {
@@ -121,6 +121,7 @@ Result<ClaimRecord> Claims::prepare(const std::string& uid, const std::string& n
     say("prepared ", name);
   } else {
     say("error: cannot prepare ", name, ": ", record.error().message);
+    refusals_ += record.error().code == ErrorCode::kRefused ? 1 : 0;
     // It must not keep some of its GPUs while it waits for the others.
     if (is_new && files_.load(uid)) {
       std::ignore = discard(uid);
@@ -134,11 +135,26 @@ Status Claims::unprepare(const std::string& uid, Clock::time_point until) {
   GPUADMIT_ASSIGN(const Turn turn, take_turn(uid, until));
   const Result<ClaimRecord> record = files_.load(uid);
   const std::string name = record ? record->name() : uid;
-  Status done = patiently(until, stop_, [&] { return discard(uid); });
-  done ? say("unprepared ", name)
-       : say("error: cannot unprepare ", name, ": ", done.error().message);
+  const Result<bool> ended = patiently(until, stop_, [&]() -> Result<bool> {
+    // The kubelet of 1.34 asks for a pod that it never prepared, though another has the claim.
+    if (record && record->shareable()) {
+      GPUADMIT_TRY(grants_.status(true));
+      GPUADMIT_ASSIGN(auto listed, grants_.list());
+      if (uses_gpu(listed[uid])) {
+        return false;
+      }
+    }
+    GPUADMIT_TRY(discard(uid));
+    return true;
+  });
   ++changes_;
-  return done;
+  if (!ended) {
+    say("error: cannot unprepare ", name, ": ", ended.error().message);
+    return ended.error();
+  }
+  *ended ? say("unprepared ", name)
+         : say(name, " still uses the GPU, so it keeps its grant until it ends");
+  return Done{};
 }
 
 }  // namespace gpuadmit::kubernetes

@@ -23,6 +23,8 @@ class Claims {
   Status unprepare(const std::string& uid, Clock::time_point until);
   // How many of those calls have ended.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
+  // How many have found no room, which a claim that the kubelet has forgotten may be taking.
+  [[nodiscard]] std::uint64_t refusals() const { return refusals_; }
 
   Result<Turn> take_turn(const std::string& uid, Clock::time_point until = {});
   // These need the claim's turn. The first gives nothing where no pod has the claim on this node.
@@ -43,6 +45,7 @@ class Claims {
   const ClaimFiles files_;
   const std::stop_token stop_;
   std::atomic<std::uint64_t> changes_ = 0;
+  std::atomic<std::uint64_t> refusals_ = 0;
   std::mutex mutex_;
   std::condition_variable_any turn_ended_;
   std::set<std::string> busy_;

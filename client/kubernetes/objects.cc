@@ -25,7 +25,7 @@ bool is_object_name(std::string_view text) {
 }
 
 bool is_uid(std::string_view text) {
-  return is_object_name(text) && text.size() <= 64 && text.find('.') == std::string_view::npos;
+  return is_object_name(text) && text.size() <= 40 && text.find('.') == std::string_view::npos;
 }
 
 std::optional<Bytes> parse_quantity(std::string_view text) {

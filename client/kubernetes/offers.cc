@@ -62,7 +62,15 @@ std::string pool_name(const std::string& node, const std::string& device) {
   return cat(part.substr(0, part.find_last_not_of(".-") + 1), "/", device);
 }
 
-// Held-back bytes are left out of it: they last for one sample, and a claim waits for them.
+std::string summary_of(const v1::GetStatusResponse& status) {
+  std::string summary = cat(status.backend_health_generation());
+  for (const v1::DeviceStatus& gpu : status.devices()) {
+    summary += cat(" ", gpu.device_health_generation(), ",", static_cast<int>(gpu.health()), ",",
+                   gpu.pod_grants(), ",", gpu.pod_bytes());
+  }
+  return summary;
+}
+
 Bytes bytes_for_claims(const v1::DeviceStatus& gpu) {
   const Bytes fixed = gpu.driver_fixed_bytes();
   const Bytes held =
@@ -98,14 +106,22 @@ std::vector<Offer> Offers::update(const v1::GetStatusResponse& status,
     }
     Gpu& gpu = gpus_[device.uuid()];
     const std::string why = why_withdrawn(status, device);
-    gpu.bytes.follow(why.empty() ? bytes_for_claims(device) : 0, now, rise_delay_);
+    // Bytes are held back until the next sample, which a claim can wait for.
+    if (!why.empty() || device.held_back_bytes() == 0 || gpu.bytes.value == kMaxBytes) {
+      gpu.bytes.follow(why.empty() ? bytes_for_claims(device) : 0, now, rise_delay_);
+    }
     gpu.grants.follow(why.empty() ? grants_for_claims(device) : 0, now, rise_delay_);
     gpu.why_withdrawn = why.empty() ? gpu.why_withdrawn : why;
     Offer& offer = offers.emplace_back(Offer{device_name(device.uuid())});
     if (gpu.bytes.value == 0 || gpu.grants.value == 0) {
       offer.why_withdrawn = gpu.why_withdrawn;
     } else {
-      offer.published = device_of(*record, gpu.bytes.value, gpu.grants.value);
+      const std::array figures = {gpu.bytes.value, gpu.grants.value,
+                                  record->backend_health_generation()};
+      if (std::exchange(gpu.made_of, figures) != figures) {
+        gpu.device = std::make_shared<Slice::Device>(device_of(*record, figures[0], figures[1]));
+      }
+      offer.published = gpu.device;
     }
   }
   return offers;

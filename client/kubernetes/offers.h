@@ -1,8 +1,10 @@
 // What the node offers of each GPU, from the daemon's status. It has no I/O and no clock.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "client/kubernetes/objects.h"
@@ -15,14 +17,19 @@ using GpuRecord = v1::GpuBackendDeviceStartupRecord;
 
 struct Offer {
   std::string device;
-  std::optional<Slice::Device> published;
+  // The same object for as long as nothing in it changes, so that offers are cheap to compare.
+  std::shared_ptr<const Slice::Device> published;
   std::string why_withdrawn;
+
+  bool operator==(const Offer&) const = default;
 };
 
 // The UUID, which stays the same when the GPUs are numbered anew, as a name that Kubernetes takes.
 inline std::string device_name(const std::string& uuid) { return lowercase(uuid); }
 // "NODE/DEVICE"
 std::string pool_name(const std::string& node, const std::string& device);
+// It changes whenever a pod's grant comes, goes or is resized, or one could be had again.
+std::string summary_of(const v1::GetStatusResponse& status);
 // What all claims together may have of the GPU, contexts included, in whole MiB.
 Bytes bytes_for_claims(const v1::DeviceStatus& gpu);
 
@@ -46,6 +53,8 @@ class Offers {
     Level bytes;
     Level grants;
     std::string why_withdrawn;
+    std::shared_ptr<const Slice::Device> device;
+    std::array<std::uint64_t, 3> made_of{};  // its two levels, and its record's generation
   };
 
   const Duration rise_delay_;

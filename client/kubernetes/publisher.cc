@@ -14,30 +14,31 @@ constexpr Duration kSlowestRetry = std::chrono::seconds(8);
 Publisher::Publisher(const Options& options, const ApiServer& api, ClaimGrants& daemon)
     : daemon_(daemon), offers_(options.rise_delay), slices_(api, options.node) {}
 
-Status Publisher::read_records(const v1::GetStatusResponse& status) {
-  std::vector<std::uint64_t> generations = {status.backend_health_generation()};
-  for (const v1::DeviceStatus& gpu : status.devices()) {
-    generations.push_back(gpu.device_health_generation());
-  }
-  if (generations != generations_) {
+Result<std::vector<Offer>> Publisher::offers_for(v1::GetStatusResponse status,
+                                                 Clock::time_point now) {
+  driver_.note(status.driver_problem().empty() ? Status(Done{}) : invalid(status.driver_problem()));
+  if (const std::string summary = summary_of(status); summary != summary_) {
     GPUADMIT_ASSIGN(records_, daemon_.gpus());
-    generations_ = generations;
+    GPUADMIT_ASSIGN(unclaimed_, daemon_.unclaimed(status));
+    summary_ = summary;
   }
-  return Done{};
+  // It counts as the host's own use.
+  for (v1::DeviceStatus& gpu : *status.mutable_devices()) {
+    const Unclaimed& unclaimed = unclaimed_[gpu.uuid()];
+    gpu.set_pod_bytes(saturating_sub(gpu.pod_bytes(), unclaimed.bytes));
+    gpu.set_pod_grants(gpu.pod_grants() - std::min(gpu.pod_grants(), unclaimed.grants));
+  }
+  answered_at_ = now;
+  return offers_.update(status, records_, now);
 }
 
 void Publisher::follow(const Result<v1::GetStatusResponse>& status, Clock::time_point now) {
-  const Status known = status ? read_records(*status) : status.error();
-  std::vector<Offer> offers;
-  if (known) {
-    answered_at_ = now;
-    offers = offers_.update(*status, records_, now);
-  }
-  if (now < next_try_ || (!known && now - answered_at_ < kLongestSilence)) {
+  const auto offers = status ? offers_for(*status, now) : status.error();
+  if (now < next_try_ || (!offers && now - answered_at_ < kLongestSilence)) {
     return;
   }
-  const Status written = known ? slices_.publish(offers, now)
-                               : slices_.withdraw_all("the daemon does not answer", now);
+  const Status written = offers ? slices_.publish(*offers, now)
+                                : slices_.withdraw_all("the daemon does not answer", now);
   pause_ =
       trouble_.note(written) ? Duration() : std::min(2 * pause_ + Duration(500), kSlowestRetry);
   next_try_ = now + pause_;

@@ -14,17 +14,19 @@ class Publisher {
   void follow(const Result<v1::GetStatusResponse>& status, Clock::time_point now);
 
  private:
-  Status read_records(const v1::GetStatusResponse& status);
+  Result<std::vector<Offer>> offers_for(v1::GetStatusResponse status, Clock::time_point now);
 
   ClaimGrants& daemon_;
   Offers offers_;
   Slices slices_;
   std::vector<GpuRecord> records_;
-  std::vector<std::uint64_t> generations_;  // for which those hold
+  std::map<std::string, Unclaimed> unclaimed_;
+  std::string summary_;  // of the status for which those two hold
   Clock::time_point answered_at_ = Clock::now();
   Clock::time_point next_try_;
   Duration pause_{};
   Trouble trouble_{"publishing"};
+  Trouble driver_{"the daemon's use of the driver"};
 };
 
 }  // namespace gpuadmit::kubernetes

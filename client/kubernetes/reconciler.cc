@@ -9,18 +9,8 @@ namespace gpuadmit::kubernetes {
 namespace {
 
 constexpr Duration kRetry = std::chrono::seconds(5);
-
-// It changes whenever a claim may have lost a grant, or could have one back.
-std::string summary_of(const v1::GetStatusResponse& status) {
-  std::string summary = cat(status.backend_health_generation());
-  for (const v1::DeviceStatus& gpu : status.devices()) {
-    summary +=
-        cat(" ", static_cast<int>(gpu.health()), ",", gpu.pod_grants(), ",", gpu.pod_bytes());
-  }
-  return summary;
-}
-
-bool uses_gpu(const v1::Grant& grant) { return grant.devices(0).used_bytes() > 0; }
+constexpr Duration kLimitCheck = std::chrono::seconds(5);
+constexpr Duration kLongestWait = std::chrono::hours(24);
 
 }  // namespace
 
@@ -34,10 +24,15 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
     summary_ = summary;
     changes_ = claims_.changes();
     retry_at_.reset();
+    limits_due_at_ = now;
     if (!trouble_.note(reconcile_all(now))) {
       retry_at_ = now + kRetry;
     }
   }
+  if (now < limits_due_at_) {
+    return;
+  }
+  limits_due_at_ = now + kLimitCheck;
   for (auto& [uid, known] : known_) {
     if (known.record.enforce() && !known.grants.empty()) {
       if (const auto turn = claims_.take_turn(uid); turn && claims_.changes() == changes_) {
@@ -52,7 +47,9 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
 }
 
 Status Reconciler::reconcile_all(Clock::time_point now) {
-  const bool doubts = doubts_.exchange(false);
+  const std::uint64_t refusals = claims_.refusals();
+  const bool doubts = doubts_.exchange(false) || refusals != refusals_;
+  refusals_ = refusals;
   auto uids = claims_.files().uids();
   auto listed = grants_.list();
   if (!uids || !listed) {
@@ -66,10 +63,14 @@ Status Reconciler::reconcile_all(Clock::time_point now) {
   api_failure_.reset();
   for (const std::string& uid : *uids) {
     Known& known = known_.try_emplace(uid, Known{Trouble("claim " + uid)}).first->second;
-    known.is_doubtful = known.is_doubtful || doubts;
-    // A call that has the turn will count as a change when it ends.
-    if (const auto turn = claims_.take_turn(uid);
-        turn && !known.trouble.note(reconcile(uid, (*listed)[uid], known))) {
+    {
+      const std::scoped_lock lock(mutex_);
+      known.is_doubtful = std::exchange(known.may_have_ended, false) || known.is_doubtful || doubts;
+    }
+    // A call that has the turn does its own waiting, and will count as a change when it ends.
+    if (const auto turn = claims_.take_turn(uid); !turn) {
+      known.waiter = {};
+    } else if (!known.trouble.note(reconcile(uid, (*listed)[uid], known))) {
       retry_at_ = now + kRetry;
     }
   }
@@ -84,11 +85,17 @@ Status Reconciler::reconcile(const std::string& uid, const Grants& listed, Known
   const Result<bool> has_ended = known.is_doubtful || !stored ? settle_doubt(uid, known) : false;
   if (has_ended && *has_ended) {
     known.record.Clear();
+    known.waiter = {};
     return claims_.discard(uid);
   }
   if (!known.record.parts().empty()) {
     follow_pods(known);
-    GPUADMIT_ASSIGN(known.grants, claims_.establish(known.record, {}, listed));
+    Result<Grants> held = claims_.establish(known.record, {}, listed);
+    if (!held && held.error().code == ErrorCode::kRefused) {
+      wait_for_grants(known);
+    }
+    GPUADMIT_ASSIGN(known.grants, std::move(held));
+    known.waiter = {};
     if (listed.size() < known.grants.size() && claims_.changes() == changes_) {
       say(known.record.name(), " has its grants again");
     }
@@ -118,7 +125,7 @@ Result<bool> Reconciler::settle_doubt(const std::string& uid, Known& known) {
     known.is_doubtful = false;
     return false;
   }
-  if (std::ranges::any_of(grants, uses_gpu)) {
+  if (uses_gpu(grants)) {
     return invalid(name, " has ended, but its pod still uses the GPU, so it keeps its grant");
   }
   say("unprepared ", name, ", which ended unnoticed");
@@ -132,16 +139,29 @@ void Reconciler::follow_pods(Known& known) {
     const std::string path =
         cat(address->first, "?fieldSelector=metadata.name%3D", address->second);
     known.watch = api_.watch(path, [this, &known, uid = known.record.uid()](const Event& event) {
-      if (event.object().metadata().uid() == uid) {
-        const std::scoped_lock lock(mutex_);
-        known.watched = event.object();
-        has_news_ = true;
-      }
+      const std::scoped_lock lock(mutex_);
+      const bool is_ours = event.object().metadata().uid() == uid;
+      known.watched = is_ours ? event.object() : known.watched;
+      known.may_have_ended = known.may_have_ended || !is_ours || event.type() == "DELETED" ||
+                             event.object().status().reserved_for().empty();
+      has_news_ = true;
     });
   }
   const std::scoped_lock lock(mutex_);
   if (known.watched) {
     add_pods(*known.watched, known.record);
+  }
+}
+
+// Asking again and again would never pass the host's waiters. What this gains shows in the status.
+void Reconciler::wait_for_grants(Known& known) {
+  if (!known.waiter.joinable() || known.waited.wait_for(Duration()) == std::future_status::ready) {
+    std::packaged_task<void(const std::stop_token&)> wait(
+        [this, record = known.record](const std::stop_token& stop) {
+          std::ignore = grants_.hold(record, Clock::now() + kLongestWait, {}, stop);
+        });
+    known.waited = wait.get_future();
+    known.waiter = std::jthread(std::move(wait));
   }
 }
 

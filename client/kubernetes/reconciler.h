@@ -2,6 +2,8 @@
 // reboot, and as pods join a claim. The kubelet tells of none of those.
 #pragma once
 
+#include <future>
+
 #include "client/kubernetes/claims.h"
 #include "client/kubernetes/log.h"
 
@@ -23,7 +25,10 @@ class Reconciler {
     ClaimRecord record;
     Grants grants;                 // empty unless it has them all
     std::optional<Claim> watched;  // under mutex_
+    bool may_have_ended = false;   // the same
     std::jthread watch;
+    std::future<void> waited;
+    std::jthread waiter;  // in the host's queue, for the grants that it has lost
   };
 
   Status reconcile_all(Clock::time_point now);
@@ -31,6 +36,7 @@ class Reconciler {
   // Returns whether the claim has ended.
   Result<bool> settle_doubt(const std::string& uid, Known& known);
   void follow_pods(Known& known);
+  void wait_for_grants(Known& known);
   Status keep_limit_of(Known& known);
 
   const ApiServer& api_;
@@ -41,7 +47,9 @@ class Reconciler {
   std::atomic<bool> doubts_ = true;
   std::string summary_;  // of the daemon's status
   std::uint64_t changes_ = 0;
+  std::uint64_t refusals_ = 0;
   std::optional<Clock::time_point> retry_at_;
+  Clock::time_point limits_due_at_;
   std::optional<Error> api_failure_;  // in this pass
   Trouble trouble_{"reconciling the claims"};
   std::map<std::string, Known> known_;

@@ -105,6 +105,7 @@ Status Slices::read_if_stale() {
   }
   GPUADMIT_TRY(list);
   live_.clear();
+  matched_.reset();
   for (const Slice& slice : list->items()) {
     live_[slice.metadata().name()] = slice;
   }
@@ -141,6 +142,7 @@ Status Slices::write(Slice slice, Clock::time_point now) {
   }
   say("published ", slice.spec().pool().name(), " with ",
       slice.spec().devices(0).capacity().at("memory").value());
+  sharing_dropped_at_.reset();
   if (!same(slice, live_[metadata.name()], true)) {
     sharing_dropped_at_ = now;
     say("error: the API server has dropped the fields by which pods share a GPU; ", kTurnOnSharing);
@@ -151,6 +153,9 @@ Status Slices::write(Slice slice, Clock::time_point now) {
 // One slice that cannot be written holds up no other, which may have to shrink.
 Status Slices::publish(const std::vector<Offer>& offers, Clock::time_point now) {
   GPUADMIT_TRY(read_if_stale());
+  if (offers == matched_) {
+    return Done{};
+  }
   const bool with_sharing = !sharing_dropped_at_ || now - *sharing_dropped_at_ >= kSharingRetry;
   Status outcome = Done{};
   std::set<std::string> wanted;
@@ -163,6 +168,7 @@ Status Slices::publish(const std::vector<Offer>& offers, Clock::time_point now) 
     }
   }
   is_stale_ = !outcome;
+  matched_ = sharing_dropped_at_ ? std::nullopt : std::optional(offers);
   for (const auto& [name, slice] : live_) {
     if (!wanted.contains(name)) {
       is_stale_ = true;
@@ -178,7 +184,7 @@ Status Slices::withdraw_all(const std::string& why, Clock::time_point now) {
   std::vector<Offer> offers;
   for (const auto& [name, slice] : live_) {
     const std::string& pool = slice.spec().pool().name();
-    offers.push_back({pool.substr(pool.rfind('/') + 1), std::nullopt, why});
+    offers.push_back({pool.substr(pool.rfind('/') + 1), nullptr, why});
   }
   return publish(offers, now);
 }

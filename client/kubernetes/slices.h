@@ -28,6 +28,7 @@ class Slices {
   const std::string node_;
   std::map<std::string, Slice> live_;  // as the API server has them, by name
   bool is_stale_ = true;
+  std::optional<std::vector<Offer>> matched_;  // the offers that those are known to agree with
   std::optional<Clock::time_point> sharing_dropped_at_;
   std::mutex mutex_;
   std::vector<Event> events_;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "core/base/process.h"
 #include "core/base/units.h"
@@ -58,6 +59,7 @@ struct Claim {
   std::uint32_t processes = 0;
   bool adopt = false;
   std::optional<Lease> replaces;  // a lingering grant, which has no process to use its bytes
+  std::vector<std::string> more_cgroups;  // those of its pods
 };
 
 // Bytes of one holder, and the contexts that were declared with them.

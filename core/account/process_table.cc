@@ -61,8 +61,11 @@ std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim
     return found;
   }
   for (const auto& [pid, entry] : entries_) {
-    if (contains(claim.holder, entry.process) && !is_own(entry) &&
-        (!entry.holder || entry.orphan || is_farther(*entry.holder, claim.holder, entry.process))) {
+    const bool is_free = !entry.holder || entry.orphan;
+    const std::vector<std::string>& cgroups = entry.process.cgroups;
+    if (contains(claim.holder, entry.process)
+            ? !is_own(entry) && (is_free || is_farther(*entry.holder, claim.holder, entry.process))
+            : is_free && std::ranges::find_first_of(cgroups, claim.more_cgroups) != cgroups.end()) {
       found.push_back(&entry);
     }
   }

@@ -26,7 +26,7 @@ void Device::add(Grant& grant) {
   lanes.take(part.lane);
   ++attempts;
   streams += request.streams;
-  account.add({grant.holder(), request.processes, request.adopt}, grant.bytes, 1);
+  account.add(claim_of(request, grant.id), grant.bytes, 1);
   part.used_bytes = account.measured(grant.holder());
   part.peak_bytes = std::max(part.peak_bytes, part.used_bytes);
 }

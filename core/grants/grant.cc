@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/base/cgroups.h"
 #include "core/base/check.h"
 
 namespace gpuadmit::core {
@@ -59,6 +60,14 @@ std::string_view phrase(EndReason reason) {
 }
 
 }  // namespace
+
+Claim claim_of(const Request& request, GrantId id) {
+  Claim claim{holder_of(request, id), request.processes, request.adopt};
+  for (const std::string& pod : request.pods) {
+    claim.more_cgroups.push_back(cgroup_of_pod(pod));
+  }
+  return claim;
+}
 
 std::string format_grant_id(GrantId id) {
   const auto number = static_cast<std::uint64_t>(id);

@@ -65,6 +65,8 @@ inline Holder holder_of(const Request& request, GrantId id) {
                                 : Holder(Cgroup{request.cgroup});
 }
 
+Claim claim_of(const Request& request, GrantId id);
+
 // The limit that a holder keeps in its own processes, as it has reported it. No decision rests on
 // it.
 struct ReportedLimit {

@@ -25,7 +25,7 @@ Demand Snapshot::demand_of(const Waiter& waiter) const {
   const GrantId id{static_cast<std::uint64_t>(waiter.arrival) | std::uint64_t{1} << 63U};
   return {request,
           waiter.rank(),
-          {holder_of(request, id), request.processes, request.adopt},
+          claim_of(request, id),
           {1, request.streams},
           request.min_bytes,
           request.max_bytes,

@@ -144,5 +144,16 @@ TEST_F(Cgroups, OfPodsFollowTheListOfPodsAndHaveNoQuota) {
   EXPECT_EQ(used_by(*ledger, current(held)), 3 * kGiB);
 }
 
+TEST_F(Cgroups, OfPodsAdoptWhatAnyOfThemUsesAlready) {
+  start({});
+  add();
+  sample({in_cgroup("/kubepods/pod" + kOtherPod, 2, 50 * kGiB)});
+  Request request = for_pod(kPod);
+  request.pods.push_back(kOtherPod);
+  const Answer& held = ask(0, 60 * kGiB, request);
+  EXPECT_EQ(used_by(*ledger, current(held)), 50 * kGiB);
+  EXPECT_EQ(status().foreign_bytes, 0);
+}
+
 }  // namespace
 }  // namespace gpuadmit::core

@@ -9,6 +9,7 @@ import pytest
 import gpuadmit
 from harness import GiB, Host, eventually
 from harness.cgroups import Cgroup
+from harness.namespaces import unshare
 from harness.users import ALICE, BOB, as_user, needs_root, share_programs
 
 POD, OTHER_POD = "0a1b2c3d-0000-4000-8000-00000000000a", "0a1b2c3d-0000-4000-8000-00000000000b"
@@ -37,6 +38,15 @@ def use_in(host, cgroup, size):
     process = host.spawn(*cgroup.prefix, "gpuadmit-sim", "use", 0, size)
     assert process.line().startswith("ok")
     return process
+
+
+def test_a_daemon_in_a_cgroup_namespace_finds_pods_and_refuses_paths(host, cgroup):
+    host.start("h100", prefix=[*(cgroup / "daemon").make().prefix, *unshare("--cgroup")])
+    said = host.cli("acquire", "--mem", "1GiB", "--cgroup", cgroup.path, status=1).stderr
+    assert "cgroup namespace of its own" in said
+    bind(host, "--pod", POD)
+    use_in(host, (cgroup / f"kubepods/pod{POD}/main").make(), "2GiB")
+    host.await_device(used_bytes=2 * GiB, foreign_bytes=0)
 
 
 def test_it_counts_whoever_is_in_the_cgroup_and_ends_with_that(h100, cgroup):

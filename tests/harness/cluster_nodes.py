@@ -142,7 +142,7 @@ class RealNode(Node):
         return self
 
     def offer_gpus(self):
-        """As `nvidia-ctk cdi generate` does, but with the stand-in driver."""
+        """In place of NVIDIA's CDI file. The stand-in has no device nodes, so a variable picks."""
         machine, options = f"{self.socket}.sim", ["bind"]
         edits = {
             "env": ["GPUADMIT_SIM_DIR=/machine", "LD_LIBRARY_PATH=/usr/lib/gpuadmit/sim"],

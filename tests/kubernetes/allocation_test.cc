@@ -84,6 +84,8 @@ TEST(Allocation, EachMistakeIsNamed) {
         says(claim_of({"2Gi"}, config_of(cat(R"({"processes": )", count, "}"))), "1 to 1024"));
   }
   Claim claim = claim_of({"2Gi"});
+  claim.mutable_status()->mutable_reserved_for(0)->set_resource("podgroups");
+  EXPECT_TRUE(says(claim, "reserved for no pod"));
   auto& result =
       *claim.mutable_status()->mutable_allocation()->mutable_devices()->mutable_results(0);
   result.clear_consumed_capacity();

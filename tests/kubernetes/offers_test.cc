@@ -83,6 +83,13 @@ TEST_F(Offering, ItFallsAtOnceAndRisesToTheLeastOfAWholeDelay) {
   EXPECT_EQ(with_foreign(0, 23s), "72704Mi");
 }
 
+TEST_F(Offering, AContextThatIsOnlyHeldBackCausesNoDip) {
+  EXPECT_EQ(offered_at(0s), "72704Mi");
+  gpu().set_context_bytes(kGiB);
+  gpu().set_held_back_bytes(9 * kGiB);
+  EXPECT_EQ(offered_at(1s), "72704Mi");
+}
+
 TEST_F(Offering, AGpuThatIsNotHealthyIsWithdrawnUntilItHasBeenSoForTheDelay) {
   gpu().set_health(v1::DeviceStatus::FAULTED);
   gpu().set_cause("Xid 79");

@@ -26,9 +26,9 @@ def fill():
     get.MemAlloc_v2(gpuadmit.ray.grant().bytes)
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
-@gpuadmit.ray.remote(mem="30GiB", num_cpus=0)
+@gpuadmit.ray.remote(mem="30GiB")
 class Holder:
-    def __init__(self):
+    def __init__(self, *_):
         self.gpu = fill()
 
     def where(self):
@@ -53,7 +53,8 @@ def nodes():
             host.env |= {"RAY_ADDRESS": ADDRESS, "RAY_USAGE_STATS_ENABLED": "0"}
             host.env |= {"RAY_AUTH_TOKEN": token, "HOME": str(sandbox.folder)}
             host.env["PYTHONPATH"] = f"{ROOT}/tests/harness:{sandbox.folder}"
-            offer = host.run(sys.executable, "-m", "gpuadmit.ray").stdout
+            offer = json.loads(host.run(sys.executable, "-m", "gpuadmit.ray").stdout)
+            offer = json.dumps(offer | {"second": len(hosts)})
             words = ["--block", "--num-cpus=2", "--num-gpus=0", f"--resources={offer}", *role]
             words += ["--node-ip-address=127.0.0.1", f"--object-store-memory={100 * MiB}"]
             command = ["gpuadmit-sim", "exec", Path(sys.executable).with_name("ray"), "start"]
@@ -121,16 +122,49 @@ def test_work_goes_where_the_bytes_are(nodes, drive):
 def test_tasks_do_not_wait_behind_actors_and_a_killed_actor_makes_room(drive):
     taken, used, last = drive("""
         actors = [Holder.options(mem="70GiB").remote() for _ in range(2)]
+        used = {one[0] for one in ray.get([work.remote() for _ in range(4)], timeout=60)}
         taken = ray.get([actor.where.remote() for actor in actors])
-        used = {one[0] for one in ray.get([work.remote() for _ in range(4)])}
         actors.append(Holder.options(mem="70GiB").remote())
         ray.get(actors[-1].where.remote())
         ray.kill(actors[0])
-        time.sleep(2)
         print((taken, list(used), ray.get(Holder.remote().where.remote())))
     """)
     assert len({*taken, *used}) == len(taken + used) == 3
     assert last == taken[0]
+
+
+def test_an_actor_that_has_not_started_keeps_its_place(drive):
+    places = drive("""
+        later = ray.remote(num_cpus=0)(lambda: time.sleep(5)).remote()
+        actors = []
+        for _ in range(3):
+            actors.append(Holder.options(mem="50GiB").remote(later))
+            time.sleep(1)
+        print(ray.get([actor.where.remote() for actor in actors], timeout=60))
+    """)
+    assert len(set(places)) == 3
+
+
+def test_a_task_does_not_put_its_child_behind_itself(drive):
+    parent, child = drive("""
+        @gpuadmit.ray.remote(mem="40GiB")
+        def parent():
+            children = [work.options(mem="50GiB").remote() for _ in range(4)]
+            return fill(), [one[0] for one in ray.get(children, timeout=60)]
+
+        print(ray.get(parent.remote()))
+    """)
+    assert parent not in child
+
+
+def test_other_needs_narrow_the_choice_and_a_node_without_its_daemon_is_passed_over(nodes, drive):
+    script = "print([one[0] for one in ray.get([work.options({}).remote() for _ in range(3)])])"
+    assert drive(script.format("resources={'second': 0.1}")) == [H100_UUID] * 3
+    nodes[0].stop()
+    try:
+        assert drive(script.format("")) == [H100_UUID] * 3
+    finally:
+        nodes[0].start()
 
 
 def test_the_grant_comes_before_the_users_imports(nodes, drive):
@@ -168,6 +202,8 @@ def test_rays_own_kinds_of_call_work(drive):
         @gpuadmit.ray.remote(mem="2GiB", max_restarts=1, max_task_retries=1, name="it",
                              concurrency_groups={"io": 1})
         class Actor:
+            FACTOR = 1
+
             def __init__(self, base):
                 self.base = base
 
@@ -180,7 +216,7 @@ def test_rays_own_kinds_of_call_work(drive):
 
             @staticmethod
             def plain(value):
-                return value
+                return value * Actor.FACTOR
 
         actor = Actor.remote(7)
         base, first = ray.get(ray.get_actor("it").pair.remote())
@@ -191,8 +227,9 @@ def test_rays_own_kinds_of_call_work(drive):
             ray.get(nested.remote(1, given=ray.put("x"))),
             ray.get(list(stream.remote())),
             [base, *ray.get(list(actor.count.remote())), ray.get(actor.plain.remote(8))],
+            ray.get(actor.__ray_call__.remote(lambda self: self.base)),
         ])
-    """) == [[["1", "x"], "x"], [2, 5], [7, 7, 8]]
+    """) == [[["1", "x"], "x"], [2, 5], [7, 7, 8], 7]
 
 
 def test_bad_input_names_the_cause(nodes, drive):
@@ -202,8 +239,16 @@ def test_bad_input_names_the_cause(nodes, drive):
     ]
     try:
         said = drive("""
+            @gpuadmit.ray.remote(mem="2GiB")
+            class Broken:
+                def __init__(self):
+                    raise ValueError("its own mistake")
+
+                def __len__(self):
+                    return self.size
+
             def error(call):
-                with pytest.raises((gpuadmit.Error, TypeError)) as caught:
+                with pytest.raises((gpuadmit.Error, TypeError, ray.exceptions.RayError)) as caught:
                     ray.get(call())
                 return str(caught.value)
 
@@ -218,6 +263,9 @@ def test_bad_input_names_the_cause(nodes, drive):
                 lambda: work(),
                 gpuadmit.ray.grant,
                 lambda: work.options(mem="60GiB", wait="1s").remote(),
+                lambda: work.options(num_cpus=3).remote(),
+                lambda: work.options(accelerator_type="H100"),
+                lambda: Broken.remote().__len__.remote(),
             ]])
         """)
     finally:
@@ -225,5 +273,6 @@ def test_bad_input_names_the_cause(nodes, drive):
             stranger.die()
     expected = ["mem: ", "includes 1024 MiB for CUDA contexts", "the largest has 78984 MiB"]
     expected += ["mem takes its place", "processes: ", "wait: ", "too many", "call work.remote()"]
-    expected += ["this is no task or actor", "foreign"]
+    expected += ["this is no task or actor", "38024 of 78984 MiB", "has the CPUs"]
+    expected += ["the GPU decides the node", "its own mistake"]
     assert [part for part, text in zip(expected, said, strict=True) if part not in text] == []

@@ -85,6 +85,15 @@ def test_a_shell_example_starts_its_engine_inside_the_grant(host, ports, heading
         assert sorted(done.stdout.splitlines()) == [with_ports(line, ports) for line in expected]
 
 
+def test_the_slurm_job_takes_its_shards_on_the_gpu_that_it_is_given(host):
+    host.start("8xh100")
+    folder = program(host, "python", "#!/bin/sh\necho $GPUADMIT_MIB $GPUADMIT_DEVICES\n").parent
+    env = {"SLURM_SHARDS_ON_NODE": "77", "CUDA_VISIBLE_DEVICES": "1"}
+    (script,) = examples("clusters")["Slurm", "sh"]
+    done = host.run("sh", "-c", script, env=env | {"PATH": f"{folder}:{host.env['PATH']}"})
+    assert done.stdout == f"{76 * 1024} {host.device(1)['uuid']}\n"
+
+
 def test_the_pytorch_examples_cap_the_allocator(h100):
     with_package, without = examples()["PyTorch", "python"]
     h100.write("torch.py", TORCH)

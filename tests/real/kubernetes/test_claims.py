@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from harness import H100_UUID, GiB, eventually, gpu, machine
+from harness.cgroups import hierarchies
 from harness.cluster import claim_spec
 
 # Kills its process before its Nth change to a file or message to anyone, once ARMED exists.
@@ -174,6 +175,65 @@ def test_a_claim_that_ended_unnoticed_is_cleared_away(node, pods, allocate, has_
     node.start_plugin()
     eventually(lambda: not node.leftovers())
     assert list(node.cdi_dir.iterdir()) == others
+
+
+def test_what_pods_hold_beyond_their_claims_is_not_published(node, cluster, allocate):
+    prepare(node, allocate("a"))
+    whole = cluster.published(node.name)[H100_UUID]
+    node.cli("resize", node.grant_ids()[0], "19GiB")
+    cluster.await_published(node.name, {H100_UUID: whole - 10 * 1024})
+    node.cli("acquire", "--mem=4GiB", "--pod=0a1b2c3d-0000-4000-8000-00000000000a")
+    cluster.await_published(node.name, {H100_UUID: whole - 15 * 1024})
+
+
+def test_a_claim_that_has_lost_its_grant_keeps_a_place_in_the_queue(node, allocate):
+    def job():
+        return node.spawn("gpuadmit", "run", "--mem=60GiB", "--wait=forever", "--", "sleep", "600")
+
+    claim = allocate("a", "60Gi")
+    prepare(node, claim)
+    for next_step in ("it is granted", "it is unprepared"):
+        first = job()
+        eventually(node.waiters)
+        node.cli("release", node.grant_ids()[0])
+        eventually(lambda: [one["user"] for one in node.waiters()] == ["kubernetes"])
+        assert variables(node) == {}
+        if next_step == "it is granted":
+            second = job()
+            eventually(lambda: len(node.waiters()) == 2)
+            first.terminate()
+            eventually(lambda: is_whole(node))
+            second.terminate()
+        else:
+            unprepare(node, claim)
+        eventually(lambda: not node.waiters())
+    assert node.leftovers() == []
+
+
+def test_a_claim_that_the_kubelet_forgot_makes_way_for_the_next(node, pods, allocate):
+    prepare(node, allocate("a", "60Gi"))
+    pods.clear(force=True)
+    claim = allocate("b", "60Gi")
+    node.as_kubelet("Prepare", claim, timeout=2)
+    prepare(node, claim)
+    assert len(node.grants()) == 1
+
+
+def test_a_shared_claim_that_is_in_use_outlasts_an_early_unprepare(node, cluster, pods):
+    cluster.create(pods.CLAIMS, "shared", spec=claim_spec("10Gi"))
+    pod = pods.create("a", {"resourceClaimName": "shared"})["metadata"]["uid"]
+    pods.await_node("a")
+    claim = cluster.get(f"{pods.CLAIMS}/shared")
+    prepare(node, claim)
+    join = 'mkdir -p "$0" && echo $$ >"$0/cgroup.procs" && exec gpuadmit-sim use 0 2GiB'
+    mount, _ = hierarchies().get("") or hierarchies()["pids"]
+    user = node.spawn("sh", "-c", join, mount / f"kubepods/pod{pod}")
+    assert user.line().startswith("ok")
+    unprepare(node, claim)
+    assert is_whole(node)
+    user.die()
+    pods.delete("a", force=True)
+    eventually(lambda: not node.leftovers())
 
 
 def test_a_limit_follows_a_resize_and_outlasts_damage(node, allocate):

@@ -115,6 +115,12 @@ def test_a_rotated_token_is_read_and_a_dead_one_is_named(node, cluster):
     node.await_log("publishing works again")
 
 
+def test_a_missing_driver_is_named_in_the_log(node):
+    node.sim("driver", "absent")
+    node.restart()
+    node.await_log("error: the daemon's use of the driver: ")
+
+
 def test_a_second_plugin_declines(node):
     assert "another gpuadmit-kubelet-plugin" in node.run(*node.plugin_command(), status=1).stderr
 

@@ -1,8 +1,9 @@
 """Chooses a GPU for a task or an actor. Ray cannot: to it, each GPU is a resource of its own."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuadmit._errors import InvalidArgument
 
@@ -16,37 +17,58 @@ class Gpu:
     context: int = 0
     room: int = 0  # now
     room_after_tasks: int = 0  # once the running tasks have ended; actors may never end
+    held: int = 0  # by Ray's workers
+    holders: set[str] = field(default_factory=set)  # the keys of their orders
+    problem: str = ""
 
 
-def choose(gpus: Sequence[Gpu], size: int, processes: int, queued: Counter[str]) -> Gpu:
-    """The emptiest that has room. If none has, the work is shared among those that will have.
+@dataclass(frozen=True)
+class Need:
+    mib: int
+    processes: int
+    is_actor: bool
 
-    It charges the choice to that GPU's room or to `queued`.
-    """
-    if not gpus:
-        raise InvalidArgument(
-            'no Ray node has a GPU of gpuadmit; start each with --resources="$(python -m '
-            'gpuadmit.ray)"'
-        )
-    large = [gpu for gpu in gpus if gpu.total >= size]
+
+def large_enough(gpus: Sequence[Gpu], need: Need) -> list[Gpu]:
+    large = [gpu for gpu in gpus if gpu.total >= need.mib]
     if not large:
         largest = max(gpu.total for gpu in gpus)
-        raise InvalidArgument(f"mem: {size} MiB fits no GPU; the largest has {largest} MiB")
-    able = [gpu for gpu in large if processes * gpu.context < size]
+        raise InvalidArgument(f"mem: {need.mib} MiB fits no GPU; the largest has {largest} MiB")
+    able = [gpu for gpu in large if need.processes * gpu.context < need.mib]
     if not able:
-        least = processes * min(gpu.context for gpu in large)
+        least = need.processes * min(gpu.context for gpu in large)
         raise InvalidArgument(
-            f"mem: {size} MiB is too small, since it includes {least} MiB for CUDA contexts"
+            f"mem: {need.mib} MiB is too small, since it includes {least} MiB for CUDA contexts"
         )
-    emptiest = max(able, key=lambda gpu: gpu.room)
-    if emptiest.room >= size:
-        emptiest.room -= size
-        queued.pop(emptiest.uuid, None)
-        return emptiest
-    hopeful = [gpu for gpu in able if gpu.room_after_tasks >= size]
-    if hopeful:
-        next_up = min(hopeful, key=lambda gpu: (queued[gpu.uuid] + size) / gpu.room_after_tasks)
+    return able
+
+
+def choose(gpus: Sequence[Gpu], need: Need, queued: Counter[str]) -> Gpu | None:
+    """The emptiest that has room, or else the one whose turn it is of those that will have.
+
+    It charges the choice to that GPU's figures and to `queued`.
+    """
+    hopeful = [gpu for gpu in gpus if gpu.room_after_tasks >= need.mib]
+    if not hopeful:
+        return None
+    # Callers that know nothing of each other must not break a tie alike.
+    random.Random().shuffle(hopeful)
+    chosen = max(hopeful, key=lambda gpu: gpu.room)
+    if chosen.room >= need.mib:
+        chosen.room -= need.mib
+        queued.pop(chosen.uuid, None)
     else:
-        next_up = max(able, key=lambda gpu: gpu.room_after_tasks)
-    queued[next_up.uuid] += size
-    return next_up
+        chosen = min(hopeful, key=lambda gpu: (queued[gpu.uuid] + need.mib) / gpu.room_after_tasks)
+        queued[chosen.uuid] += need.mib
+    if need.is_actor:
+        chosen.room_after_tasks -= need.mib
+    return chosen
+
+
+def describe(gpus: Sequence[Gpu]) -> str:
+    """Those with a problem, and then the most promising."""
+    best = sorted(gpus, key=lambda gpu: (not gpu.problem, -gpu.room_after_tasks))[:8]
+    return "\n".join(
+        f"  {gpu.uuid}: " + (gpu.problem or f"{max(0, gpu.room_after_tasks)} of {gpu.total} MiB")
+        for gpu in best
+    )

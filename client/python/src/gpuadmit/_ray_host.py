@@ -1,6 +1,6 @@
 """What one host's daemon has for Ray, and the grant of a worker there."""
 
-import os
+import secrets
 from collections import Counter
 from dataclasses import dataclass
 
@@ -28,6 +28,7 @@ class Order:
     processes: int
     wait: Duration
     label: str
+    key: str
 
 
 async def _grants(connection: Connection) -> list[Message]:
@@ -47,7 +48,9 @@ async def _survey(connection: Connection) -> list[Gpu]:
     }
     devices = (await connection.call("GetStatus", fresh=True)).devices
     held: Counter[tuple[str, str]] = Counter()
-    for grant in await _grants(connection):
+    grants = await _grants(connection)
+    keys = {grant.request_id.partition(":")[0] for grant in grants}
+    for grant in grants:
         uuid = grant.devices[0].uuid
         for kind in (TASK, ACTOR):
             if grant.label.startswith(kind):
@@ -57,12 +60,15 @@ async def _survey(connection: Connection) -> list[Gpu]:
         uuid = device.uuid
         if uuid in contexts and device.grantable_bytes:
             context = contexts[uuid]
-            gpu = Gpu(uuid, (device.grantable_bytes + context) // MiB, context // MiB)
+            gpu = Gpu(uuid, (device.grantable_bytes + context) // MiB, context // MiB, holders=keys)
+            gpu.held = (held[TASK, uuid] + held[ACTOR, uuid]) // MiB
             if field(device, "health") == "HEALTHY":
                 left = device.available_bytes + device.blocked_bytes
                 without_tasks = (left and left + context) + held[TASK, uuid]
                 gpu.room_after_tasks = without_tasks // MiB
                 gpu.room = (without_tasks + held[ACTOR, uuid]) // MiB
+            else:
+                gpu.problem = f"{field(device, 'health').lower()}: {device.cause}"
             gpus.append(gpu)
     return gpus
 
@@ -78,7 +84,7 @@ def resources() -> dict[str, int]:
     return {PREFIX + gpu.uuid: gpu.total for gpu in gpus if not reachable or gpu.uuid in reachable}
 
 
-_taken: list[Grant] = []
+_taken: list[tuple[Order, Grant]] = []
 
 
 def take(order: Order) -> Grant:
@@ -90,8 +96,6 @@ def take(order: Order) -> Grant:
     size = order.mib * MiB - order.processes * terms[0].driver_fixed_bytes
     if size <= 0:
         raise InvalidArgument(f"mem: {order.mib} MiB leaves nothing beside the CUDA contexts")
-    # Older releases of Ray empty it for work that has no num_gpus.
-    os.environ["CUDA_VISIBLE_DEVICES"] = order.uuid
     taken = acquire(
         size,
         devices=order.uuid,
@@ -99,8 +103,10 @@ def take(order: Order) -> Grant:
         wait=order.wait,
         label=order.label,
         adopt=True,
+        # An actor that restarts has the same order, and an id grants only once.
+        request_id=f"{order.key}:{secrets.token_hex(8)}",
     )
-    _taken[:] = [taken]
+    _taken[:] = [(order, taken)]
     return taken
 
 
@@ -108,4 +114,8 @@ def grant() -> Grant:
     """That of the task or actor in which it is called."""
     if not _taken:
         raise FailedPrecondition("this is no task or actor of gpuadmit.ray.remote")
-    return _taken[0]
+    return _taken[0][1]
+
+
+def own_order() -> Order | None:
+    return _taken[0][0] if _taken else None

@@ -12,7 +12,14 @@ from gpuadmit._ray_host import Order, take
 
 Function = Callable[..., Any]
 # These would change what the stand-in itself is.
-_NOT_FORWARDED = ("__init__", "__new__", "__del__", "__init_subclass__", "__class_getitem__")
+_NOT_FORWARDED = (
+    "__init__",
+    "__new__",
+    "__del__",
+    "__delattr__",
+    "__getattribute__",
+    "__init_subclass__",
+)
 
 
 def _named_as(original: Any, stand_in: Any) -> Any:
@@ -53,25 +60,42 @@ def _for_method(name: str, method: Function) -> Any:
         async for item in call(self, *args, **kwargs):
             yield item
 
-    kinds: list[tuple[Function, Function]] = [
-        (inspect.isgeneratorfunction, generate),
-        (inspect.iscoroutinefunction, call_async),
-        (inspect.isasyncgenfunction, generate_async),
-    ]
-    return _named_as(method, next((one for is_it, one in kinds if is_it(method)), call))
+    if inspect.isgeneratorfunction(inspect.unwrap(method)):
+        return _named_as(method, generate)
+    if inspect.isasyncgenfunction(inspect.unwrap(method)):
+        return _named_as(method, generate_async)
+    return _named_as(method, call_async if inspect.iscoroutinefunction(method) else call)
+
+
+class _Actor:
+    """Ray asks for its truth and its repr() after any error, even one of the constructor."""
+
+    gpuadmit_actor: Any = None
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return type(self).__name__ if self.gpuadmit_actor is None else repr(self.gpuadmit_actor)
+
+    # These two serve __ray_call__.
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.gpuadmit_actor, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.gpuadmit_actor, name, value)
 
 
 def for_actor(kind: type, pickled: bytes) -> Any:
     def start(self: Any, gpuadmit_order: Order, *args: Any, **kwargs: Any) -> None:
         take(gpuadmit_order)
-        self.gpuadmit_actor = pickle.loads(pickled)(*args, **kwargs)
+        vars(self)["gpuadmit_actor"] = pickle.loads(pickled)(*args, **kwargs)
 
     methods = {
         name: _for_method(name, member)
         for name, member in inspect.getmembers(kind)
         if (inspect.isfunction(member) or inspect.ismethod(member))
-        and name not in _NOT_FORWARDED
-        and not name.endswith(("attr__", "attribute__"))
+        and name not in (*_NOT_FORWARDED, *vars(_Actor))
     }
     start.__name__ = "__init__"
-    return _named_as(kind, type(kind.__name__, (), methods | {"__init__": start}))
+    return _named_as(kind, type(kind.__name__, (_Actor,), methods | {"__init__": start}))
