@@ -111,8 +111,8 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
   }
   if (!in.lease_only() && in.pods().empty() && !is_repeat) {
     if (named != nullptr) {
-      GPUADMIT_ASSIGN(NamedHolder found, std::move(*named));
-      GPUADMIT_TRY(bind_named(std::move(found), caller, request));
+      GPUADMIT_TRY(*named);
+      GPUADMIT_TRY(bind_named(std::move(**named), caller, request));
     } else if (caller.process) {
       GPUADMIT_TRY(bind(*caller.process, {}, request));
     } else {

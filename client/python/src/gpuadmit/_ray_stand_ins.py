@@ -83,13 +83,16 @@ class _Actor:
         return getattr(self.gpuadmit_actor, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.gpuadmit_actor, name, value)
+        if self.gpuadmit_actor is None:
+            vars(self)[name] = value
+        else:
+            setattr(self.gpuadmit_actor, name, value)
 
 
 def for_actor(kind: type, pickled: bytes) -> Any:
     def start(self: Any, gpuadmit_order: Order, *args: Any, **kwargs: Any) -> None:
         take(gpuadmit_order)
-        vars(self)["gpuadmit_actor"] = pickle.loads(pickled)(*args, **kwargs)
+        self.gpuadmit_actor = pickle.loads(pickled)(*args, **kwargs)
 
     methods = {
         name: _for_method(name, member)
