@@ -7,7 +7,7 @@ namespace {
 
 // A restart of the daemon is over sooner, and so causes no write.
 constexpr Duration kLongestSilence = std::chrono::seconds(10);
-constexpr Duration kSlowestRetry = std::chrono::seconds(8);
+constexpr Duration kLongestPause = std::chrono::seconds(8);
 
 }  // namespace
 
@@ -40,7 +40,7 @@ void Publisher::follow(const Result<v1::GetStatusResponse>& status, Clock::time_
   const Status written = offers ? slices_.publish(*offers, now)
                                 : slices_.withdraw_all("the daemon does not answer", now);
   pause_ =
-      trouble_.note(written) ? Duration() : std::min(2 * pause_ + Duration(500), kSlowestRetry);
+      trouble_.note(written) ? Duration() : std::min(2 * pause_ + Duration(500), kLongestPause);
   next_try_ = now + pause_;
 }
 

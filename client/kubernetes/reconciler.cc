@@ -8,7 +8,7 @@
 namespace gpuadmit::kubernetes {
 namespace {
 
-constexpr Duration kRetry = std::chrono::seconds(5);
+constexpr Duration kNextPass = std::chrono::seconds(5);
 constexpr Duration kLimitCheck = std::chrono::seconds(5);
 constexpr Duration kLongestWait = std::chrono::hours(24);
 
@@ -26,7 +26,7 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
     retry_at_.reset();
     limits_due_at_ = now;
     if (!trouble_.note(reconcile_all(now))) {
-      retry_at_ = now + kRetry;
+      retry_at_ = now + kNextPass;
     }
   }
   if (now < limits_due_at_) {
@@ -39,7 +39,7 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
         if (const Status kept = keep_limit_of(known); !kept) {
           known.trouble.note(kept);
           known.grants.clear();
-          retry_at_ = now + kRetry;
+          retry_at_ = now + kNextPass;
         }
       }
     }
@@ -71,7 +71,7 @@ Status Reconciler::reconcile_all(Clock::time_point now) {
     if (const auto turn = claims_.take_turn(uid); !turn) {
       known.waiter = {};
     } else if (!known.trouble.note(reconcile(uid, (*listed)[uid], known))) {
-      retry_at_ = now + kRetry;
+      retry_at_ = now + kNextPass;
     }
   }
   return Done{};
