@@ -116,3 +116,6 @@ class DeviceStatus:
     free_streams: int
     uses: tuple[Use, ...]
     blocked_bytes: int
+    pod_bytes: int = 0
+    pod_grants: int = 0
+    driver_fixed_bytes: int = 0
