@@ -68,9 +68,11 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   const core::Device::Left pods =
       device.left([](const core::Grant& grant) { return !grant.request.pods.empty(); });
   const Bytes fixed = device.record->resource_profile.terms.driver_fixed_bytes;
+  Bytes pod_bytes = 0;
   for (const core::Share& share : pods.shares) {
-    out.set_pod_bytes(out.pod_bytes() + share.bytes + std::max<Bytes>(1, share.processes) * fixed);
+    pod_bytes += share.bytes + std::max<Bytes>(1, share.processes) * fixed;
   }
+  out.set_pod_bytes(pod_bytes);
   out.set_pod_grants(static_cast<std::uint32_t>(pods.attempts));
   out.set_driver_fixed_bytes(fixed);
   return out;

@@ -60,7 +60,8 @@ def test_a_program_acquires_resizes_is_revoked_and_is_refused(host, release, ver
     assert said() == {"ending": "DEVICE_FAULTED"}
     refused = said()
     assert (refused["reason"], refused["can_wait"]) == ("NEVER_FITS", False)
-    assert differences(refused["device"], idle[2]) == {}
+    only_in_status = dict.fromkeys(("pod_bytes", "pod_grants", "driver_fixed_bytes"))
+    assert differences(refused["device"], idle[2] | only_in_status) == {}
     assert said() == {"health": ["HEALTHY", "FAULTED", "HEALTHY"]}
     assert said() == {"granted": 2 * GiB}
     assert program.finish().returncode == 0

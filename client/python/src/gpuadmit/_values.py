@@ -116,6 +116,7 @@ class DeviceStatus:
     free_streams: int
     uses: tuple[Use, ...]
     blocked_bytes: int
-    pod_bytes: int = 0
-    pod_grants: int = 0
-    driver_fixed_bytes: int = 0
+    # A refusal does not have these.
+    pod_bytes: int | None = None
+    pod_grants: int | None = None
+    driver_fixed_bytes: int | None = None
