@@ -70,7 +70,7 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   const Bytes fixed = device.record->resource_profile.terms.driver_fixed_bytes;
   Bytes pod_bytes = 0;
   for (const core::Share& share : pods.shares) {
-    pod_bytes += share.bytes + std::max<Bytes>(1, share.processes) * fixed;
+    pod_bytes += share.bytes + fixed + device.record->context_bytes(share.processes);
   }
   out.set_pod_bytes(pod_bytes);
   out.set_pod_grants(static_cast<std::uint32_t>(pods.attempts));
