@@ -83,6 +83,7 @@ class _Actor:
         return getattr(self.gpuadmit_actor, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # Ray's own subclass sets attributes before the actor is there.
         if self.gpuadmit_actor is None:
             vars(self)[name] = value
         else:
