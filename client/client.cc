@@ -68,7 +68,8 @@ Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestF
       }
     });
   }
-  if (message->preemptible()) {
+  if (const v1::Grant& grant = response->grant();
+      grant.preemptible() || grant.has_max_time_ms() || grant.has_yield_when_idle_ms()) {
     const std::scoped_lock lock(state->mutex);
     state->watch();
   }

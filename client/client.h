@@ -27,7 +27,7 @@ namespace gpuadmit {
 // gpuadmit/v1/admission.proto describes each field. A new one goes last, and into fields_of().
 struct AcquireRequest {
   Bytes bytes = 0;
-  std::optional<Bytes> max_bytes{};
+  std::optional<Bytes> max_bytes{};    // kMaxBytes: the most that fits
   std::vector<std::string> devices{};  // default: those that this process can reach
   std::optional<Capability> min_capability{};
   std::uint32_t gpu_count = 1;
@@ -54,6 +54,11 @@ struct AcquireRequest {
   std::string cgroup{};
   std::vector<std::string> pods{};
   std::optional<bool> accepts_mig = true;
+  std::uint32_t share_ppm = 0;  // in place of bytes: 500'000 is half a GPU
+  bool auto_size = false;       // from the last runs with this label; bytes is the first size
+  bool spread = false;
+  std::optional<Duration> max_time{};
+  std::optional<Duration> yield_when_idle{};
 };
 
 namespace detail {
@@ -91,7 +96,9 @@ inline std::vector<RequestField> fields_of(const AcquireRequest& in) {
           GPUADMIT_FIELD(21, refuse_deadlock), GPUADMIT_FIELD(22, preemptible),
           GPUADMIT_FIELD(23, grace), GPUADMIT_FIELD(24, linger), GPUADMIT_FIELD(25, requeues),
           GPUADMIT_FIELD(26, explicit_priority), GPUADMIT_FIELD(27, cgroup),
-          GPUADMIT_FIELD(28, pods), GPUADMIT_FIELD(29, accepts_mig)};
+          GPUADMIT_FIELD(28, pods), GPUADMIT_FIELD(29, accepts_mig), GPUADMIT_FIELD(30, share_ppm),
+          GPUADMIT_FIELD(31, auto_size), GPUADMIT_FIELD(32, spread), GPUADMIT_FIELD(33, max_time),
+          GPUADMIT_FIELD(34, yield_when_idle)};
 #undef GPUADMIT_FIELD
   // clang-format on
 }
@@ -116,7 +123,7 @@ struct GrantDevice {
 struct Recall {
   Bytes keep_bytes = 0;  // 0: release the grant
   std::chrono::steady_clock::time_point deadline;
-  Use waiter;             // whom it is for
+  Use waiter;             // whom it is for, or else its cause, such as a time limit
   bool preempts = false;  // otherwise set_busy() declines it
 };
 

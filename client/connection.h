@@ -17,6 +17,7 @@
 #define GPUADMIT_PLAIN_METHODS(X) \
   X(admission, Release) X(admission, Renew) X(admission, MarkReady) \
   X(admission, ReportLimit) X(admission, SetIdle) X(admission, SetPods) \
+  X(admission, RecallGrant) X(admission, CancelWaiter) X(devices, GetUsage) X(devices, Reload) \
   X(devices, ListRecords) X(devices, GetStatus) X(devices, ListGrants) X(devices, ListEvents) \
   X(devices, Drain) X(devices, Resume) X(devices, Detach) X(devices, Attach)
 // clang-format on

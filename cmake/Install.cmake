@@ -13,7 +13,9 @@ install(DIRECTORY docs/ DESTINATION ${docs}/docs)
 install(FILES README.md DESTINATION ${docs})
 install(FILES LICENSE DESTINATION ${docs} RENAME copyright)
 
-install(DIRECTORY systemd/ DESTINATION lib/systemd/system PATTERN *.sysusers EXCLUDE)
+install(DIRECTORY systemd/ DESTINATION lib/systemd/system PATTERN *.sysusers EXCLUDE
+        PATTERN user EXCLUDE)
+install(DIRECTORY systemd/user DESTINATION lib/systemd)
 install(FILES systemd/gpuadmit.sysusers DESTINATION lib/sysusers.d RENAME gpuadmit.conf)
 
 # The config goes where the daemon looks, except under a private prefix. One that is there stays.

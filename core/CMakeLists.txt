@@ -10,10 +10,12 @@ add_library(gpuadmit_core STATIC
   device/capacity.cc device/classes.cc device/driver_terms.cc device/health.cc
   account/account.cc account/account_forecast.cc account/account_samples.cc
   account/free_memory.cc account/process_table.cc account/projection.cc account/terms_check.cc
-  grants/device.cc grants/grant.cc grants/grant_deadlines.cc grants/grant_table.cc
-  grants/quota.cc grants/request_log.cc grants/start_gate.cc grants/yield_index.cc
+  grants/device.cc grants/fair_share.cc grants/grant.cc grants/grant_deadlines.cc
+  grants/grant_table.cc grants/grant_use.cc grants/quota.cc grants/request_log.cc
+  grants/start_gate.cc grants/yield_index.cc
   schedule/blockers.cc schedule/device_notes.cc schedule/explanation.cc schedule/forecast.cc
   schedule/intake.cc schedule/offers.cc schedule/placement.cc schedule/planner.cc schedule/plans.cc
-  schedule/queue.cc schedule/queue_rule.cc schedule/scheduler.cc schedule/snapshot.cc
+  schedule/queue.cc schedule/queue_rule.cc schedule/scheduler.cc schedule/shares.cc
+  schedule/snapshot.cc schedule/turns.cc
   ledger.cc)
 target_link_libraries(gpuadmit_core PRIVATE gpuadmit_values tomlplusplus::tomlplusplus)

@@ -45,6 +45,11 @@ void Ledger::set_condition(const DeviceId& id, Condition condition) {
   scheduler_.note_change();
 }
 
+void Ledger::set_users(const DeviceId& id, Users users) {
+  device_at(devices_, id).users = std::move(users);
+  scheduler_.note_change();
+}
+
 void Ledger::revoke(const DeviceId& id, const EndCause& cause) {
   for (const Device& device = device_at(devices_, id); !device.holders.empty();) {
     end(device.holders.begin()->second.front()->id, cause);
@@ -65,13 +70,17 @@ std::uint64_t Ledger::begin_sample(const DeviceId& id) {
 void Ledger::apply_sample(const DeviceId& id, Sample sample) {
   Device& device = device_at(devices_, id);
   std::vector<Use> news;
+  const auto active_pids = std::exchange(sample.active_pids, std::nullopt);
+  const Instant taken = sample.taken;
   if (device.account.apply(std::move(sample), news, device.cgroups())) {
     scheduler_.note_change();
   }
   for (const Use& use : news) {
     listener_.noticed(device, use);
   }
-  grants_.note_use(device);
+  if (grants_.note_use(device, active_pids, taken)) {
+    scheduler_.note_change();
+  }
 }
 
 void Ledger::restore(Grant grant) {
@@ -130,7 +139,7 @@ std::optional<GrantId> Ledger::withdraw(std::uint32_t uid, const std::string& re
   if (const GrantId* id = std::get_if<GrantId>(&entry->outcome)) {
     return *id;
   }
-  scheduler_.dismiss(std::get<Rank>(entry->outcome),
+  scheduler_.dismiss(std::get<Arrival>(entry->outcome),
                      {RefusalReason::kGrantEnded, false, "the request was withdrawn"});
   return std::nullopt;
 }
@@ -149,6 +158,12 @@ void Ledger::set_idle(GrantId id, std::optional<Idle> idle) {
   if (grants_.set_idle(id, idle)) {
     scheduler_.note_change();
   }
+}
+
+void Ledger::recall(GrantId id, const std::string& user, Instant now) {
+  grants_.recall_for_good(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"},
+                          now);
+  scheduler_.note_change();
 }
 
 void Ledger::report_allocated(GrantId id, std::uint64_t raises,
@@ -201,6 +216,11 @@ std::set<ProcessId> Ledger::processes() const {
     add(waiter.request);
   }
   return all;
+}
+
+std::optional<Instant> Ledger::used_at(const Grant& grant) const {
+  return grants_.watched_since(grant) == kNever ? std::nullopt
+                                                : std::optional(grant.activity.used_at);
 }
 
 DeviceStatus Ledger::status(const Device& device, std::size_t most_uses) {

@@ -22,6 +22,8 @@ class Ledger {
   void set_record(const DeviceId& id, std::shared_ptr<const Record> record,
                   const std::string& why = "");
   void set_condition(const DeviceId& id, Condition condition);
+  // It ends no grant.
+  void set_users(const DeviceId& id, Users users);
   void revoke(const DeviceId& id, const EndCause& cause);
   void remove_device(const DeviceId& id);  // which has no grants
   std::uint64_t begin_sample(const DeviceId& id);
@@ -54,9 +56,13 @@ class Ledger {
   void leave(GrantId id, const EndCause& cause, Instant now);
   // Nothing: its holder is busy.
   void set_idle(GrantId id, std::optional<Idle> idle);
+  // Asks its holder to stop, in the name of that user.
+  void recall(GrantId id, const std::string& user, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now) { grants_.renew(id, ttl, now); }
   void mark_ready(GrantId id) { grants_.mark_ready(id); }
-  void report_limit(GrantId id, ReportedLimit limit) { grants_.report_limit(id, limit); }
+  void report_limit(GrantId id, ReportedLimit limit, Bytes refused_bytes = 0) {
+    grants_.report_limit(id, limit, refused_bytes);
+  }
   // What its limit has counted on each of its devices. No decision rests on it.
   void report_allocated(GrantId id, std::uint64_t raises, const std::vector<Bytes>& allocated);
   void set_pods(GrantId id, std::vector<std::string> pods) {
@@ -64,13 +70,15 @@ class Ledger {
   }
   void see_cgroup(GrantId id, std::uint64_t inode) { grants_.see_cgroup(id, inode); }
   void process_exited(ProcessId process, Instant now);
-  void dismiss(Rank waiter, const Refusal& refusal) { scheduler_.dismiss(waiter, refusal); }
+  void dismiss(Arrival waiter, const Refusal& refusal) { scheduler_.dismiss(waiter, refusal); }
 
   // Acts on the deadlines that have come, moves the gate on, and serves the queue.
   void advance(Instant now);
   // Only serves the queue, for a time in which no lease or gate may run out.
   void serve(Instant now) { scheduler_.serve(now); }
   [[nodiscard]] Instant next_deadline() const;
+  // advance() is due then too.
+  [[nodiscard]] Instant next_time_limit() const { return grants_.next_time_limit(); }
   // The daemon could not answer for this long. That counts against no lease, gate or hold. A wait
   // is timed by its caller too, and so still ends when it was meant to.
   void postpone_deadlines(Duration by);
@@ -89,6 +97,11 @@ class Ledger {
   }
   [[nodiscard]] const RequestLog& requests() const { return log_; }
   [[nodiscard]] const Waiters& queue() const { return scheduler_.queue().all(); }
+  [[nodiscard]] const Waiter* waiter(Arrival id) const { return scheduler_.queue().find(id); }
+  // It is kept whether or not fair share is on.
+  FairShare& shares() { return grants_.shares(); }
+  // When its holder last used its GPUs. Nothing where the driver cannot tell.
+  [[nodiscard]] std::optional<Instant> used_at(const Grant& grant) const;
   // The processes to which grants and waiters are bound.
   [[nodiscard]] std::set<ProcessId> processes() const;
   // Whether a grant with this id was ever made, by this daemon or perhaps by an earlier one.

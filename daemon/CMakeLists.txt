@@ -1,7 +1,7 @@
 add_subdirectory(sim)
 
 gpuadmit_protos(gpuadmit_private_messages ROOT ${PROJECT_SOURCE_DIR}
-                FILES daemon/probe/probe.proto daemon/store/state.proto)
+                FILES daemon/probe/probe.proto daemon/store/state.proto daemon/usage/usage.proto)
 target_link_libraries(gpuadmit_private_messages PUBLIC gpuadmit_messages)
 
 gpuadmit_protos(health_messages ROOT ${PROJECT_SOURCE_DIR} FILES daemon/rpc/health.proto)

@@ -1,9 +1,12 @@
 // Where the programs find each other.
 #pragma once
 
+#include <unistd.h>
+
 #include <string>
 
 #include "os/files.h"
+#include "os/unix_socket.h"
 
 namespace gpuadmit::os {
 
@@ -15,10 +18,29 @@ inline constexpr const char* kDefaultClassDir = "/etc/gpuadmit/classes";
 // Tells the stand-in driver libraries where their machine is.
 inline constexpr const char* kSimulationVariable = "GPUADMIT_SIM_DIR";
 
-// The given socket, else GPUADMIT_SOCKET, else the default.
+// gpuadmit's folder in one of the XDG base directories, which count only where they are absolute.
+inline std::string xdg_directory(const char* variable, const std::string& otherwise) {
+  const std::string base = environment_variable(variable);
+  return (base.starts_with('/') ? base : otherwise) + "/gpuadmit";
+}
+
+// That of `gpuadmitd --user`.
+inline std::string user_socket() {
+  return xdg_directory("XDG_RUNTIME_DIR", "/run/user/" + std::to_string(geteuid())) +
+         "/gpuadmit.sock";
+}
+
+inline bool has_system_daemon() {
+  return exists(kDefaultSocket) && !is_stale_socket(kDefaultSocket);
+}
+
+// The given socket, else GPUADMIT_SOCKET, else the default, unless only the user has a daemon.
 inline std::string find_socket(const std::string& given) {
-  const std::string found = given.empty() ? environment_variable("GPUADMIT_SOCKET") : given;
-  return found.empty() ? kDefaultSocket : found;
+  std::string found = given.empty() ? environment_variable("GPUADMIT_SOCKET") : given;
+  if (!found.empty()) {
+    return found;
+  }
+  return exists(user_socket()) && !has_system_daemon() ? user_socket() : kDefaultSocket;
 }
 
 // A simulated machine lives beside its daemon's socket, where every client can find it.

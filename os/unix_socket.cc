@@ -22,6 +22,17 @@ Result<Fd> with_address(const std::string& path, int type, Use use) {
   return fd;
 }
 
+// An abstract name is all of the address's bytes, so the length must be exact.
+template <class Use>
+Result<Fd> with_exact_address(std::string path, int type, Use use) {
+  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + path.size());
+  if (path.starts_with('@')) {
+    path.front() = '\0';
+  }
+  return with_address(path, type,
+                      [&](int fd, const sockaddr* address) { return use(fd, address, length); });
+}
+
 }  // namespace
 
 Status check_socket_path(const std::string& path) {
@@ -49,6 +60,21 @@ Result<Fd> listen_on(const std::string& path) {
   return with_address(path, SOCK_STREAM, [](int fd, const sockaddr* address) {
     return bind(fd, address, sizeof(sockaddr_un)) == 0 && listen(fd, SOMAXCONN) == 0;
   });
+}
+
+Result<Fd> listen_on_abstract(const std::string& name) {
+  return with_exact_address("@" + name, SOCK_STREAM,
+                            [](int fd, const sockaddr* address, socklen_t length) {
+                              return bind(fd, address, length) == 0 && listen(fd, SOMAXCONN) == 0;
+                            });
+}
+
+Status send_datagram(const std::string& path, std::string_view data) {
+  GPUADMIT_TRY(
+      with_exact_address(path, SOCK_DGRAM, [&](int fd, const sockaddr* address, socklen_t length) {
+        return sendto(fd, data.data(), data.size(), MSG_NOSIGNAL, address, length) >= 0;
+      }));
+  return Done{};
 }
 
 // A datagram socket gets EPROTOTYPE from a live listener. A real connection would fail on a full

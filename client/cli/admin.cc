@@ -1,4 +1,4 @@
-// gpuadmit drain, resume, detach and attach.
+// gpuadmit drain, resume, detach, attach and reload.
 #include <algorithm>
 
 #include "client/cli/commands.h"
@@ -51,6 +51,21 @@ Result<int> attach(const Arguments& arguments, Console& console) {
   v1::AttachRequest request;
   request.mutable_was_reset()->Add(arguments.was_reset.begin(), arguments.was_reset.end());
   return change_all(request, console);
+}
+
+Result<int> reload(const Arguments& /*arguments*/, Console& console) {
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(v1::ReloadRequest()));
+  std::string text = response.config_file().empty()
+                         ? "there is no config file, so the defaults apply\n"
+                         : cat("reloaded ", printable(response.config_file()), "\n");
+  for (const std::string& change : response.awaiting_restart()) {
+    text += cat("waits for a restart, as it is frozen in the record: ", printable(change), "\n");
+  }
+  for (const std::string& warning : response.warnings()) {
+    text += cat("warning: ", printable(warning), "\n");
+  }
+  console.show(response, text);
+  return kDone;
 }
 
 }  // namespace gpuadmit::cli

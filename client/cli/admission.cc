@@ -1,4 +1,4 @@
-// gpuadmit acquire, release, renew, resize, idle, busy and ready.
+// gpuadmit acquire, release, renew, resize, idle, busy, recall, cancel and ready.
 #include <unistd.h>
 
 #include <algorithm>
@@ -62,6 +62,9 @@ std::string summary_of(const v1::Grant& grant) {
   }
   if (grant.has_ttl_ms()) {
     text += cat(", with a lease of ", format_duration(Duration(grant.ttl_ms())));
+  }
+  if (grant.has_max_time_ms()) {
+    text += cat(", with a time limit of ", format_duration(Duration(grant.max_time_ms())));
   }
   if (grant.has_idle()) {
     const Bytes keep = grant.idle().keep_bytes();
@@ -140,6 +143,9 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
     return console.refuse(*response, response->refusal(), kHintToWait);
   }
   const v1::Grant& grant = response->grant();
+  if (const std::string doubt = doubt_of_idleness(grant); !doubt.empty()) {
+    say(doubt);
+  }
   if (!console.json) {
     say(cat(arguments.dry_run ? "would be granted " : "granted ", summary_of(grant)));
     for (const v1::GrantDevice& device : grant.devices()) {
@@ -192,6 +198,29 @@ Result<int> busy(const Arguments& arguments, Console& console) {
   v1::SetIdleRequest request;
   request.set_busy(true);
   return change_grant(request, arguments, console);
+}
+
+Result<int> recall(const Arguments& arguments, Console& console) {
+  v1::RecallGrantRequest request;
+  request.set_grant_id(arguments.grant_id);
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  console.show(response, response.has_grant() ? cat("grant ", response.grant().id(), ": ",
+                                                    summary_of(response.grant()), "\n")
+                                              : printable(response.refusal().message()) + "\n");
+  return kDone;
+}
+
+Result<int> cancel(const Arguments& arguments, Console& console) {
+  v1::CancelWaiterRequest request;
+  request.set_waiter_id(arguments.grant_id);
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  // It may have been granted meanwhile, so a script must not take its job for stopped.
+  if (!response.cancelled()) {
+    return failure(ErrorCode::kNotFound, "there is no waiter ", printable(arguments.grant_id),
+                   " in the queue; see `gpuadmit grants`");
+  }
+  console.show(response, cat("waiter ", printable(arguments.grant_id), " is cancelled\n"));
+  return kDone;
 }
 
 Result<int> ready(const Arguments& arguments, Console& console) {

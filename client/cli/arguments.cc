@@ -5,6 +5,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/run/label.h"
 #include "client/cli/values.h"
 #include "core/base/check.h"
 #include "os/paths.h"
@@ -27,7 +28,8 @@ class Subcommand {
 
   static void add_common(CLI::App& app, Arguments& arguments) {
     app.add_option("--socket", arguments.socket,
-                   cat("Default: GPUADMIT_SOCKET, or ", os::kDefaultSocket))
+                   cat("Default: GPUADMIT_SOCKET, or ", os::kDefaultSocket,
+                       ", or that of gpuadmitd --user"))
         ->type_name("PATH");
     app.add_flag("--json", arguments.json, "Print one JSON object");
   }
@@ -65,8 +67,10 @@ class Subcommand {
 void add_request(Subcommand& command, Arguments& arguments, const char* default_wait) {
   AcquireRequest& request = arguments.request;
   command
-      .custom("--mem", "SIZE[..SIZE]", "On each GPU, such as 20GiB. Of a range, the most that fits",
-              [&request](const std::string& text) { return parse_memory(text, request); })
+      .custom(
+          "--mem", "SIZE[..SIZE]",
+          "On each GPU: 20GiB, 50%, all or auto. Of a range, such as 8GiB.., the most that fits",
+          [&request](const std::string& text) { return parse_memory(text, request); })
       ->required();
   command.devices("--device", request.devices, "Choose only from these GPUs; may be repeated");
   command.value("--gpus", "N", request.gpu_count, kParsePositive, "How many GPUs, all or none");
@@ -82,6 +86,10 @@ void add_request(Subcommand& command, Arguments& arguments, const char* default_
                 "How long it needs to yield after a recall. Default: 30s");
   command.value("--linger", "TIME", request.linger, parse_duration,
                 "Keep the memory so long after the exit, for your next request with this label");
+  command.value("--max-time", "TIME", request.max_time, parse_time_limit,
+                "Be recalled so long after the grant. Default: as the daemon's config says");
+  command.value("--yield-when-idle", "TIME", request.yield_when_idle, parse_span,
+                "Offer the memory to waiters once it has not used the GPU for so long");
   command.value("--label", "TEXT", request.label, parse_text, "Shown beside the grant");
   command.value("--request-id", "ID", request.request_id, parse_text,
                 "Makes the request safe to repeat: one id never grants twice");
@@ -92,6 +100,9 @@ void add_request(Subcommand& command, Arguments& arguments, const char* default_
   command.value("--min-capability", "X.Y", request.min_capability, parse_capability,
                 "The least compute capability");
   command.flag("--pack", request.pack, "Take the fullest GPU that fits, not the emptiest");
+  command.app()
+      .add_flag("--spread", request.spread, "Take the emptiest, though the daemon's config packs")
+      ->excludes("--pack");
   command.flag("--gate", request.gate, "Wait until no other gated grant is starting on the GPUs");
   command.value("--gate-timeout", "TIME", request.gate_timeout, parse_span,
                 "How long it may hold the gate. Default: 15m");
@@ -99,14 +110,22 @@ void add_request(Subcommand& command, Arguments& arguments, const char* default_
 }
 
 void add_reading_commands(CLI::App& app, Arguments& arguments) {
-  Subcommand(app, arguments, "status", show_status,
-             "Show each GPU's memory, its holders and the queue")
-      .flag("--watch", arguments.watch, "Refresh each second");
+  Subcommand status(app, arguments, "status", show_status,
+                    "Show each GPU's memory, its holders and the queue");
+  status.flag("--watch", arguments.watch, "Refresh each second");
+  status.flag("--mine", arguments.mine, "Only your own holders and waiters");
   Subcommand records(app, arguments, "records", show_records, "Show the startup records");
   records.value("DEVICE", "", arguments.device, parse_text, "Only this GPU's");
   records.flag("--all", arguments.all, "Those of earlier generations too");
-  std::ignore =
-      Subcommand(app, arguments, "grants", show_grants, "List the grants and the waiters");
+  Subcommand(app, arguments, "grants", show_grants, "List the grants and the waiters")
+      .flag("--mine", arguments.mine, "Only your own");
+  Subcommand usage(app, arguments, "usage", show_usage,
+                   "Show GiB-hours granted and used, and the time waited");
+  usage.value("--since", "TIME", arguments.since, parse_span,
+              "Only the hours of the last TIME, such as 7d. Default: all that are kept");
+  usage.value("--by", "WHAT", arguments.by, parse_text, "user, label or device. Default: user");
+  usage.flag("--mine", arguments.mine, "Only your own");
+  usage.flag("--csv", arguments.csv, "Print it for a spreadsheet");
   Subcommand events(app, arguments, "events", show_events,
                     "Show what happened, and who had the memory");
   events.value("--device", "DEVICE", arguments.device, parse_text, "Only this GPU's");
@@ -154,6 +173,10 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
              "Start through the gate, and leave it when this answers 2xx");
   wrap.flag("--ignore-faults", arguments.ignore_faults, "Send no SIGTERM when its GPU fails");
   wrap.flag("--requeue", arguments.requeue, "After a recall, wait again and restart the command");
+  arguments.notify_socket = os::environment_variable("NOTIFY_SOCKET");
+  wrap.app().add_flag_callback(
+      "--no-notify", [&arguments] { arguments.notify_socket.clear(); },
+      "Leave it to the command to tell systemd that it is ready");
   wrap.app().prefix_command()->footer(
       "In COMMAND, {bytes}, {mib}, {fraction} and {lane} stand for the grant's figures.\n"
       "A recall sends the command SIGTERM, and SIGKILL after its grace. The exit status is then "
@@ -165,6 +188,10 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
     return command;
   };
   on_grant("release", release, "End a grant");
+  on_grant("recall", recall, "Ask a grant's holder to stop within its grace");
+  Subcommand(app, arguments, "cancel", cancel, "Take a waiter from the queue")
+      .value("ID", "", arguments.grant_id, parse_text, "The waiter, such as w3-17")
+      ->required();
   on_grant("renew", renew, "Start a grant's lease again")
       .value("--ttl", "TIME", arguments.ttl, parse_span, "A new length for the lease");
   Subcommand change = on_grant("resize", resize, "Shrink or grow a grant");
@@ -209,6 +236,8 @@ void add_admin_commands(CLI::App& app, Arguments& arguments) {
   measure.app()
       .add_flag("--force", arguments.force, "Replace the file that is there")
       ->needs("--write");
+  std::ignore =
+      Subcommand(app, arguments, "reload", reload, "Make the daemon apply its config anew");
   std::ignore =
       Subcommand(app, arguments, "detach", detach, "Make the daemon close every driver handle");
   Subcommand(app, arguments, "attach", attach, "Make the daemon open the driver again")
@@ -300,9 +329,10 @@ Result<Arguments, int> parse_arguments(std::vector<std::string> words) {
       throw CLI::ValidationError(arguments.is_run ? "the command to run is missing"
                                                   : "only `run` takes a command after --");
     }
-    if (arguments.requeue && !arguments.request.preemptible) {
-      throw CLI::ValidationError("--requeue",
-                                 "needs --preemptible, or nothing would recall the grant");
+    if (arguments.request.auto_size && arguments.request.label.empty()) {
+      throw CLI::ValidationError(
+          "--mem", cat("auto learns from your earlier runs with the same label, so add --label ",
+                       arguments.is_run ? shell_quoted(default_label(arguments.argv)) : "NAME"));
     }
   } catch (const CLI::CallForAllHelp&) {
     print_all_help(app);

@@ -29,6 +29,9 @@ struct Arguments {
   double worth = 0;
 
   bool watch = false;
+  bool mine = false;
+  bool csv = false;
+  std::string by = "user";
   bool all = false;
   bool follow = false;
   std::optional<Duration> since;
@@ -46,6 +49,7 @@ struct Arguments {
   std::string ready_url;
   bool ignore_faults = false;
   bool requeue = false;
+  std::string notify_socket;  // systemd's, where it waits to hear that the command is ready
 };
 
 // Or the exit status, after printing the help, the version or what is wrong.

@@ -29,6 +29,8 @@ Result<int> show_status(const Arguments& arguments, Console& console);
 Result<int> show_records(const Arguments& arguments, Console& console);
 Result<int> show_grants(const Arguments& arguments, Console& console);
 Result<int> show_events(const Arguments& arguments, Console& console);
+// usage.cc
+Result<int> show_usage(const Arguments& arguments, Console& console);
 // admission.cc
 Result<int> acquire(const Arguments& arguments, Console& console);
 Result<int> release(const Arguments& arguments, Console& console);
@@ -37,11 +39,14 @@ Result<int> resize(const Arguments& arguments, Console& console);
 Result<int> ready(const Arguments& arguments, Console& console);
 Result<int> idle(const Arguments& arguments, Console& console);
 Result<int> busy(const Arguments& arguments, Console& console);
+Result<int> recall(const Arguments& arguments, Console& console);
+Result<int> cancel(const Arguments& arguments, Console& console);
 // admin.cc
 Result<int> drain(const Arguments& arguments, Console& console);
 Result<int> resume(const Arguments& arguments, Console& console);
 Result<int> detach(const Arguments& arguments, Console& console);
 Result<int> attach(const Arguments& arguments, Console& console);
+Result<int> reload(const Arguments& arguments, Console& console);
 // reset.cc
 Result<int> reset(const Arguments& arguments, Console& console);
 // calibrate/calibrate.cc

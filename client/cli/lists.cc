@@ -1,7 +1,4 @@
 // gpuadmit records, grants and events.
-#include <array>
-#include <ctime>
-
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
@@ -18,11 +15,6 @@ using Rows = std::vector<std::vector<std::string>>;
 
 constexpr Duration kFollowInterval{250};
 constexpr std::uint32_t kFollowedFromBefore = 10;
-
-std::uint64_t unix_ms_now() {
-  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
-  return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
-}
 
 std::string notes_on(const v1::Grant& grant) {
   std::vector<std::string> notes;
@@ -44,6 +36,10 @@ std::string notes_on(const v1::Grant& grant) {
   if (grant.has_ttl_ms()) {
     notes.push_back(grant.overdue() ? "overdue" : "lease:" + whole_seconds(grant.expires_in_ms()));
   }
+  if (grant.has_max_time_ms() && !grant.has_recall()) {
+    const std::uint64_t end = grant.created_unix_ms() + grant.max_time_ms();
+    notes.push_back("ends:" + whole_seconds(saturating_sub(end, unix_ms_now())));
+  }
   return join(notes, " ");
 }
 
@@ -56,8 +52,8 @@ std::vector<std::string> with_holder(std::vector<std::string> row, const Message
 }
 
 std::string grants_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {
-      {"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", "NOTES", "USER", ">PID", "LABEL"}};
+  Rows rows = {{"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", ">IDLE", "NOTES", "USER", ">PID",
+                "LABEL"}};
   for (const v1::Grant& grant : list.grants()) {
     Bytes used = 0;
     Bytes peak = 0;
@@ -67,22 +63,25 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
       peak = std::max(peak, device.peak_bytes());
       shown_elsewhere = shown_elsewhere && !device.use_shown_in().empty();
     }
-    rows.push_back(with_holder(
-        {grant.id(), ordinals_of(grant), format_size(grant.bytes()),
-         shown_elsewhere ? "in " + grant.devices(0).use_shown_in() : format_size(used),
-         shown_elsewhere ? "-" : format_size(peak),
-         whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())), notes_on(grant)},
-        grant));
+    rows.push_back(
+        with_holder({grant.id(), ordinals_of(grant), format_size(grant.bytes()),
+                     shown_elsewhere ? "in " + grant.devices(0).use_shown_in() : format_size(used),
+                     shown_elsewhere ? "-" : format_size(peak),
+                     whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())),
+                     grant.has_idle_for_ms() ? idle_time_of(grant) : "-", notes_on(grant)},
+                    grant));
   }
   return rows.size() == 1 ? "no grants\n" : table(rows, kColumns);
 }
 
 std::string waiters_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {{">PLACE", ">WANTS", ">PRIORITY", ">WAITED", "STATE", "USER", ">PID", "LABEL"}};
+  Rows rows = {
+      {">PLACE", "ID", ">WANTS", ">PRIORITY", ">WAITED", "STATE", "USER", ">PID", "LABEL"}};
   for (const v1::Waiter& waiter : list.waiters()) {
-    rows.push_back(with_holder({cat(waiter.position()), size_of(waiter), cat(waiter.priority()),
-                                whole_seconds(waiter.waited_ms()), state_of(waiter)},
-                               waiter));
+    rows.push_back(
+        with_holder({cat(waiter.position()), waiter.id(), size_of(waiter), cat(waiter.priority()),
+                     whole_seconds(waiter.waited_ms()), state_of(waiter)},
+                    waiter));
   }
   return rows.size() == 1 ? "" : "\n" + table(rows, kColumns);
 }
@@ -91,13 +90,9 @@ std::string lines_of(const v1::ListEventsResponse& list) {
   constexpr std::size_t kKindWidth = 16;
   std::string text;
   for (const v1::Event& event : list.events()) {
-    const auto seconds = static_cast<std::time_t>(event.time_unix_ms() / 1000);
-    std::tm local{};
-    std::array<char, 32> time{};
-    std::strftime(time.data(), time.size(), "%F %T", localtime_r(&seconds, &local));
     std::string kind = v1::Event::Kind_Name(event.kind());
     kind.resize(kKindWidth, ' ');
-    text += cat(time.data(), "  ", kind, printable(event.message()), "\n");
+    text += cat(local_time(event.time_unix_ms()), "  ", kind, printable(event.message()), "\n");
     for (const v1::Use& use : event.uses()) {
       text += cat("    beside ", format_size(use.bytes()), " ",
                   lowercase(v1::Use::Kind_Name(use.kind())), ": ", describe(from_api(use)), "\n");
@@ -134,9 +129,11 @@ Result<int> show_records(const Arguments& arguments, Console& console) {
   return kDone;
 }
 
-Result<int> show_grants(const Arguments& /*arguments*/, Console& console) {
+Result<int> show_grants(const Arguments& arguments, Console& console) {
   GPUADMIT_TRY(console.fresh_status());
-  GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest()));
+  v1::ListGrantsRequest request;
+  request.set_mine(arguments.mine);
+  GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(request));
   const std::string recalls = titled_list("\nRecalled", recalls_of(list), SIZE_MAX);
   console.show(list, grants_table(list) + recalls + waiters_table(list));
   return kDone;

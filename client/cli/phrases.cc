@@ -1,6 +1,8 @@
 #include "client/cli/phrases.h"
 
 #include <algorithm>
+#include <array>
+#include <ctime>
 
 #include "core/base/text.h"
 #include "proto/convert.h"
@@ -32,8 +34,10 @@ const v1::DeviceStatus* parent_of(const v1::GetStatusResponse& status,
 std::string size_of(const v1::Waiter& waiter) {
   return cat(waiter.grant_id().empty() ? "" : waiter.grant_id() + " to ",
              waiter.gpu_count() > 1 ? cat(waiter.gpu_count(), " x ") : "",
-             format_size(waiter.bytes()),
-             waiter.max_bytes() > waiter.bytes() ? ".." + format_size(waiter.max_bytes()) : "");
+             format_size(waiter.bytes()), waiter.max_bytes() > waiter.bytes() ? ".." : "",
+             waiter.max_bytes() > waiter.bytes() && waiter.max_bytes() < core::kMaxDeviceBytes
+                 ? format_size(waiter.max_bytes())
+                 : "");
 }
 
 std::string state_of(const v1::Waiter& waiter) {
@@ -87,11 +91,27 @@ std::string yielding_of(const v1::Grant& grant) {
   return grant.has_idle() ? "idle" : grant.preemptible() ? "preemptible" : "";
 }
 
+std::string idle_time_of(const v1::Grant& grant) {
+  return grant.has_idle_for_ms() ? whole_seconds(grant.idle_for_ms()) : "";
+}
+
+std::string doubt_of_idleness(const v1::Grant& grant) {
+  return grant.has_yield_when_idle_ms() && !grant.has_idle_for_ms()
+             ? cat("gpuadmit: the driver cannot tell now who uses GPU ", ordinals_of(grant),
+                   ", as under MIG or MPS, and --yield-when-idle does nothing until it can")
+             : "";
+}
+
 Error with_flag(Error error) {
   for (const auto& [field, flag] :
        {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
         {"linger_ms:", "--linger:"},
         {"keep_bytes:", "--keep:"},
+        {"max_time_ms:", "--max-time:"},
+        {"yield_when_idle_ms:", "--yield-when-idle:"},
+        {"share_ppm:", "--mem:"},
+        {"max_bytes:", "--mem:"},
+        {"auto_size:", "--mem auto:"},
         {"cgroup:", "--cgroup:"},
         {"pods:", "--pod:"}}) {
     if (error.message.starts_with(field)) {
@@ -99,6 +119,19 @@ Error with_flag(Error error) {
     }
   }
   return error;
+}
+
+std::uint64_t unix_ms_now() {
+  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
+}
+
+std::string local_time(std::uint64_t unix_ms) {
+  const auto seconds = static_cast<std::time_t>(unix_ms / 1000);
+  std::tm local{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%F %T", localtime_r(&seconds, &local));
+  return text.data();
 }
 
 std::string whole_seconds(std::uint64_t ms) { return format_duration(Duration(ms / 1000 * 1000)); }

@@ -24,6 +24,8 @@ using Lines = std::vector<std::string>;
 using Notes = std::map<std::string, std::string>;  // by grant id
 
 constexpr std::size_t kLongestList = 20;
+// A holder at work has pauses too.
+constexpr std::uint64_t kShortestIdleShown = 2000;
 
 // Each part has a mark of its own, so that the bar reads without colour.
 struct Part {
@@ -133,6 +135,9 @@ std::string draw_device(const v1::GetStatusResponse& status, const v1::DeviceSta
     text += cat("  an instance of GPU ", parent->device_ordinal(), ": ", printable(device.uuid()),
                 "\n");
   }
+  if (!device.users().empty()) {
+    text += wrap("only for " + join({device.users().begin(), device.users().end()}, ", "), "  ");
+  }
   const bool is_healthy = device.health() == v1::DeviceStatus::HEALTHY;
   text += wrap(instances > 0 && is_healthy ? divided : device.cause(), "  ");
   text += instances > 0 ? "" : cat("  ", bar(device, 48), "\n");
@@ -140,6 +145,27 @@ std::string draw_device(const v1::GetStatusResponse& status, const v1::DeviceSta
     text += fit("  " + row) + "\n";
   }
   return text;
+}
+
+// Only where it tells more than the lists of holders do.
+Lines lines_of_users(const v1::GetStatusResponse& status) {
+  const auto is_notable = [](const v1::UserStatus& user) {
+    return user.ungranted_bytes() > 0 || user.has_quota_bytes();
+  };
+  Lines lines;
+  if (status.users_size() < 2 && std::ranges::none_of(status.users(), is_notable)) {
+    return lines;
+  }
+  for (const v1::UserStatus& user : status.users()) {
+    std::string line = cat(fit(user.user(), 20), ": ", format_size(user.granted_bytes()));
+    line += user.has_quota_bytes() ? " of " + format_size(user.quota_bytes()) : "";
+    line += cat(" granted, ", format_size(user.used_bytes()), " used");
+    line += user.ungranted_bytes() > 0
+                ? cat(", ", format_size(user.ungranted_bytes()), " without a grant")
+                : "";
+    lines.push_back(std::move(line));
+  }
+  return lines;
 }
 
 // With `compact`, a GPU takes one line and its holders join the lists. A list has `most` lines.
@@ -157,7 +183,12 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   }
   Notes notes;
   for (const v1::Grant& grant : list.grants()) {
-    if (std::string note = yielding_of(grant); !note.empty()) {
+    std::string note = yielding_of(grant);
+    if (grant.idle_for_ms() >= kShortestIdleShown) {
+      note = cat(note == "idle" ? "offered" : note, note.empty() ? "" : " ",
+                 "idle:", idle_time_of(grant));
+    }
+    if (!note.empty()) {
       notes[grant.id()] = std::move(note);
     }
   }
@@ -179,9 +210,9 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   }
   Lines queue;
   for (const v1::Waiter& waiter : list.waiters()) {
-    queue.push_back(cat(waiter.position(), ". ", size_of(waiter), " for ",
-                        whole_seconds(waiter.waited_ms()), ", ", state_of(waiter), "  ",
-                        holder_of(waiter)));
+    queue.push_back(cat(waiter.position(), ". ", waiter.id(), waiter.id().empty() ? "" : "  ",
+                        size_of(waiter), " for ", whole_seconds(waiter.waited_ms()), ", ",
+                        state_of(waiter), "  ", holder_of(waiter)));
   }
   Lines stuck;
   for (const v1::Use& use : status.waiting_for_each_other()) {
@@ -189,7 +220,8 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   }
   const char* gap = compact ? "" : "\n";
   for (const std::string& section :
-       {compact ? titled_list("Holders", holders, most) : "", titled_list("Start gate", gate, most),
+       {compact ? titled_list("Holders", holders, most) : "",
+        titled_list("Users", lines_of_users(status), most), titled_list("Start gate", gate, most),
         titled_list("Recalled", recalls_of(list), most), titled_list("Waiting", queue, most),
         titled_list("Holders that wait for each other", stuck, most), legend()}) {
     text += section.empty() ? "" : gap + section;
@@ -217,13 +249,18 @@ std::string redraw(const v1::GetStatusResponse& status, const v1::ListGrantsResp
 }  // namespace
 
 Result<int> show_status(const Arguments& arguments, Console& console) {
+  v1::GetStatusRequest of_status;
+  of_status.set_fresh(true);
+  of_status.set_mine(arguments.mine);
+  v1::ListGrantsRequest of_grants;
+  of_grants.set_mine(arguments.mine);
   do {
-    GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console.fresh_status());
+    GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console.daemon.call(of_status));
     if (console.json) {
       print(to_json(status, arguments.watch) + "\n");
       continue;
     }
-    GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(v1::ListGrantsRequest()));
+    GPUADMIT_ASSIGN(const v1::ListGrantsResponse list, console.list(of_grants));
     print(arguments.watch && isatty(STDOUT_FILENO) == 1
               ? redraw(status, list)
               : cat(draw(status, list, false, kLongestList), arguments.watch ? "\n" : ""));

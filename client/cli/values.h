@@ -6,8 +6,14 @@
 
 namespace gpuadmit::cli {
 
-// "20GiB", or "10GiB..20GiB".
+// "20GiB", "50%" or "all"; one of those with ".." or "..20GiB"; "auto" or "auto:20GiB".
 Status parse_memory(const std::string& text, AcquireRequest& request);
+// As parse_memory() would read it.
+std::string format_memory(const AcquireRequest& request);
+// Nothing where only the daemon knows it.
+std::optional<Bytes> largest_size(const AcquireRequest& request);
+// A duration above 0, or "forever".
+Result<Duration> parse_time_limit(std::string_view text);
 // A duration, or "forever".
 Result<Duration> parse_wait(std::string_view text);
 // A duration above 0.

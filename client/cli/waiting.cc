@@ -44,7 +44,8 @@ std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& stat
   bool is_exclusive = true;
   for (const v1::DeviceStatus& device : status.devices()) {
     const auto& named = waiter.device_uuids();
-    if (device.cause().empty() && (waiter.gpu_count() == 1 || !device.has_mig_parent()) &&
+    if (device.cause().empty() && (!device.has_open_to_caller() || device.open_to_caller()) &&
+        (waiter.gpu_count() == 1 || !device.has_mig_parent()) &&
         (named.empty() || std::find(named.begin(), named.end(), device.uuid()) != named.end())) {
       available.push_back(device.available_bytes() + device.blocked_bytes());
       is_exclusive = is_exclusive && device.exclusive() && device.free_attempts() == 0;

@@ -33,6 +33,7 @@ Result<std::string> new_counters(const ClaimRecord& record) {
   file->identity.store(limit::identity_of(variable_of(record)));
   file->limit.store(record.parts(0).bytes());
   file->slots_end.store(0);
+  file->refused.store(0);
   for (int gpu = 0; gpu < record.parts_size(); ++gpu) {
     for (Cell& used : file->used.at(static_cast<std::size_t>(gpu))) {
       used.store(0);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/grants/limits.h"
+
 namespace gpuadmit::kubernetes {
 namespace {
 
@@ -21,6 +23,9 @@ std::string why_withdrawn(const v1::GetStatusResponse& status, const v1::DeviceS
   }
   if (gpu.health() != v1::DeviceStatus::HEALTHY || !gpu.cause().empty()) {
     return cat(lowercase(v1::DeviceStatus::Health_Name(gpu.health())), ": ", gpu.cause());
+  }
+  if (!gpu.users().empty() && std::ranges::count(gpu.users(), core::kPodsUser) == 0) {
+    return cat("the daemon's config keeps it for other users than ", quote(core::kPodsUser));
   }
   if (!status.store_problem().empty()) {
     return cat("the daemon cannot store grants: ", status.store_problem());

@@ -77,6 +77,8 @@ bool charge(std::size_t gpu, Size size) {
   if (!account.counters.raise(gpu, count_of(own), count_of(after))) {
     account.counters.clear_the_dead(gpu);
     if (!account.counters.raise(gpu, count_of(own), count_of(after))) {
+      account.counters.note_refusal(
+          saturating_add(account.counters.used_by_others(gpu), count_of(after)));
       return false;
     }
   }

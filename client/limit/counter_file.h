@@ -54,6 +54,7 @@ struct CounterFile {
   Cell limit;     // on each GPU
   Cell attached;  // 1 once a process has taken a slot
   Cell slots_end;
+  Cell refused;  // the most that all would have had on a GPU, had no allocation been refused
   std::atomic<std::uint64_t> raises;
   std::array<std::array<Cell, kSlots>, kMostGpus> used;  // in the order of the variable's UUIDs
 

@@ -15,7 +15,7 @@ class Counters {
   // In a forked child, which has neither the mapping nor the slot.
   void abandon();
 
-  // The rest need the file to be open, and the last two a slot.
+  // The rest need the file to be open, and raise() and set() a slot.
   Bytes limit();
   // A damaged count stands for Cell::kMost until its process writes it again, or dies.
   [[nodiscard]] Bytes used_by_others(std::size_t gpu) const;
@@ -23,6 +23,9 @@ class Counters {
   // Sets this process's count from `before` to the larger `after`, if the limit allows.
   bool raise(std::size_t gpu, Bytes before, Bytes after);
   void set(std::size_t gpu, Bytes count) { file_->used[gpu][slot_].store(count); }
+  void note_refusal(Bytes wanted_by_all) {
+    file_->refused.raise(std::min(wanted_by_all, Cell::kMost));
+  }
 
  private:
   [[nodiscard]] std::size_t slots_end() const;

@@ -110,6 +110,23 @@ Result<Bytes> parse_request_size(std::string_view text) {
   return bytes;
 }
 
+Result<std::uint32_t> parse_share(std::string_view text) {
+  GPUADMIT_TRY(check_plain_number(text));
+  std::string_view rest = trim(text);
+  const std::optional<Wide> millionths = scaled(take(rest, kNumberCharacters), 10'000);
+  if (!millionths || rest != "%") {
+    return invalid(quote(text), " is not a share; write it like 50% or 12.5%");
+  }
+  if (*millionths == 0) {
+    return invalid(quote(text), " is nothing; write a share above 0%, such as 25%, or a size");
+  }
+  if (*millionths > 1'000'000) {
+    return invalid(quote(text), " is more than a GPU; write at most 100% or all, which is on each ",
+                   "GPU, and ask for more GPUs");
+  }
+  return static_cast<std::uint32_t>(*millionths);
+}
+
 Result<Duration> parse_duration(std::string_view text) {
   GPUADMIT_TRY(check_plain_number(text));
   const std::string lower = lowercase(trim(text));

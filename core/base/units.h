@@ -37,6 +37,8 @@ Result<Bytes> parse_size(std::string_view text);
 // As parse_size, for memory that someone asks for: 0 is an error, and a bare number below 1 MiB
 // is taken for a forgotten unit.
 Result<Bytes> parse_request_size(std::string_view text);
+// Millionths, of "50%" or "12.5%": above 0, and at most all.
+Result<std::uint32_t> parse_share(std::string_view text);
 // "500ms", "30s", "5m", "1h", "2d", "1h30m" or "0".
 Result<Duration> parse_duration(std::string_view text);
 

@@ -67,7 +67,8 @@ std::string arithmetic(const DeviceStatus& device) {
 
 std::string describe(const Use& use) {
   const std::string pid = use.pid == 0 ? "" : cat(use.user.empty() ? "" : ", ", "pid ", use.pid);
-  return printable(cat(use.name.empty() ? "unnamed" : use.name, " (", use.user, pid, ")"));
+  const std::string whose = use.user.empty() && pid.empty() ? "" : cat(" (", use.user, pid, ")");
+  return printable(cat(use.name.empty() ? "unnamed" : use.name, whose));
 }
 
 std::string describe(const std::vector<DeviceStatus>& devices) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/base/process.h"
-#include "core/base/units.h"
+#include "core/base/time.h"
 
 namespace gpuadmit::core {
 
@@ -18,6 +18,7 @@ struct GpuProcess {
   std::string name;
   std::vector<std::string> cgroups;  // as cgroups_in() gives them
   bool graphics_only = false;        // it has no CUDA context
+  std::optional<std::uint32_t> uid;
   friend bool operator==(const GpuProcess&, const GpuProcess&) = default;
 };
 
@@ -26,6 +27,9 @@ struct Sample {
   std::optional<Bytes> free_bytes;
   std::vector<GpuProcess> processes;
   bool mps_serves = false;
+  // Those that have run work since the last sample. Nothing where the driver cannot tell.
+  std::optional<std::vector<std::uint32_t>> active_pids;
+  Instant taken;
 };
 
 }  // namespace gpuadmit::core

@@ -15,6 +15,11 @@ void Lanes::take(std::uint32_t lane) {
   gaps_.erase(lane);
 }
 
+bool Users::include(const Owner& owner) const {
+  return names.empty() || uids.contains(owner.uid) ||
+         std::ranges::any_of(owner.groups, [&](std::uint32_t gid) { return gids.contains(gid); });
+}
+
 GrantDevice& Device::part_of(Grant& grant) const {
   return *std::ranges::find(grant.devices, id, &GrantDevice::device);
 }
@@ -47,7 +52,8 @@ void Device::remove(Grant& grant) {
 bool Device::suits(const Request& request) const {
   const bool named =
       request.devices.empty() || std::ranges::find(request.devices, id) != request.devices.end();
-  return named && (request.gpu_count == 1 || !record->facts.mig_instance) &&
+  return named && users.include(request.owner) &&
+         (request.gpu_count == 1 || !record->facts.mig_instance) &&
          (!request.min_capability || record->facts.compute_capability >= request.min_capability);
 }
 

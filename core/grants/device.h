@@ -23,6 +23,15 @@ class Lanes {
   std::uint32_t end_ = 0;
 };
 
+// Who may be granted a device.
+struct Users {
+  std::vector<std::string> names;  // as the config has them. Empty: everyone.
+  std::set<std::uint32_t> uids;
+  std::set<std::uint32_t> gids;
+
+  [[nodiscard]] bool include(const Owner& owner) const;
+};
+
 struct Device {
   // What some of its grants take together.
   struct Left {
@@ -41,6 +50,10 @@ struct Device {
   std::uint64_t streams = 0;
   std::set<Holder> overrunning;  // already reported
   TermsCheck terms_check;
+  Users users;
+  Instant sampled_at = kNever;
+  // Since when its samples have told without a gap who uses it. kNever while they do not.
+  Instant watched_since = kNever;
 
   void add(Grant& grant);
   void remove(Grant& grant);
@@ -49,8 +62,8 @@ struct Device {
   [[nodiscard]] bool open() const {
     return condition.health == Health::kHealthy && record->installed();
   }
-  // Whether the request may use this device at all, by name and capability. A process can use a
-  // MIG instance only alone.
+  // Whether the request may use this device at all, by name, user and capability. A process can use
+  // a MIG instance only alone.
   [[nodiscard]] bool suits(const Request& request) const;
   // Whether it suits the request, which would fit on it if it were idle.
   [[nodiscard]] bool could_ever_serve(const Request& request) const;

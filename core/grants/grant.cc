@@ -87,6 +87,20 @@ Result<GrantId> parse_grant_id(std::string_view text) {
   return invalid(quote(text), " is not a grant id, which looks like 3-17");
 }
 
+std::string format_waiter_id(Arrival arrival) {
+  return "w" + format_grant_id(static_cast<GrantId>(arrival));
+}
+
+Result<Arrival> parse_waiter_id(std::string_view text) {
+  const std::string id = lowercase(trim(text));
+  if (const Result<GrantId> number = parse_grant_id(id.substr(id.starts_with('w') ? 1 : 0));
+      number && id.starts_with('w')) {
+    return static_cast<Arrival>(*number);
+  }
+  return invalid(quote(text), " is not a waiter's id, which looks like w3-17",
+                 parse_grant_id(text) ? "; a grant is recalled or released" : "");
+}
+
 std::optional<GrantState> next_state(GrantState state, GrantEvent event) {
   for (const Transition& one : kTransitions) {
     if (one.from == state && one.event == event) {

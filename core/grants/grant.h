@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <tuple>
 
 #include "core/account/holder.h"
 #include "core/base/time.h"
@@ -21,12 +22,17 @@ inline constexpr unsigned kCounterBits = 40;
 std::string format_grant_id(GrantId id);
 Result<GrantId> parse_grant_id(std::string_view text);
 
-// A place in the queue's order: by priority, then arrival.
+// "w3-17": a waiter goes by its arrival.
+std::string format_waiter_id(Arrival arrival);
+Result<Arrival> parse_waiter_id(std::string_view text);
+
+// A place in the queue's order: by priority, then turn, then arrival.
 struct Rank {
   std::int32_t priority = 0;
   Arrival arrival{};
+  double turn = 0;  // 0 but under fair share
   friend bool operator<(const Rank& a, const Rank& b) {
-    return a.priority != b.priority ? a.priority > b.priority : a.arrival < b.arrival;
+    return std::tie(b.priority, a.turn, a.arrival) < std::tie(a.priority, b.turn, b.arrival);
   }
   friend bool operator==(const Rank&, const Rank&) = default;
 };
@@ -86,12 +92,23 @@ struct Idle {
 // How long after a recall's deadline its holder is late.
 inline constexpr Duration kLateAfter = std::chrono::seconds(10);
 
+// The numbers are those of the API and the store.
+enum class RecallCause { kWaiter = 1, kTimeLimit, kAsked };
+
 struct Recall {
   Bytes keep_bytes = 0;  // 0: the grant is to end
   Instant deadline;
-  Rank waiter_rank;
+  Arrival waiter_arrival{};
   Use waiter;
   bool preempts = false;  // otherwise its holder may decline
+  RecallCause cause = RecallCause::kWaiter;
+};
+
+// When a grant's holder last used its GPUs.
+struct Activity {
+  Instant used_at = kNever;  // kNever: it is at work, as far as a restart knows
+  bool rests = false;        // that was long enough ago to be worth storing
+  bool made_idle = false;    // the grant is idle for that reason alone
 };
 
 struct Grant {
@@ -112,12 +129,20 @@ struct Grant {
   std::uint64_t recall_count = 0;
   std::optional<GrantId> origin;  // the first of the lingering grants that it descends from
   std::uint32_t former_pid = 0;   // while it lingers, to show
+  double turn = 0;                // of the waiter that it was
+  Bytes refused_bytes = 0;        // the most that its limit has kept it from having
+  Activity activity;
 
-  [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
+  [[nodiscard]] Rank rank() const { return {request.priority, arrival, turn}; }
   [[nodiscard]] Holder holder() const { return holder_of(request, id); }
   [[nodiscard]] bool ended() const { return state == GrantState::kEnded; }
   [[nodiscard]] bool lingers() const { return state == GrantState::kLingering; }
   [[nodiscard]] bool late() const { return recall && late_deadline == kNever; }
+  // It is recalled whatever any waiter does.
+  [[nodiscard]] bool must_end() const { return recall && recall->cause != RecallCause::kWaiter; }
+  [[nodiscard]] Instant time_limit() const {
+    return request.max_time_ms ? created + clamp_span(*request.max_time_ms) : kNever;
+  }
   // The queue takes a successor for as old as the grant that it took over.
   [[nodiscard]] GrantId seniority() const { return origin.value_or(id); }
   // Its lease has run out, but its process or cgroup lives.

@@ -1,6 +1,7 @@
-// The part of GrantTable that time moves: leases, the gate, lingering and lateness.
+// The part of GrantTable that time moves: leases, the gate, lingering, lateness and time limits.
 #include <utility>
 
+#include "core/base/text.h"
 #include "core/grants/grant_table.h"
 
 namespace gpuadmit::core {
@@ -41,6 +42,14 @@ void GrantTable::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
 bool GrantTable::advance(Instant now) {
   const std::size_t before = grants_.size();
   bool time_is_up = yielding_.advance(now);
+  while (next_time_limit() <= now) {
+    const auto [due, id] = *time_limits_.begin();
+    time_limits_.erase(time_limits_.begin());
+    const auto length = std::chrono::ceil<Duration>(due - grants_.at(id).created);
+    recall_for_good(id, RecallCause::kTimeLimit,
+                    {.name = "its time limit of " + format_duration(length)}, now);
+    time_is_up = true;
+  }
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const auto [due, id] = *deadlines_.begin();
     Grant& grant = grants_.at(id);

@@ -37,10 +37,11 @@ std::vector<const Grant*> GrantTable::all_of(ProcessId process) const {
   return found;
 }
 
-Grant GrantTable::draft(const Request& request, Arrival arrival,
-                        const std::vector<Device*>& devices, Bytes bytes, Instant now,
-                        const Grant* predecessor) const {
-  Grant grant{next_id(), request, arrival, bytes, {}, now};
+Grant GrantTable::draft(const Request& request, Rank rank, const std::vector<Device*>& devices,
+                        Bytes bytes, Instant now, const Grant* predecessor) const {
+  Grant grant{next_id(), request, rank.arrival, bytes, {}, now};
+  grant.turn = rank.turn;
+  grant.activity.used_at = now;
   for (const Device* device : devices) {
     const std::uint32_t lane =
         predecessor == nullptr
@@ -51,6 +52,7 @@ Grant GrantTable::draft(const Request& request, Arrival arrival,
   }
   if (predecessor != nullptr) {
     grant.arrival = predecessor->arrival;
+    grant.turn = predecessor->turn;
     grant.created = predecessor->created;
     grant.origin = predecessor->seniority();
   }
@@ -69,6 +71,8 @@ Result<const Grant*> GrantTable::open(Grant draft, const Grant* predecessor) {
   if (predecessor != nullptr) {
     end(predecessor->id,
         {EndReason::kProcessExited, cat("grant ", format_grant_id(draft.id), " took it over")});
+  } else {
+    shares_.charge_start(draft.request.owner.uid, draft.bytes * draft.devices.size());
   }
   return &insert(std::move(draft));
 }
@@ -107,6 +111,10 @@ const Grant& GrantTable::insert(Grant grant) {
   Grant& added = grants_.emplace_hint(grants_.end(), id, std::move(grant))->second;
   attach(added);
   ++counts_[added.request.owner.uid];
+  shares_.add(added.request.owner.uid, added.bytes * added.devices.size());
+  if (added.request.max_time_ms) {
+    time_limits_.emplace(added.time_limit(), id);
+  }
   enter_deadlines(added);
   gate_.note(added);
   yielding_.note(added);
@@ -140,6 +148,8 @@ Result<const Grant*> GrantTable::resize(GrantId id, Bytes bytes) {
       account.hold_back({grant.holder(), grant.bytes - bytes}, 0);
     }
   }
+  shares_.remove(grant.request.owner.uid, grant.bytes * grant.devices.size());
+  shares_.add(grant.request.owner.uid, bytes * grant.devices.size());
   grant.bytes = bytes;
   listener_.changed(grant, Change::kResized);
   if (grant.recall && bytes <= grant.recall->keep_bytes) {
@@ -166,6 +176,8 @@ void GrantTable::end(GrantId id, const EndCause& cause) {
   yielding_.note_yield(grant, devices_);
   detach(grant);
   --counts_[request.owner.uid];
+  shares_.remove(request.owner.uid, grant.bytes * grant.devices.size());
+  time_limits_.erase({grant.time_limit(), id});
   forget_if_abandoned(request, cause);
   set_deadline(grant, &Grant::lease_deadline, kNever);
   set_deadline(grant, &Grant::late_deadline, kNever);
@@ -218,10 +230,12 @@ void GrantTable::mark_ready(GrantId id) {
   }
 }
 
-void GrantTable::report_limit(GrantId id, ReportedLimit limit) {
+void GrantTable::report_limit(GrantId id, ReportedLimit limit, Bytes refused_bytes) {
   if (Grant* grant = live(id)) {
     limit.attached = limit.attached || grant->limit.attached;
-    if (std::exchange(grant->limit, limit) != limit) {
+    if (grant->limit != limit || refused_bytes > grant->refused_bytes) {
+      grant->limit = limit;
+      grant->refused_bytes = std::max(grant->refused_bytes, refused_bytes);
       listener_.changed(*grant, Change::kLimit);
     }
   }
@@ -241,13 +255,18 @@ void GrantTable::see_cgroup(GrantId id, std::uint64_t inode) {
   }
 }
 
-bool GrantTable::set_idle(GrantId id, std::optional<Idle> idle) {
+bool GrantTable::set_idle(GrantId id, std::optional<Idle> idle, bool for_lack_of_work) {
   Grant* grant = live(id);
   if (grant == nullptr) {
     return false;
   }
   if (idle && (idle->keep_bytes == 0 || grant->lingers())) {
     idle = Idle{0, true, idle->worth};
+  }
+  grant->activity.made_idle = for_lack_of_work;
+  // Otherwise the next sample would make a holder idle again that has just said that it is busy.
+  if (!idle && grant->request.yield_when_idle_ms) {
+    grant->activity.used_at = kNever;
   }
   if (std::exchange(grant->idle, idle) == idle) {
     return false;
@@ -260,9 +279,9 @@ bool GrantTable::set_idle(GrantId id, std::optional<Idle> idle) {
 void GrantTable::recall(GrantId id, Recall recall) {
   Grant& grant = grants_.at(id);
   const std::optional<Recall>& old = grant.recall;
-  const bool asks_anew =
-      !old || old->keep_bytes != recall.keep_bytes || old->preempts != recall.preempts;
-  if (!asks_anew && old->waiter_rank == recall.waiter_rank) {
+  const bool asks_anew = !old || old->keep_bytes != recall.keep_bytes ||
+                         old->preempts != recall.preempts || old->cause != recall.cause;
+  if (grant.must_end() || (!asks_anew && old->waiter_arrival == recall.waiter_arrival)) {
     return;
   }
   if (old) {
@@ -277,6 +296,18 @@ void GrantTable::recall(GrantId id, Recall recall) {
   if (grant.lingers()) {
     end(id, {EndReason::kProcessExited});
   }
+}
+
+void GrantTable::recall_for_good(GrantId id, RecallCause cause, Use reason, Instant now) {
+  Grant* grant = live(id);
+  if (grant == nullptr || grant->must_end()) {
+    return;
+  }
+  // A holder that was asked only to shrink has not had its grace to stop.
+  if (grant->recall && grant->recall->keep_bytes > 0) {
+    grant->recall.reset();
+  }
+  recall(id, {0, now + grant->request.grace(), {}, std::move(reason), true, cause});
 }
 
 void GrantTable::end_recall(GrantId id) {
@@ -297,32 +328,6 @@ void GrantTable::transition(Grant& grant, GrantEvent event, Instant deadline) {
                              : grant.lingers() ? Change::kLingers
                                                : Change::kGate);
   }
-}
-
-void GrantTable::raise_peak(const Device& device, Grant& grant, Bytes bytes) {
-  if (Bytes& peak = device.part_of(grant).peak_bytes; bytes > peak) {
-    peak = bytes;
-    listener_.changed(grant, Change::kPeak);
-  }
-}
-
-void GrantTable::note_use(Device& device) {
-  std::set<Holder> overrunning;
-  for (const auto& [holder, grants] : device.holders) {
-    const Bytes used = device.account.measured(holder);
-    for (Grant* grant : grants) {
-      device.part_of(*grant).used_bytes = used;
-    }
-    raise_peak(device, *grants.front(), used);
-    if (device.account.overrun(holder) > 0) {
-      overrunning.insert(holder);
-      if (!device.overrunning.contains(holder)) {
-        listener_.noticed(device, device.overrun_of(holder));
-        listener_.changed(*grants.front(), Change::kOverrun);
-      }
-    }
-  }
-  device.overrunning = std::move(overrunning);
 }
 
 }  // namespace gpuadmit::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/grants/device.h"
+#include "core/grants/fair_share.h"
 #include "core/grants/request_log.h"
 #include "core/grants/start_gate.h"
 #include "core/grants/yield_index.h"
@@ -16,6 +17,7 @@ enum class Change {
   kLimit,
   kCgroups,
   kPeak,
+  kActivity,
   kOverrun,
   kIdle,
   kRecalled,
@@ -44,9 +46,8 @@ class GrantTable {
 
   // The grant that would be opened next. With a predecessor, which lingers, it takes that one's
   // place, and opening it ends that one.
-  [[nodiscard]] Grant draft(const Request& request, Arrival arrival,
-                            const std::vector<Device*>& devices, Bytes bytes, Instant now,
-                            const Grant* predecessor) const;
+  [[nodiscard]] Grant draft(const Request& request, Rank rank, const std::vector<Device*>& devices,
+                            Bytes bytes, Instant now, const Grant* predecessor) const;
   Result<const Grant*> open(Grant draft, const Grant* predecessor);
   Result<const Grant*> resize(GrantId id, Bytes bytes);
   const Grant& insert(Grant grant);
@@ -58,22 +59,29 @@ class GrantTable {
   void leave(GrantId id, const EndCause& cause, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id);
-  void report_limit(GrantId id, ReportedLimit limit);
+  void report_limit(GrantId id, ReportedLimit limit, Bytes refused_bytes);
   void set_pods(GrantId id, std::vector<std::string> pods);
   void see_cgroup(GrantId id, std::uint64_t inode);
   // Returns whether that changed anything.
-  bool set_idle(GrantId id, std::optional<Idle> idle);
+  bool set_idle(GrantId id, std::optional<Idle> idle, bool for_lack_of_work = false);
   // A grant that is recalled already keeps its deadline. One that lingers ends.
   void recall(GrantId id, Recall recall);
+  // For a cause other than a waiter. `reason` is shown in the waiter's place.
+  void recall_for_good(GrantId id, RecallCause cause, Use reason, Instant now);
   void end_recall(GrantId id);
   void leave_all_of(ProcessId process, Instant now);
-  // Brings the use and the peaks of a device's grants up to its last sample.
-  void note_use(Device& device);
+  // Brings a device's grants up to its last sample. Returns whether one has become idle or busy.
+  bool note_use(Device& device, const std::optional<std::vector<std::uint32_t>>& active_pids,
+                Instant now);
 
   // Acts on the deadlines that have come, and moves the gate on. Returns whether that can matter to
   // the queue.
   bool advance(Instant now);
   [[nodiscard]] Instant next_deadline() const;
+  // Apart from the deadlines, because no stall puts it off: the holder has had its time anyway.
+  [[nodiscard]] Instant next_time_limit() const {
+    return time_limits_.empty() ? kNever : time_limits_.begin()->first;
+  }
   void postpone_deadlines(Duration by);
   // Nobody could renew, yield or take over while the daemon was away.
   void restart_clocks(Instant now);
@@ -85,6 +93,9 @@ class GrantTable {
   [[nodiscard]] bool has_any(ProcessId process) const;
   [[nodiscard]] std::vector<const Grant*> all_of(ProcessId process) const;
   [[nodiscard]] const YieldIndex& yielding() const { return yielding_; }
+  // Since when all its devices have told whether it is used. kNever where one does not.
+  [[nodiscard]] Instant watched_since(const Grant& grant) const;
+  FairShare& shares() { return shares_; }
 
  private:
   Grant* live(GrantId id);
@@ -95,6 +106,7 @@ class GrantTable {
   void enter_deadlines(Grant& grant);
   void transition(Grant& grant, GrantEvent event, Instant deadline = kNever);
   void raise_peak(const Device& device, Grant& grant, Bytes bytes);
+  bool note_activity(Grant& grant, bool may_work, Instant now);
 
   const Devices& devices_;
   RequestLog& log_;
@@ -103,6 +115,8 @@ class GrantTable {
   std::set<std::pair<ProcessId, GrantId>> by_process_;
   std::unordered_map<std::uint32_t, std::uint32_t> counts_;  // by uid
   std::multiset<std::pair<Instant, GrantId>> deadlines_;
+  std::set<std::pair<Instant, GrantId>> time_limits_;
+  FairShare shares_;
   StartGate gate_;
   YieldIndex yielding_;
   std::uint64_t next_id_;

@@ -10,6 +10,7 @@ namespace gpuadmit::core {
 
 // Owns the grants that are bound to pods. No real user can have this uid.
 inline constexpr std::uint32_t kPodsUid = std::numeric_limits<std::uint32_t>::max();
+inline constexpr const char* kPodsUser = "kubernetes";
 
 struct Limits {
   std::uint32_t waiters = 4096;
@@ -21,6 +22,8 @@ struct Limits {
   std::optional<Bytes> default_quota_bytes;
   std::map<std::uint32_t, Bytes> quota_bytes;  // by uid
   Duration hold = std::chrono::minutes(30);    // above 0; kForever: no waiter steps aside
+  bool fair_share = false;
+  bool count_foreign = false;  // against the quota of its user
 
   [[nodiscard]] std::optional<Bytes> quota_of(std::uint32_t uid) const {
     if (uid == kPodsUid) {

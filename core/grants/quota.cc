@@ -12,10 +12,14 @@ Bytes quota_charge(const Record& record, const Share& share) {
   return share.bytes == 0 ? 0 : std::max(taken, one_context(record));
 }
 
+Bytes stranger_bytes(const ProcessTable::Entry& entry, std::uint32_t uid) {
+  return !entry.holder && entry.process.uid == uid ? entry.process.bytes : 0;
+}
+
 }  // namespace
 
 Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays& stays)
-    : limit_(limit) {
+    : uid_(uid), limit_(limit) {
   const Stays counts = [&](const Grant& one) { return one.request.owner.uid == uid && stays(one); };
   for (const auto& device : devices) {
     const Device::Left left = device->left(counts);
@@ -25,6 +29,15 @@ Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays
       shares_[{device.get(), share.holder}] = share;
     }
   }
+}
+
+void Quota::count_strangers(const Devices& devices) {
+  for (const auto& device : devices) {
+    for (const auto& [pid, entry] : device->account.processes().by_pid()) {
+      strangers_ += stranger_bytes(entry, uid_);
+    }
+  }
+  used_ += strangers_;
 }
 
 void Quota::set_share(const Device& device, Share& held, const Share& to) {
@@ -62,7 +75,15 @@ Bytes Quota::room(const Device& device, const Claim& claim, Slots slots,
   const Record& record = *device.record;
   const auto found = shares_.find({&device, claim.holder});
   const Share held = found == shares_.end() ? Share{} : found->second;
-  const Bytes most = quota_charge(record, held) + saturating_sub(limit_, used_) / gpu_count;
+  // The grant takes the place of the strangers that it adopts.
+  Bytes adopted = 0;
+  if (strangers_ > 0) {
+    for (const ProcessTable::Entry* entry : device.account.processes().claimed(claim)) {
+      adopted += stranger_bytes(*entry, uid_);
+    }
+  }
+  const Bytes limit = saturating_add(limit_, saturating_mul(adopted, gpu_count));
+  const Bytes most = quota_charge(record, held) + saturating_sub(limit, used_) / gpu_count;
   if (most < one_context(record) || !allows(device, slots)) {
     return 0;
   }

@@ -19,6 +19,8 @@ class Quota {
  public:
   // Counts those of the user's grants that stay.
   Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays& stays);
+  // Also counts what the user's processes use without a grant.
+  void count_strangers(const Devices& devices);
 
   // For a forecast. Only what was counted may be removed.
   void add(const Device& device, const Share& share, Slots slots);
@@ -32,12 +34,16 @@ class Quota {
   [[nodiscard]] bool allows(const Device& device, Slots slots) const;
   [[nodiscard]] Bytes limit() const { return limit_; }
   [[nodiscard]] Bytes used() const { return used_; }
+  // The part of that.
+  [[nodiscard]] Bytes used_by_strangers() const { return strangers_; }
 
  private:
   void set_share(const Device& device, Share& held, const Share& to);
 
+  std::uint32_t uid_;
   Bytes limit_;
   Bytes used_ = 0;
+  Bytes strangers_ = 0;
   std::map<const Device*, Slots> slots_;
   std::map<std::pair<const Device*, Holder>, Share> shares_;
 };

@@ -13,17 +13,19 @@
 // clang-format off
 #define GPUADMIT_LATER_REQUEST_FIELDS(X, OPTIONAL) \
   X(encloses_command) X(refuse_deadlock) X(preemptible) OPTIONAL(grace_ms) X(linger_ms) X(requeues) \
-  X(cgroup)
+  X(cgroup) X(share_ppm) X(auto_size) X(spread) OPTIONAL(max_time_ms) OPTIONAL(yield_when_idle_ms)
 // clang-format on
 
 namespace gpuadmit::core {
 
 inline constexpr Duration kDefaultGrace = std::chrono::seconds(30);
+inline constexpr Duration kDefaultGateTimeout = std::chrono::minutes(15);
 
 struct Owner {
   std::uint32_t uid = 0;
   std::string user;
   bool contained = false;  // called from another PID namespace
+  std::vector<std::uint32_t> groups;
 
   // Root in a container has root's uid, and must not reach what the host's root has.
   [[nodiscard]] bool may_act_for(const Owner& other) const {
@@ -67,6 +69,12 @@ struct Request {
   std::uint64_t linger_ms = 0;
   std::string requeues;
   bool spares_equals = false;  // it recalls no idle grant of its own priority
+  // The daemon has turned these three into sizes and `pack` by the time that the ledger is asked.
+  std::uint32_t share_ppm = 0;
+  bool auto_size = false;
+  bool spread = false;
+  std::optional<std::uint64_t> max_time_ms;
+  std::optional<std::uint64_t> yield_when_idle_ms;
 
   // The user whose request id it is.
   [[nodiscard]] std::uint32_t asker_uid() const { return admin_uid.value_or(owner.uid); }

@@ -13,7 +13,7 @@ const RequestLog::Entry* RequestLog::find(std::uint32_t uid, const std::string& 
   return entry == user->second.requests.end() ? nullptr : &entry->second;
 }
 
-void RequestLog::remember(const Request& request, std::variant<Rank, GrantId> outcome) {
+void RequestLog::remember(const Request& request, std::variant<Arrival, GrantId> outcome) {
   if (!request.request_id.empty()) {
     users_[request.asker_uid()].requests[request.request_id] = {request.fingerprint, outcome};
   }

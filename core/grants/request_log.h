@@ -25,13 +25,13 @@ class RequestLog {
  public:
   struct Entry {
     std::uint64_t fingerprint = 0;
-    std::variant<Rank, GrantId> outcome;  // a waiter, or a grant that may have ended
+    std::variant<Arrival, GrantId> outcome;  // a waiter, or a grant that may have ended
   };
 
   explicit RequestLog(const Limits& limits) : limits_(limits) {}
 
   [[nodiscard]] const Entry* find(std::uint32_t uid, const std::string& request_id) const;
-  void remember(const Request& request, std::variant<Rank, GrantId> outcome);
+  void remember(const Request& request, std::variant<Arrival, GrantId> outcome);
   void forget(const Request& request);
 
   [[nodiscard]] const EndedGrant* ended(GrantId id) const;

@@ -21,6 +21,15 @@ std::string on_mig(const Device& device, const Demand& demand, RefusalReason /*r
              : "";
 }
 
+std::string on_users(const Device& device, const Demand& demand, RefusalReason /*reason*/) {
+  const Request& request = demand.request;
+  const bool is_wanted =
+      request.devices.empty() || std::ranges::count(request.devices, device.id) > 0;
+  return is_wanted && !device.users.include(request.owner)
+             ? cat(title_of(device), " is only for ", printable(join(device.users.names, ", ")))
+             : "";
+}
+
 std::string on_compute_mode(const Device& device, const Demand& demand, RefusalReason /*reason*/) {
   if (!device.suits(demand.request)) {
     return "";
@@ -57,7 +66,7 @@ std::string on_unattributed(const Device& device, const Demand& demand, RefusalR
 
 std::string device_notes(const Devices& devices, const Demand& demand, RefusalReason reason) {
   std::string notes;
-  for (const Note note_on : {on_mig, on_compute_mode, on_unattributed}) {
+  for (const Note note_on : {on_mig, on_users, on_compute_mode, on_unattributed}) {
     for (const auto& device : devices) {
       if (const std::string note = note_on(*device, demand, reason); !note.empty()) {
         notes += "; " + note;

@@ -82,6 +82,9 @@ std::string over_quota(const Snapshot& snapshot, const Demand& demand) {
   const bool contexts_count = demand.min_bytes < context || demand.claim.processes > 1;
   return cat(size_of(demand), " is over the quota of ", owner.user, ", who holds ",
              format_size(quota->used()), " of ", format_size(quota->limit()),
+             quota->used_by_strangers() > 0
+                 ? cat(", ", format_size(quota->used_by_strangers()), " of it without a grant")
+                 : "",
              contexts_count
                  ? cat("; on each GPU a holder counts as at least ", format_size(context),
                        ", and each further CUDA context as that much more")

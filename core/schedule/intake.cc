@@ -8,7 +8,7 @@ namespace {
 // A preempted grant's place is no way to get more than it had.
 bool keeps_place(const Grant& old, const Request& request) {
   const Request& before = old.request;
-  return (old.recall ? old.recall->preempts : before.preemptible && !old.idle) &&
+  return (old.recall ? old.recall->preempts : before.preemptible && !old.idle) && !old.must_end() &&
          request.preemptible && request.priority == before.priority &&
          request.min_bytes <= before.min_bytes && request.max_bytes <= before.max_bytes &&
          request.gpu_count <= before.gpu_count;
@@ -86,9 +86,9 @@ Status Intake::resize(const Waiter::Call& call, GrantId id, Bytes bytes, Instant
     const auto& growths = scheduler_.queue().growths();
     if (const auto other = growths.find(id); other != growths.end()) {
       if (other->second->request.min_bytes == bytes) {
-        return scheduler_.join(other->second->rank(), call);
+        return scheduler_.join(other->second->arrival, call);
       }
-      scheduler_.dismiss(other->second->rank(),
+      scheduler_.dismiss(other->second->arrival,
                          {RefusalReason::kWaitElapsed, true,
                           cat("a resize of grant ", format_grant_id(id), " to ", format_size(bytes),
                               " took the place of this one")});
@@ -112,7 +112,7 @@ Status Intake::repeat(const RequestLog::Entry& entry, const Request& request,
     }
     return Done{};
   }
-  return scheduler_.join(std::get<Rank>(entry.outcome), call);
+  return scheduler_.join(std::get<Arrival>(entry.outcome), call);
 }
 
 }  // namespace gpuadmit::core

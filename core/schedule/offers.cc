@@ -90,7 +90,11 @@ bool would_harm(const Grant& grant, const Demand& demand) {
 
 }  // namespace
 
+// A grant that must end anyway is open to all, so that nobody else is stopped in its place.
 bool Offer::is_open_to(const Request& request) const {
+  if (grant->must_end()) {
+    return keep_bytes == 0;
+  }
   const std::int32_t own = grant->request.priority;
   const bool outranks =
       own < request.priority || (own == request.priority && !request.spares_equals);
@@ -106,7 +110,7 @@ std::vector<Offer> offers_of(const std::vector<const Grant*>& grants) {
     if (idle && idle->keep_bytes > 0 && idle->keep_bytes < grant->bytes) {
       ranked.emplace_back(Offer{grant, idle->keep_bytes});
     }
-    if (grant->request.preemptible || (idle && idle->can_stop)) {
+    if (grant->request.preemptible || grant->must_end() || (idle && idle->can_stop)) {
       ranked.emplace_back(Offer{grant, 0});
     }
   }

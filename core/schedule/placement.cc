@@ -193,6 +193,9 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
       return taken;
     }
   }
+  if (demand.growing != nullptr && demand.growing->must_end()) {
+    return refused(RefusalReason::kQueuedAhead, false);
+  }
   const Request& request = demand.request;
   std::array<std::uint32_t, kHurdles.size()> meeting{};
   std::vector<Candidate> candidates;
@@ -247,7 +250,8 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
 
 Bytes most_that_passes(const QueueRule& rule, Device& device, Bytes cap) {
   const Request request{.owner = {std::numeric_limits<std::uint32_t>::max()}};
-  const Demand newcomer{request, {0, Arrival{kMaxBytes}}, {Lease{}}, {1, 1}};
+  const Demand newcomer{
+      request, {0, Arrival{kMaxBytes}, std::numeric_limits<double>::max()}, {Lease{}}, {1, 1}};
   const auto passes = [&](Bytes bytes) {
     return rule.blocker({newcomer, bytes, {&device}}) == nullptr;
   };

@@ -18,10 +18,10 @@ bool is_offered(const Grant& grant, Bytes keep_bytes, const Request& to) {
 
 }  // namespace
 
-std::vector<Yield> recalled_for(const GrantTable& grants, Rank waiter) {
+std::vector<Yield> recalled_for(const GrantTable& grants, Arrival waiter) {
   std::vector<Yield> yields;
   for (const auto& [id, grant] : grants.yielding().recalled()) {
-    if (const Recall& recall = grant->recall.value(); recall.waiter_rank == waiter) {
+    if (const Recall& recall = grant->recall.value(); recall.waiter_arrival == waiter) {
       yields.push_back({id, recall.keep_bytes});
     }
   }
@@ -262,7 +262,7 @@ bool Planner::recall(GrantTable& grants, Instant now) {
     use.grant_id = waiter->grows ? format_grant_id(*waiter->grows) : "";
     for (const auto& [id, keep_bytes] : waiter->plan.value().yields) {
       const Offer offer{grants.find(id), keep_bytes};
-      wanted[id] = {keep_bytes, now + offer.grant->request.grace(), waiter->rank(), use,
+      wanted[id] = {keep_bytes, now + offer.grant->request.grace(), waiter->arrival, use,
                     offer.is_preempted_by(request)};
     }
   }
@@ -270,9 +270,10 @@ bool Planner::recall(GrantTable& grants, Instant now) {
   for (const auto& [id, grant] : std::map(grants.yielding().recalled())) {
     // A late holder stays recalled for as long as its waiter waits, so that it is not tried again.
     const Recall& recall = grant->recall.value();
-    const auto waiter = queue_.all().find(recall.waiter_rank);
-    if (!wanted.contains(id) && !(grant->late() && waiter != queue_.all().end() &&
-                                  is_offered(*grant, recall.keep_bytes, waiter->second.request))) {
+    const Waiter* waiter = queue_.find(recall.waiter_arrival);
+    if (!wanted.contains(id) && !grant->must_end() &&
+        !(grant->late() && waiter != nullptr &&
+          is_offered(*grant, recall.keep_bytes, waiter->request))) {
       grants.end_recall(id);
       matters = true;
     }

@@ -10,7 +10,7 @@ namespace gpuadmit::core {
 // A further waiter gets its plan when one of these has been served, unless its priority is higher.
 inline constexpr std::size_t kMostPlans = 64;
 
-std::vector<Yield> recalled_for(const GrantTable& grants, Rank waiter);
+std::vector<Yield> recalled_for(const GrantTable& grants, Arrival waiter);
 
 class Planner {
  public:

@@ -74,9 +74,8 @@ std::vector<Plans::Stage> Plans::stages_without(const Plan* plan) const {
 const Waiter* Plans::robbed_by(const Addition& addition) const {
   const Demand& asker = addition.demand;
   if (const Grant* own = asker.growing; own != nullptr && own->recall) {
-    const auto waiter = queue_.all().find(own->recall->waiter_rank);
-    if (waiter != queue_.all().end()) {
-      return &waiter->second;
+    if (const Waiter* waiter = queue_.find(own->recall->waiter_arrival)) {
+      return waiter;
     }
   }
   if (queue_.planned().empty()) {

@@ -12,6 +12,7 @@ Rank place_of_plan(const Waiter& waiter) {
 Waiter& Queue::add(Waiter waiter) {
   const Rank rank = waiter.rank();
   Waiter& added = waiters_.emplace(rank, std::move(waiter)).first->second;
+  by_arrival_.emplace(added.arrival, &added);
   for (const Waiter::Call& call : added.calls) {
     by_call_.emplace(call.id, &added);
   }
@@ -26,7 +27,7 @@ Waiter& Queue::add(Waiter waiter) {
     last_plan_ = std::max(last_plan_, added.plan->number);
   }
   ++counts_[added.request.owner.uid];
-  log_.remember(added.request, rank);
+  log_.remember(added.request, added.arrival);
   store_if_new(added);
   return added;
 }
@@ -44,7 +45,7 @@ void Queue::restore(Waiter waiter) {
 void Queue::remove(const Waiter& waiter) {
   const Request& request = waiter.request;
   const RequestLog::Entry* entry = log_.find(request.asker_uid(), request.request_id);
-  if (entry != nullptr && std::holds_alternative<Rank>(entry->outcome)) {
+  if (entry != nullptr && std::holds_alternative<Arrival>(entry->outcome)) {
     log_.forget(request);
   }
   if (request.process) {
@@ -61,6 +62,8 @@ void Queue::remove(const Waiter& waiter) {
   if (waiter.stored) {
     listener_.dequeued(waiter);
   }
+  listener_.waited(waiter);
+  by_arrival_.erase(waiter.arrival);
   waiters_.erase(waiter.rank());
 }
 
@@ -77,6 +80,18 @@ bool Queue::remove_call(Waiter& waiter, CallId call) {
 
 void Queue::set_hold(Waiter& waiter, const Hold& hold) {
   waiter.hold = hold;
+  store_again(waiter);
+}
+
+void Queue::set_turn(Waiter& waiter, double turn) {
+  if (turn != waiter.turn) {
+    auto node = waiters_.extract(waiter.rank());
+    node.key().turn = node.mapped().turn = turn;
+    waiters_.insert(std::move(node));
+  }
+}
+
+void Queue::store_again(const Waiter& waiter) {
   if (waiter.stored) {
     listener_.queued(waiter);
   }
@@ -91,9 +106,7 @@ void Queue::set_plan(Waiter& waiter, std::optional<Plan> plan) {
     waiter.plan->number = ++last_plan_;
     planned_.emplace(place_of_plan(waiter), &waiter);
   }
-  if (waiter.stored) {
-    listener_.queued(waiter);
-  }
+  store_again(waiter);
 }
 
 // Only a request id, or the grant that is to grow, lets a client find its place after a restart.
@@ -112,6 +125,11 @@ Waiter* Queue::find(CallId call) {
 Waiter* Queue::find(ProcessId process) {
   const auto found = by_process_.lower_bound({process, {}});
   return found == by_process_.end() || found->first.first != process ? nullptr : found->second;
+}
+
+Waiter* Queue::find(Arrival arrival) const {
+  const auto found = by_arrival_.find(arrival);
+  return found == by_arrival_.end() ? nullptr : found->second;
 }
 
 std::uint32_t Queue::count_of(std::uint32_t uid) const {

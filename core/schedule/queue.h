@@ -15,6 +15,8 @@ class QueueListener {
   // Stores a waiter's place, again whenever its hold or its plan's devices change, and erases it.
   virtual void queued(const Waiter& waiter) = 0;
   virtual void dequeued(const Waiter& waiter) = 0;
+  // Of each that leaves the queue, stored or not.
+  virtual void waited(const Waiter& /*waiter*/) {}
 };
 
 using Waiters = std::map<Rank, Waiter>;
@@ -30,6 +32,9 @@ class Queue {
   // Returns whether the call had been in the queue.
   bool remove_call(Waiter& waiter, CallId call);
   void set_hold(Waiter& waiter, const Hold& hold);
+  // Moves it in the order. References to it stay good, and iterators do not.
+  void set_turn(Waiter& waiter, double turn);
+  void store_again(const Waiter& waiter);
   // The plan goes last among those of its priority, whatever its number.
   void set_plan(Waiter& waiter, std::optional<Plan> plan);
 
@@ -38,6 +43,9 @@ class Queue {
   // Each is null where there is none.
   [[nodiscard]] Waiter* find(CallId call);
   [[nodiscard]] Waiter* find(ProcessId process);
+  [[nodiscard]] Waiter* find(Arrival arrival) const;
+  // Oldest first.
+  [[nodiscard]] const std::map<Arrival, Waiter*>& by_arrival() const { return by_arrival_; }
   // Those that wait, not those that are here only for a sample.
   [[nodiscard]] const std::map<GrantId, Waiter*>& growths() const { return by_grant_; }
   // The waiters that have plans, by priority and then by the plan's age.
@@ -50,6 +58,7 @@ class Queue {
   RequestLog& log_;
   QueueListener& listener_;
   Waiters waiters_;
+  std::map<Arrival, Waiter*> by_arrival_;
   std::unordered_map<CallId, Waiter*> by_call_;
   std::map<std::pair<ProcessId, Arrival>, Waiter*> by_process_;  // those for a new grant
   std::unordered_map<std::uint32_t, std::uint32_t> counts_;      // by uid

@@ -25,8 +25,8 @@ Scheduler::Scheduler(const Devices& devices, GrantTable& grants, RequestLog& log
       snapshot_(devices, grants, limits),
       next_arrival_(static_cast<std::uint64_t>(grants.next_id())) {}
 
-Status Scheduler::join(Rank rank, const Waiter::Call& call) {
-  Waiter& waiter = queue_.all().at(rank);
+Status Scheduler::join(Arrival arrival, const Waiter::Call& call) {
+  Waiter& waiter = *queue_.by_arrival().at(arrival);
   if (waiter.calls.size() >= kMostCallsPerWaiter) {
     return failure(ErrorCode::kLimitReached,
                    waiter.grows ? "grant_id: " : "request_id: ", kMostCallsPerWaiter,
@@ -51,7 +51,9 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     serve(now);
   }
   store_failure_.reset();
+  const bool has_old_place = waiter.arrival != Arrival{};
   give_arrival(waiter);
+  waiter.turn = turns_.turn_of(waiter.request, now);
   waiter.since = now;
   waiter.hold = {now, grants_.next_id()};
   if (try_waiter(waiter, now)) {
@@ -64,9 +66,12 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
   pass_by(waiter.hold.end(snapshot_.limits.hold));
   Waiter& queued = queue_.add(std::move(waiter));
   rule_.note_arrival(queued);
-  // It may hold back the plans of lower priorities.
+  turns_.note_arrival(queued);
+  pass_by(turns_.has_rivals() ? now + kTurnInterval : kNever);
+  // It may hold back the plans of lower priorities, or belong before others of its user.
   const auto& planned = queue_.planned();
-  if (!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) {
+  if ((!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) ||
+      (has_old_place && snapshot_.limits.fair_share)) {
     note_change();
   }
   plan(queued, now);
@@ -100,6 +105,9 @@ void Scheduler::serve(Instant now) {
       return;
     }
     store_failure_.reset();
+    grants_.shares().advance(now);
+    turns_.reorder(now);
+    pass_by(turns_.has_rivals() ? now + kTurnInterval : kNever);
     update_holds(now);
     for (auto next = queue_.all().begin(); next != queue_.all().end();) {
       planner_.review(now, listener_.can_store());
@@ -211,13 +219,14 @@ bool Scheduler::awaits_sample(Waiter& waiter, const Decision& decision, Instant 
 
 Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
   const Request& request = waiter.request;
-  Grant draft = grants_.draft(request, waiter.arrival, decision.devices, decision.bytes, now,
+  Grant draft = grants_.draft(request, waiter.rank(), decision.devices, decision.bytes, now,
                               decision.predecessor);
   const Grant* made = &draft;
   if (!request.dry_run) {
     GPUADMIT_ASSIGN(made, waiter.grows ? grants_.resize(*waiter.grows, request.min_bytes)
                                        : grants_.open(std::move(draft), decision.predecessor));
     note_change();
+    turns_.note_grant(waiter, decision.devices, rule_);
     // Ask before the held-back bytes get in the way, so that the next request need not wait.
     for (const Device* device : decision.devices) {
       if (device->account.needs_new_sample() && device->account.mostly_held_back()) {
@@ -251,8 +260,8 @@ void Scheduler::remove(const Waiter& waiter) {
   }
 }
 
-void Scheduler::dismiss(Rank rank, const Refusal& refusal) {
-  Waiter& waiter = queue_.all().at(rank);
+void Scheduler::dismiss(Arrival arrival, const Refusal& refusal) {
+  Waiter& waiter = *queue_.by_arrival().at(arrival);
   refuse_all(waiter, {refusal});
   remove(waiter);
   pass_by(kAtOnce);
@@ -270,14 +279,14 @@ void Scheduler::cancel(CallId call) {
 
 void Scheduler::process_exited(ProcessId process) {
   while (Waiter* waiter = queue_.find(process)) {
-    dismiss(waiter->rank(), {RefusalReason::kGrantEnded, false,
-                             cat("process ", process.pid, " exited while its request waited")});
+    dismiss(waiter->arrival, {RefusalReason::kGrantEnded, false,
+                              cat("process ", process.pid, " exited while its request waited")});
   }
 }
 
 void Scheduler::restore(Waiter waiter) {
   if (waiter.plan) {
-    waiter.plan->yields = recalled_for(grants_, waiter.rank());
+    waiter.plan->yields = recalled_for(grants_, waiter.arrival);
   }
   queue_.restore(std::move(waiter));
   note_change();

@@ -4,6 +4,7 @@
 
 #include "core/schedule/explanation.h"
 #include "core/schedule/planner.h"
+#include "core/schedule/turns.h"
 
 namespace gpuadmit::core {
 
@@ -37,9 +38,9 @@ class Scheduler {
   // A waiter without an arrival goes last among those of its priority.
   void arrive(Waiter waiter, Instant now);
   // An error means that the call will get no answer.
-  Status join(Rank rank, const Waiter::Call& call);
+  Status join(Arrival arrival, const Waiter::Call& call);
   void cancel(CallId call);
-  void dismiss(Rank rank, const Refusal& refusal);
+  void dismiss(Arrival arrival, const Refusal& refusal);
   void process_exited(ProcessId process);
   void restore(Waiter waiter);
   void put_back(Waiter waiter);
@@ -79,6 +80,7 @@ class Scheduler {
   Plans plans_{snapshot_, queue_};
   QueueRule rule_{snapshot_, queue_.all(), plans_};
   Planner planner_{snapshot_, queue_, plans_, rule_};
+  Turns turns_{snapshot_.limits, grants_.shares(), queue_};
   Instant next_pass_ = kNever;
   Instant rejoin_deadline_ = kNever;
   std::optional<Error> store_failure_;

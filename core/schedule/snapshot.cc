@@ -118,7 +118,14 @@ bool Snapshot::has_grant_to_spare(const Demand& demand) const {
 const Quota* Snapshot::quota(std::uint32_t uid) const {
   const auto limit = limits.quota_of(uid);
   const auto all = [](const Grant& /*grant*/) { return true; };
-  return limit ? &quotas_.try_emplace(uid, uid, *limit, devices, all).first->second : nullptr;
+  if (!limit) {
+    return nullptr;
+  }
+  const auto [entry, is_new] = quotas_.try_emplace(uid, uid, *limit, devices, all);
+  if (is_new && limits.count_foreign) {
+    entry->second.count_strangers(devices);
+  }
+  return &entry->second;
 }
 
 Bytes Snapshot::quota_room(const Device& device, const Demand& demand) const {

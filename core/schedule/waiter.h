@@ -60,17 +60,22 @@ struct Waiter {
   bool awaits_sample = false;
   bool stored = false;
   std::optional<Plan> plan;
+  double turn = 0;
+  std::uint32_t overtaken = 0;  // by later requests of other users, under fair share
 
-  [[nodiscard]] Rank rank() const { return {request.priority, arrival}; }
+  [[nodiscard]] Rank rank() const { return {request.priority, arrival, turn}; }
   [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
   // Whether it asked to wait, if only before a restart.
   [[nodiscard]] bool is_patient() const { return calls.empty() || waits(); }
   [[nodiscard]] bool could_preempt(const Request& other) const {
     return request.preempts(other) && is_patient();
   }
-  // A grant that it could preempt cannot delay it, and so does not count.
+  // A grant that it could preempt cannot delay it, and so does not count. Turns drift as time goes
+  // by, but one user's requests always go by their arrival.
   [[nodiscard]] bool passed_by(const Grant& grant) const {
-    return grant.seniority() >= hold.first_later_grant && rank() < grant.rank() &&
+    Rank theirs = grant.rank();
+    theirs.turn = grant.request.owner.uid == request.owner.uid ? turn : theirs.turn;
+    return grant.seniority() >= hold.first_later_grant && rank() < theirs &&
            !could_preempt(grant.request);
   }
 };

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <semaphore>
 
@@ -43,7 +44,7 @@ class StderrSink : public spdlog::sinks::base_sink<spdlog::details::null_mutex> 
 };
 
 struct Log {
-  LogLevel least = LogLevel::kInfo;
+  std::atomic<LogLevel> least = LogLevel::kInfo;
   bool to_journal = false;
   std::shared_ptr<StderrSink> sink = std::make_shared<StderrSink>();
   std::shared_ptr<spdlog::details::thread_pool> pool =
@@ -98,6 +99,12 @@ void start_log(LogLevel least) {
   the_log->logger->set_pattern(the_log->to_journal ? "%v" : "%Y-%m-%d %T.%e %l: %v");
   log_what_libraries_print();
   std::set_terminate(log_and_abort);
+}
+
+void set_log_level(LogLevel least) {
+  if (the_log != nullptr) {
+    the_log->least = least;
+  }
 }
 
 void flush_log() {

@@ -10,6 +10,7 @@ enum class LogLevel { kDebug, kInfo, kWarning, kError };
 // Until this is called, nothing is logged. From then on, what libraries print to stderr is logged
 // at the debug level, and an exception that nobody catches is logged before the daemon aborts.
 void start_log(LogLevel least);
+void set_log_level(LogLevel least);
 // Waits a short while for the last lines to be written.
 void flush_log();
 // Writes the reason for exiting straight to stderr.

@@ -5,6 +5,7 @@
 #include "daemon/coordinator/cgroup_watch.h"
 #include "daemon/coordinator/messages.h"
 #include "daemon/coordinator/requests.h"
+#include "daemon/coordinator/sizes.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
@@ -100,14 +101,15 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
                         Result<NamedHolder>* named) {
   const Instant began = now();
   const Caller& caller = call->caller();
+  const auto settings = settings_.read();
   GPUADMIT_ASSIGN(core::Request request,
-                  read_request(in, caller, *settings_.read(), registry_.board().read()->names));
-  if (!in.accepts_mig()) {
-    core::keep_to_whole_gpus(ledger_.devices(), in.has_accepts_mig(), request);
-  }
+                  read_request(in, caller, *settings, registry_.board().read()->names));
   // A repeat is told what became of the first request, even if that one's process has gone.
   const bool is_repeat =
       !in.dry_run() && ledger_.requests().find(caller.owner.uid, in.request_id()) != nullptr;
+  if (!is_repeat) {
+    GPUADMIT_TRY(hold_to_limits(caller, *settings, request));
+  }
   if (!in.requeues().empty() && !is_repeat) {
     if (const auto old = own(in.requeues(), caller); !old) {
       return prefixed("requeues", old.error());
@@ -124,6 +126,12 @@ Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, 
                      "the daemon cannot see the calling process, so it can grant only a lease");
     }
   }
+  if (!in.accepts_mig()) {
+    core::keep_to_whole_gpus(ledger_.devices(), in.has_accepts_mig(), request);
+  }
+  if (!is_repeat) {
+    GPUADMIT_TRY(resolve_size(ledger_, peaks_, request));
+  }
   const Duration wait = in.dry_run() ? Duration::zero() : clamp_span(in.wait_ms());
   Status asked = ask_ledger(out, call, wait, [&](core::CallId call_id) {
     return ledger_.acquire(call_id, std::move(request), wait, began);
@@ -138,8 +146,8 @@ Result<std::optional<core::GrantId>> Admission::withdraw(const std::string& requ
                                                          const Caller& caller) {
   const core::RequestLog::Entry* entry =
       caller.owner.contained ? ledger_.requests().find(caller.owner.uid, request_id) : nullptr;
-  if (entry != nullptr && std::holds_alternative<core::Rank>(entry->outcome)) {
-    const core::Request& request = ledger_.queue().at(std::get<core::Rank>(entry->outcome)).request;
+  if (entry != nullptr && std::holds_alternative<core::Arrival>(entry->outcome)) {
+    const core::Request& request = ledger_.waiter(std::get<core::Arrival>(entry->outcome))->request;
     if (!request.owner.contained || request.admin_uid) {
       return failure(ErrorCode::kPermissionDenied, "that request was made on the host");
     }
@@ -210,7 +218,13 @@ Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimit
     ledger_.report_allocated(id, in.raises(),
                              {in.allocated_bytes().begin(), in.allocated_bytes().end()});
   }
-  ledger_.report_limit(id, {in.bytes(), in.attached()});
+  // A program that finds out how much it may have by asking for any amount does not need that.
+  Bytes refused = in.refused_bytes();
+  if (grant != nullptr &&
+      refused > ledger_.device(grant->devices.front().device)->record->facts.visible_bytes) {
+    refused = grant->bytes;
+  }
+  ledger_.report_limit(id, {in.bytes(), in.attached()}, refused);
   return answer_with(id, out);
 }
 
@@ -226,6 +240,38 @@ Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& ou
     }
   }
   return answer_with(id, out);
+}
+
+Status Admission::recall(const v1::RecallGrantRequest& in, v1::RecallGrantResponse& out,
+                         const CallPtr& call) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  if (const core::Grant* grant = ledger_.grant(id);
+      grant != nullptr && !grant->request.pods.empty()) {
+    return failure(ErrorCode::kFailedPrecondition, "grant ", core::format_grant_id(id),
+                   " is bound to pods, which would not hear of a recall; delete them");
+  }
+  ledger_.recall(id, call->caller().owner.user, now());
+  return answer_with(id, out);
+}
+
+Status Admission::cancel(const v1::CancelWaiterRequest& in, v1::CancelWaiterResponse& out,
+                         const CallPtr& call) {
+  const Result<core::Arrival> id = core::parse_waiter_id(in.waiter_id());
+  if (!id) {
+    return prefixed("waiter_id", id.error());
+  }
+  const core::Waiter* waiter = ledger_.waiter(*id);
+  if (waiter == nullptr) {
+    return Done{};
+  }
+  const std::string name = "waiter " + core::format_waiter_id(*id);
+  GPUADMIT_TRY(call->caller().may_change(name, waiter->request.owner));
+  // A growth that is told GRANT_ENDED would take its grant for gone.
+  const bool grows = waiter->grows.has_value();
+  ledger_.dismiss(*id, {grows ? RefusalReason::kWaitElapsed : RefusalReason::kGrantEnded, grows,
+                        cat(name, " was cancelled by ", call->caller().owner.user)});
+  out.set_cancelled(true);
+  return Done{};
 }
 
 Status Admission::set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& out,

@@ -6,6 +6,7 @@
 #include "daemon/coordinator/sampler.h"
 #include "daemon/process/holder_lookup.h"
 #include "daemon/process/process_watch.h"
+#include "daemon/usage/peaks.h"
 #include "gpuadmit/v1/admission.pb.h"
 
 namespace gpuadmit::daemon {
@@ -14,7 +15,7 @@ class Admission {
  public:
   Admission(Loop& loop, const CurrentSettings& settings, core::Ledger& ledger, Outbox& outbox,
             PendingCalls& calls, GrantWatchers& watchers, const DeviceRegistry& registry,
-            Sampler& sampler, ProcessWatch& processes)
+            Sampler& sampler, ProcessWatch& processes, const usage::PeakHistory& peaks)
       : settings_(settings),
         ledger_(ledger),
         outbox_(outbox),
@@ -23,6 +24,7 @@ class Admission {
         registry_(registry),
         sampler_(sampler),
         processes_(processes),
+        peaks_(peaks),
         lookup_(loop) {}
 
   Status acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call);
@@ -34,6 +36,10 @@ class Admission {
   Status report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
                       const CallPtr& call);
   Status set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out, const CallPtr& call);
+  Status recall(const v1::RecallGrantRequest& in, v1::RecallGrantResponse& out,
+                const CallPtr& call);
+  Status cancel(const v1::CancelWaiterRequest& in, v1::CancelWaiterResponse& out,
+                const CallPtr& call);
   Status set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& out, const CallPtr& call);
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
@@ -59,6 +65,7 @@ class Admission {
   const DeviceRegistry& registry_;
   Sampler& sampler_;
   ProcessWatch& processes_;
+  const usage::PeakHistory& peaks_;
   HolderLookup lookup_;
 };
 

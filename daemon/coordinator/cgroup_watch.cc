@@ -36,15 +36,15 @@ void check_cgroups(core::Ledger& ledger, std::string_view only) {
                : ledger.see_cgroup(id, inode);
   }
 
-  std::map<core::Rank, std::string> homeless;
+  std::map<core::Arrival, std::string> homeless;
   for (const auto& [rank, waiter] : ledger.queue()) {
     const core::Request& request = waiter.request;
     if (!waiter.grows && request.cgroup_inode != 0 && present_inode(request, only) == 0) {
-      homeless[rank] = request.cgroup;
+      homeless[waiter.arrival] = request.cgroup;
     }
   }
-  for (const auto& [rank, cgroup] : homeless) {
-    ledger.dismiss(rank,
+  for (const auto& [arrival, cgroup] : homeless) {
+    ledger.dismiss(arrival,
                    {RefusalReason::kGrantEnded, false,
                     cat("the cgroup ", quote(cgroup), " was removed while its request waited")});
   }

@@ -26,8 +26,8 @@ Coordinator::Coordinator(Loop& loop, Settings settings, const probe::Environment
       ledger_(settings_.read()->limits, stored.daemon.backend_generation + 1, *this),
       events_(settings_, store, ledger_, stored.last_event),
       sampler_(loop, settings_, stand_ins, ledger_, registry_, discovery_, health_),
-      reports_(settings_, !stand_ins.empty(), ledger_, store, registry_, health_, sampler_,
-               outbox_) {
+      reports_(settings_, !stand_ins.empty(), ledger_, store, registry_, health_, sampler_, outbox_,
+               usage_) {
   loop.after_each_batch([this] { end_batch(); });
 }
 
@@ -36,6 +36,7 @@ Status Coordinator::store(const core::Grant& grant, bool is_new) {
       grant, is_new ? std::nullopt : std::optional(ledger_.grant(grant.id)->bytes)));
   if (is_new) {
     events_.granted(grant);
+    usage_.granted(grant);
   }
   return Done{};
 }
@@ -44,8 +45,9 @@ void Coordinator::changed(const core::Grant& grant, core::Change change) {
   writer_.changed(grant, change);
   events_.changed(grant, change);
   watchers_.changed(grant, change);
+  usage_.changed(grant, change);
   if (change == core::Change::kRecalled && calls_.observer != nullptr) {
-    calls_.observer->recalled(grant.recall.value().preempts);
+    calls_.observer->recalled(grant.recall.value());
   } else if (change == core::Change::kLate && calls_.observer != nullptr) {
     calls_.observer->became_late();
   }
@@ -76,7 +78,11 @@ void Coordinator::start(store::State stored, std::function<void(const Status&)> 
 
 void Coordinator::swap_settings(Settings settings) {
   ledger_.set_limits(settings.limits);
+  set_log_level(settings.log_level);
   settings_.swap(std::move(settings));
+  registry_.apply_users();
+  // By a shorter interval, the last samples may be too old.
+  sampler_.want_all_samples();
   tick_timer_->wake_by(now() + settings_.read()->sample_interval);
 }
 
@@ -151,6 +157,7 @@ void Coordinator::tick() {
   tick_timer_->wake_by(now() + settings_.read()->sample_interval);
   check_cgroups(ledger_);
   sampler_.tick();
+  usage_.tick();
   processes_.keep_only(watched_processes());
   if (registry_.serving && !store_.checkpointing()) {
     writer_.commit_everything();
@@ -170,6 +177,7 @@ bool Coordinator::become_ready() {
       log_warning(warning);
     }
     ledger_.restart_clocks(now());
+    usage_.start(registry_.daemon_state().boot_id);
   } else if (!registry_.reason_not_to_start) {
     ready = prefixed("cannot store the generation of this start", ready.error());
   }
@@ -204,6 +212,9 @@ void Coordinator::advance() {
   make_up_for_stall();
   if (const Instant due = ledger_.next_deadline(); due != core::kNever) {
     wake_by(std::min(can_renew ? due : core::kNever, now() + kHeartbeat));
+  }
+  if (const Instant due = ledger_.next_time_limit(); due != core::kNever && can_renew) {
+    wake_by(due);
   }
 }
 
@@ -315,6 +326,7 @@ void Coordinator::stop(Loop::Task on_stopped) {
   sampler_.stop();
   if (registry_.serving) {
     writer_.commit_everything();
+    usage_.flush();
   }
   on_stopped_ = std::move(on_stopped);
   stop_deadline_ = now() + kProbeExitTimeout;

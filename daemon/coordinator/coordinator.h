@@ -4,6 +4,7 @@
 
 #include "daemon/coordinator/admission.h"
 #include "daemon/coordinator/maintenance.h"
+#include "daemon/coordinator/reloader.h"
 #include "daemon/coordinator/reports.h"
 
 namespace gpuadmit::daemon {
@@ -27,6 +28,10 @@ class Coordinator : private core::LedgerListener {
   // From any thread. The handler runs on the loop, and the call is finished exactly once.
   void serve(CallPtr call, std::function<Status(const CallPtr&)> handler);
   void cancel(CallPtr call);
+  // `then` runs on any thread, once the usage up to now is stored.
+  void store_usage(usage::Recorder::Then then) {
+    loop_.post([this, then = std::move(then)] { usage_.flush(then); });
+  }
   [[nodiscard]] const RecordBoard& records() const { return registry_.board(); }
   [[nodiscard]] const CurrentSettings& settings() const { return settings_; }
 
@@ -34,6 +39,7 @@ class Coordinator : private core::LedgerListener {
   Admission& admission() { return admission_; }
   Maintenance& maintenance() { return maintenance_; }
   Reports& reports() { return reports_; }
+  Reloader& reloader() { return reloader_; }
   void set_observer(DecisionObserver* observer) { calls_.observer = observer; }
 
  private:
@@ -42,6 +48,7 @@ class Coordinator : private core::LedgerListener {
   void forgotten(core::GrantId id) override { writer_.forgotten(id); }
   void queued(const core::Waiter& waiter) override { store_.put(store::row_of(waiter)); }
   void dequeued(const core::Waiter& waiter) override { store_.put(store::erasure_of(waiter)); }
+  void waited(const core::Waiter& waiter) override { usage_.waited(waiter); }
   void noticed(const core::Device& device, const Use& use) override;
   void wants_sample(const core::Device& device) override { sampler_.want_sample(device.id); }
   [[nodiscard]] bool can_store() const override { return store_.problem().empty(); }
@@ -68,6 +75,7 @@ class Coordinator : private core::LedgerListener {
   Outbox outbox_;
   StateWriter writer_{store_};
   EventLog events_;
+  usage::Recorder usage_{loop_, ledger_, store_.directory()};
   PendingCalls calls_{ledger_, outbox_};
   GrantWatchers watchers_{ledger_, outbox_};
   DeviceRegistry registry_{settings_, ledger_, store_, writer_, events_};
@@ -75,11 +83,13 @@ class Coordinator : private core::LedgerListener {
   HealthMonitor health_{settings_, ledger_, registry_, events_};
   Sampler sampler_;
   ProcessWatch processes_{loop_, [this](core::ProcessId process) { process_exited(process); }};
-  Admission admission_{loop_,     settings_, ledger_,  outbox_,   calls_,
-                       watchers_, registry_, sampler_, processes_};
+  Admission admission_{loop_,     settings_, ledger_,  outbox_,    calls_,
+                       watchers_, registry_, sampler_, processes_, usage_.peaks()};
   Maintenance maintenance_{ledger_,  store_,  registry_, health_,
                            sampler_, events_, outbox_,   processes_};
   Reports reports_;
+  Reloader reloader_{loop_,   settings_, registry_,
+                     events_, outbox_,   [this](Settings next) { swap_settings(std::move(next)); }};
 
   std::unique_ptr<Loop::Timer> tick_timer_ = loop_.timer([this] { tick(); });
   std::unique_ptr<Loop::Timer> deadline_timer_ = loop_.timer([] {});  // its task ends a batch

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <optional>
 
+#include "core/grants/grant.h"
 #include "core/schedule/refusal.h"
 
 namespace gpuadmit::daemon {
@@ -17,7 +18,7 @@ class DecisionObserver {
   virtual void answered(std::optional<RefusalReason> refusal, Seconds waited) = 0;
   // The ledger took this long over an Acquire, without the commit that its batch shares.
   virtual void decided(Seconds took) = 0;
-  virtual void recalled(bool preempts) = 0;
+  virtual void recalled(const core::Recall& recall) = 0;
   virtual void became_late() = 0;
 };
 

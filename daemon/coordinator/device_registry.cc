@@ -27,7 +27,7 @@ void DeviceRegistry::restore(const store::State& stored, store::DaemonState daem
           return std::ranges::count(grant.devices, gpu.id, &core::GrantDevice::device) > 0;
         });
     if (!gpu.retired) {
-      ledger_.set_record(device.id, device.record);
+      give_to_ledger(gpu);
     }
   }
   for (Gpu& gpu : gpus_) {
@@ -53,7 +53,7 @@ Gpu& DeviceRegistry::enter(const core::DeviceId& id) {
     gpu->health.generation = std::max<std::uint64_t>(1, generations_.devices[id]);
   }
   if (std::exchange(gpu->retired, false) && gpu->record) {
-    ledger_.set_record(id, gpu->record);
+    give_to_ledger(*gpu);
     records_changed_ = true;
   }
   gpu->has_left = false;
@@ -138,7 +138,18 @@ void DeviceRegistry::freeze_if_due(Gpu& gpu) {
   if (const std::string warning = core::class_warning(record); !warning.empty()) {
     log_warning(warning);
   }
+  give_to_ledger(gpu);
+}
+
+void DeviceRegistry::give_to_ledger(const Gpu& gpu) {
   ledger_.set_record(gpu.id, gpu.record, gpu.reset_sign);
+  ledger_.set_users(gpu.id, settings_.read()->users_of(gpu.id, *gpu.record));
+}
+
+void DeviceRegistry::apply_users() {
+  for (const Gpu* gpu : present()) {
+    give_to_ledger(*gpu);
+  }
 }
 
 void DeviceRegistry::save(Gpu& gpu) {

@@ -26,6 +26,8 @@ class DeviceRegistry {
   void retire_if_idle(Gpu& gpu);
   void save(Gpu& gpu);
   void save_attributions();
+  // Tells the ledger anew who may be granted each device.
+  void apply_users();
   // Brings the board up to date.
   void publish();
 
@@ -54,6 +56,7 @@ class DeviceRegistry {
   }
   bool store_record(Gpu& gpu, const core::Record& record);
   void save_generations();
+  void give_to_ledger(const Gpu& gpu);
 
   const CurrentSettings& settings_;
   core::Ledger& ledger_;

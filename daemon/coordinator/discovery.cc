@@ -48,6 +48,7 @@ void Discovery::draft_record(Gpu& gpu, const probe::Found& found) {
     device.facts.mig_mode = gpu.health.incarnation.mig_mode;
   }
   if (found.problem.empty()) {
+    gpu.discovered = device;
     const auto record = settings_.read()->record_for(gpu.id, device);
     if (record) {
       gpu.draft = *record;

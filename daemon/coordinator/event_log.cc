@@ -100,7 +100,9 @@ void EventLog::recalled(const core::Grant& grant) {
                         ? about(grant, v1::Event::LATE,
                                 cat(" is late: it was to ", task, " for ", describe(recall.waiter)))
                         : about(grant, v1::Event::RECALLED,
-                                cat(recall.preempts ? " is preempted" : " is idle and recalled",
+                                cat(grant.must_end()  ? " is recalled"
+                                    : recall.preempts ? " is preempted"
+                                                      : " is idle and recalled",
                                     " for ", describe(recall.waiter), ": it is to ", task,
                                     " within ", format_duration(std::max<Duration>(left, {}))));
   *event.mutable_waiter() = waiter_to_api(recall.waiter);

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "core/base/text.h"
+#include "core/device/capacity.h"
 #include "daemon/base/loop.h"
 #include "daemon/store/rows.h"
 
@@ -11,10 +12,11 @@ namespace gpuadmit::daemon {
 
 struct Gpu : store::DeviceState {
   // Kept by Discovery and the DeviceRegistry.
-  std::optional<core::Record> draft;  // the next record, without its generations
-  Gpu* parent = nullptr;              // of a MIG instance
-  bool has_left = false;              // it is retired once it has no grant
-  bool record_unstored = false;       // it needs a new record, which could not be stored
+  std::optional<core::Record> draft;                 // the next record, without its generations
+  std::optional<core::DiscoveredDevice> discovered;  // from which that was made
+  Gpu* parent = nullptr;                             // of a MIG instance
+  bool has_left = false;                             // it is retired once it has no grant
+  bool record_unstored = false;  // it needs a new record, which could not be stored
   store::DeviceState saved;
   Instant saved_at;
   std::uint64_t saved_revision = 0;  // of its account's attributions

@@ -2,12 +2,14 @@
 
 #include "daemon/base/loop.h"
 #include "proto/convert.h"
+#include "proto/fields.h"
 
 namespace gpuadmit::daemon {
 namespace {
 
 static_assert(static_cast<int>(core::GrantState::kTimedOut) == v1::Grant::TIMED_OUT);
 static_assert(static_cast<int>(core::WaiterState::kRecalling) == v1::Waiter::RECALLING);
+static_assert(static_cast<int>(core::RecallCause::kAsked) == v1::Recall::ASKED);
 
 template <class Span>
 std::uint64_t whole_ms(Span span) {
@@ -43,6 +45,8 @@ void fill_yielding(const core::Grant& grant, v1::Grant& out) {
     *out.mutable_idle() = to_api(*grant.idle);
   }
   out.set_recall_count(grant.recall_count);
+  GPUADMIT_PUT(out, grant.request, max_time_ms);
+  GPUADMIT_PUT(out, grant.request, yield_when_idle_ms);
   if (const auto& recall = grant.recall) {
     v1::Recall& shown = *out.mutable_recall();
     shown.set_keep_bytes(recall->keep_bytes);
@@ -50,6 +54,7 @@ void fill_yielding(const core::Grant& grant, v1::Grant& out) {
     shown.set_deadline_in_ms(whole_ms(recall->deadline - now()));
     *shown.mutable_waiter() = waiter_to_api(recall->waiter);
     shown.set_preempts(recall->preempts);
+    shown.set_cause(static_cast<v1::Recall::Cause>(recall->cause));
     shown.set_late(grant.late() && !grant.ended());
   }
 }
@@ -115,6 +120,9 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   }
   out.set_enforced(grant.limit.attached);
   fill_yielding(grant, out);
+  if (const std::optional<core::Instant> used_at = ledger.used_at(grant)) {
+    out.set_idle_for_ms(whole_ms(now() - std::min(*used_at, now())));
+  }
   if (grant.ended()) {
     *out.mutable_ending() = to_api(ending_of(grant.end_cause));
   } else {
@@ -134,6 +142,7 @@ void fill(const core::Ledger& ledger, const core::Waiter& waiter, v1::Waiter& ou
   const core::Request& request = waiter.request;
   fill_request(request, out);
   out.set_bytes(request.min_bytes);
+  out.set_id(core::format_waiter_id(waiter.arrival));
   out.set_max_bytes(request.max_bytes);
   out.set_gpu_count(request.gpu_count);
   out.mutable_device_uuids()->Add(request.devices.begin(), request.devices.end());

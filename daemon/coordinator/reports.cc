@@ -1,9 +1,11 @@
 #include "daemon/coordinator/reports.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/base/check.h"
 #include "daemon/coordinator/messages.h"
+#include "daemon/coordinator/user_status.h"
 #include "daemon/store/history.h"
 #include "proto/convert.h"
 #include "version.h"
@@ -29,9 +31,11 @@ Result<PageStart> parse_token(const std::string& token) {
   if (number && parts.size() == 1) {
     return PageStart{core::GrantId{*number}};
   }
-  const auto priority = parse_integer<std::int32_t>(parts.size() == 2 ? parts[1] : "");
-  if (number && priority) {
-    return PageStart{.waiter = core::Rank{*priority, core::Arrival{*number}}};
+  const auto priority = parse_integer<std::int32_t>(parts.size() == 3 ? parts[1] : "");
+  const auto turn = parse_integer<std::uint64_t>(parts.size() == 3 ? parts[2] : "");
+  if (number && priority && turn) {
+    return PageStart{
+        .waiter = core::Rank{*priority, core::Arrival{*number}, std::bit_cast<double>(*turn)}};
   }
   return store::bad_page_token(token);
 }
@@ -58,6 +62,9 @@ void fill_findings(const core::Device& device, v1::DeviceStatus& out) {
     out.set_mig_parent(instance->parent);
   }
   out.set_exclusive(device.account.is_exclusive());
+  for (const std::string& name : device.users.names) {
+    out.add_users(printable(name));
+  }
   const core::FreeMemory& free = device.account.free();
   if (device.record->shares_host_memory()) {
     out.set_host_bytes(free.unattributed());
@@ -70,6 +77,18 @@ void fill_findings(const core::Device& device, v1::DeviceStatus& out) {
     shortfall.set_allocated_bytes(worst->allocated_bytes);
     shortfall.set_driver_bytes(worst->driver_bytes);
   }
+}
+
+void keep_only_those_of(const std::string& user, v1::GetStatusResponse& out) {
+  const auto keep = [&](auto& list) {
+    const auto is_others = [&](const auto& one) { return one.user() != user; };
+    list.erase(std::remove_if(list.begin(), list.end(), is_others), list.end());
+  };
+  for (v1::DeviceStatus& device : *out.mutable_devices()) {
+    keep(*device.mutable_uses());
+  }
+  keep(*out.mutable_users());
+  keep(*out.mutable_recalled_grants());
 }
 
 }  // namespace
@@ -131,9 +150,21 @@ void Reports::fill_status(v1::GetStatusResponse& out) const {
       out.add_warnings(std::move(warning));
     }
   }
+  for (const std::string& change : settings->awaiting_restart) {
+    out.add_warnings("a change of the config waits for a restart: " + change);
+  }
+  if (const std::string problem = usage_.problem(); !problem.empty() && store_.problem().empty()) {
+    out.add_warnings("usage is not stored: " + problem);
+  }
   out.set_class_dir(printable(settings->class_dir));
   out.set_enforce_by_default(settings->enforce_by_default);
   out.set_config_file(printable(settings->file));
+}
+
+void Reports::fill_users(std::size_t most, v1::GetStatusResponse& out) const {
+  for (v1::UserStatus& user : status_of_users(ledger_, most)) {
+    *out.add_users() = std::move(user);
+  }
 }
 
 Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
@@ -144,8 +175,16 @@ Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse
   outbox_.postpone(
       call, Outbox::When::kBeforeCommit, now() + kFreshSampleTimeout,
       [this, round] { return sampler_.sampled(round, kFreshSampleTimeout); },
-      [this, round, &out] {
+      [this, round, &in, &out, call] {
+        const core::Owner& owner = call->caller().owner;
         fill_status(out);
+        fill_users(in.mine() ? SIZE_MAX : kUsesPerStatus, out);
+        if (in.mine()) {
+          keep_only_those_of(owner.user, out);
+        }
+        for (v1::DeviceStatus& device : *out.mutable_devices()) {
+          device.set_open_to_caller(ledger_.device(device.uuid())->users.include(owner));
+        }
         for (int i = 0; round > 0 && i < out.devices_size(); ++i) {
           out.mutable_devices(i)->set_fresh(sampler_.has_figures_of(out.devices(i).uuid(), round));
         }
@@ -160,16 +199,29 @@ Status Reports::list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsRespo
   // would have to wait out a checkpoint for that.
   const auto when =
       store_.checkpointing() ? Outbox::When::kBeforeCommit : Outbox::When::kAfterCommit;
-  outbox_.postpone(call, when, now(), nullptr, [this, &in, &out] { return fill_page(in, out); });
+  outbox_.postpone(call, when, now(), nullptr, [this, &in, &out, uid = call->caller().owner.uid] {
+    return fill_page(in, uid, out);
+  });
   return Done{};
 }
 
-Status Reports::fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out) const {
-  GPUADMIT_ASSIGN(const PageStart start, parse_token(in.page_token()));
+Status Reports::fill_page(const v1::ListGrantsRequest& in, std::uint32_t uid,
+                          v1::ListGrantsResponse& out) const {
+  GPUADMIT_ASSIGN(PageStart start, parse_token(in.page_token()));
+  // Under fair share, its turn will have moved since the last page.
+  if (const core::Waiter* next = start.waiter ? ledger_.waiter(start.waiter->arrival) : nullptr) {
+    start.waiter = next->rank();
+  }
+  const auto is_wanted = [&](const core::Request& one) {
+    return !in.mine() || one.owner.uid == uid;
+  };
   int room = store::page_size(in.page_size());
   const auto& grants = ledger_.grants();
   for (auto grant = start.waiter ? grants.end() : grants.lower_bound(start.grant);
        grant != grants.end(); ++grant) {
+    if (!is_wanted(grant->second.request)) {
+      continue;
+    }
     if (room-- == 0) {
       out.set_next_page_token(cat(static_cast<std::uint64_t>(grant->first)));
       return Done{};
@@ -179,11 +231,12 @@ Status Reports::fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsRespons
   std::uint32_t position = 0;
   for (const auto& [rank, waiter] : ledger_.queue()) {
     ++position;
-    if (start.waiter && rank < *start.waiter) {
+    if ((start.waiter && rank < *start.waiter) || !is_wanted(waiter.request)) {
       continue;
     }
     if (room-- == 0) {
-      out.set_next_page_token(cat(static_cast<std::uint64_t>(rank.arrival), ":", rank.priority));
+      out.set_next_page_token(cat(static_cast<std::uint64_t>(rank.arrival), ":", rank.priority, ":",
+                                  std::bit_cast<std::uint64_t>(rank.turn)));
       break;
     }
     v1::Waiter& listed = *out.add_waiters();

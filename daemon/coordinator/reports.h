@@ -3,6 +3,7 @@
 
 #include "daemon/coordinator/outbox.h"
 #include "daemon/coordinator/sampler.h"
+#include "daemon/usage/recorder.h"
 
 namespace gpuadmit::daemon {
 
@@ -12,7 +13,7 @@ class Reports {
  public:
   Reports(const CurrentSettings& settings, bool simulated, const core::Ledger& ledger,
           const store::Store& store, const DeviceRegistry& registry, const HealthMonitor& health,
-          Sampler& sampler, Outbox& outbox)
+          Sampler& sampler, Outbox& outbox, const usage::Recorder& usage)
       : settings_(settings),
         simulated_(simulated),
         ledger_(ledger),
@@ -20,19 +21,23 @@ class Reports {
         registry_(registry),
         health_(health),
         sampler_(sampler),
-        outbox_(outbox) {}
+        outbox_(outbox),
+        usage_(usage) {}
 
   Status get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
                     const CallPtr& call);
   Status list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
                      const CallPtr& call);
 
+  // All but the users.
   void fill_status(v1::GetStatusResponse& out) const;
+  void fill_users(std::size_t most, v1::GetStatusResponse& out) const;
   // One line, for systemd.
   [[nodiscard]] std::string summary() const;
 
  private:
-  Status fill_page(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out) const;
+  Status fill_page(const v1::ListGrantsRequest& in, std::uint32_t uid,
+                   v1::ListGrantsResponse& out) const;
 
   const CurrentSettings& settings_;
   const bool simulated_;
@@ -42,6 +47,7 @@ class Reports {
   const HealthMonitor& health_;
   Sampler& sampler_;
   Outbox& outbox_;
+  const usage::Recorder& usage_;
 };
 
 }  // namespace gpuadmit::daemon

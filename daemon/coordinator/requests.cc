@@ -5,6 +5,7 @@
 
 #include "core/base/cgroups.h"
 #include "core/base/check.h"
+#include "core/schedule/shares.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
@@ -69,7 +70,22 @@ Status check_fields(const v1::AcquireRequest& in) {
   const auto rule = [](bool broken, const char* message) {
     return broken ? invalid(message) : Status(Done{});
   };
-  GPUADMIT_TRY(rule(in.bytes() == 0, "bytes: must be above 0"));
+  GPUADMIT_TRY(
+      rule(in.bytes() == 0 && in.share_ppm() == 0 && !in.auto_size(), "bytes: must be above 0"));
+  GPUADMIT_TRY(rule(in.share_ppm() > core::kWholeShare, "share_ppm: must be at most 1000000"));
+  GPUADMIT_TRY(rule(in.share_ppm() > 0 && (in.bytes() > 0 || in.auto_size()),
+                    "share_ppm: is the size, so it cannot go with bytes or auto_size"));
+  GPUADMIT_TRY(rule(in.auto_size() && in.has_max_bytes(),
+                    "auto_size: gives one size, so it cannot go with max_bytes"));
+  GPUADMIT_TRY(rule(in.auto_size() && in.label().empty(),
+                    "auto_size: learns from earlier runs with the same label, so give it a label"));
+  GPUADMIT_TRY(rule(in.pack() && in.spread(), "spread: cannot go with pack"));
+  GPUADMIT_TRY(rule(in.has_max_time_ms() && in.max_time_ms() == 0, "max_time_ms: must be above 0"));
+  GPUADMIT_TRY(rule(in.has_yield_when_idle_ms() && in.yield_when_idle_ms() == 0,
+                    "yield_when_idle_ms: must be above 0"));
+  GPUADMIT_TRY(
+      rule(in.has_yield_when_idle_ms() && in.lease_only(),
+           "yield_when_idle_ms: watches a holder's processes, and a lease alone has none"));
   GPUADMIT_TRY(
       rule(in.has_max_bytes() && in.max_bytes() < in.bytes(), "max_bytes: must be at least bytes"));
   GPUADMIT_TRY(rule(in.has_gpu_count() && in.gpu_count() == 0, "gpu_count: must be at least 1"));
@@ -106,6 +122,19 @@ Status check_against_max_grace(std::string_view field, std::uint64_t ms, Duratio
     return invalid(field, ": ", format_duration(clamp_span(ms)), " is above the daemon's limit of ",
                    format_duration(most), " ([access] max_grace)");
   }
+  return Done{};
+}
+
+// Nothing in a pod would obey the recall, and the cluster has deadlines of its own.
+Status apply_max_time(const Caller& caller, const Settings& settings, core::Request& request) {
+  const Duration usual = request.pods.empty() ? settings.max_time : kForever;
+  const Duration length = request.max_time_ms ? clamp_span(*request.max_time_ms) : usual;
+  if (length > usual && !caller.admin) {
+    return invalid("max_time_ms: ", length == kForever ? "forever" : format_duration(length),
+                   " is above the daemon's limit of ", format_duration(usual),
+                   " ([access] max_time)");
+  }
+  request.max_time_ms = length == kForever ? std::nullopt : std::optional(length.count());
   return Done{};
 }
 
@@ -149,10 +178,7 @@ Result<std::vector<std::string>> read_pods(
 Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
                                    const Settings& settings,
                                    const std::vector<core::DeviceName>& names) {
-  constexpr Duration kDefaultGateTimeout = std::chrono::minutes(15);
   GPUADMIT_TRY(check_fields(in));
-  GPUADMIT_TRY(check_against_max_grace("grace_ms", in.grace_ms(), settings.max_grace));
-  GPUADMIT_TRY(check_against_max_grace("linger_ms", in.linger_ms(), settings.max_grace));
   const bool is_best_effort = in.preemptible() && in.priority() == 0 && !in.explicit_priority();
   core::Request request{.owner = caller.owner,
                         .adopt = in.adopt() || !in.cgroup().empty() || !in.pods().empty(),
@@ -181,26 +207,34 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   if (in.has_gate_timeout_ms()) {
     GPUADMIT_ASSIGN(request.gate_timeout, read_span("gate_timeout_ms", in.gate_timeout_ms()));
   } else if (in.gate()) {
-    request.gate_timeout = kDefaultGateTimeout;
-  }
-  if (request.priority > settings.priority_ceiling) {
-    GPUADMIT_TRY(caller.require_admin(cat("ask for a priority above ", settings.priority_ceiling)));
+    request.gate_timeout = core::kDefaultGateTimeout;
   }
   request.fingerprint = fingerprint_of(request, in);
-  if (request.gate_timeout > settings.max_gate_timeout && !caller.admin) {
-    request.gate_timeout = settings.max_gate_timeout;
-  }
+  request.pack = request.pack || (settings.packs && !request.spread);
   if (!in.pods().empty()) {
     GPUADMIT_ASSIGN(request.pods, read_pods(in.pods()));
     GPUADMIT_TRY(caller.require_admin("bind a grant to pods"));
     request.cgroup = core::cgroup_of_pod(request.pods.front());
-    request.owner = {core::kPodsUid, "kubernetes"};
+    request.owner = {core::kPodsUid, core::kPodsUser};
     request.admin_uid = caller.owner.uid;
+  }
+  return request;
+}
+
+Status hold_to_limits(const Caller& caller, const Settings& settings, core::Request& request) {
+  GPUADMIT_TRY(
+      check_against_max_grace("grace_ms", request.grace_ms.value_or(0), settings.max_grace));
+  GPUADMIT_TRY(check_against_max_grace("linger_ms", request.linger_ms, settings.max_grace));
+  if (const std::int32_t ceiling = settings.ceiling_of(caller.owner); request.priority > ceiling) {
+    GPUADMIT_TRY(caller.require_admin(cat("ask for a priority above ", ceiling)));
+  }
+  if (request.gate_timeout > settings.max_gate_timeout && !caller.admin) {
+    request.gate_timeout = settings.max_gate_timeout;
   }
   if (request.grace() > settings.max_grace) {
     request.grace_ms = settings.max_grace.count();
   }
-  return request;
+  return apply_max_time(caller, settings, request);
 }
 
 Result<std::optional<core::Idle>> read_idle(const v1::SetIdleRequest& in, Bytes granted) {

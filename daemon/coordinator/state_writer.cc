@@ -18,8 +18,8 @@ void StateWriter::changed(const core::Grant& grant, core::Change change) {
   if (change == core::Change::kOverrun) {
     return;
   }
-  store_.put(store::row_of(grant),
-             change == core::Change::kPeak ? store::Urgency::kLater : store::Urgency::kSoon);
+  const bool can_wait = change == core::Change::kPeak || change == core::Change::kActivity;
+  store_.put(store::row_of(grant), can_wait ? store::Urgency::kLater : store::Urgency::kSoon);
 }
 
 Status StateWriter::commit(const std::vector<store::Row>& extra, store::Urgency urgency) {

@@ -30,6 +30,8 @@ class Gauges : public prometheus::Collectable {
     loop_.post([promise, &coordinator = coordinator_] {
       v1::GetStatusResponse status;
       coordinator.reports().fill_status(status);
+      coordinator.reports().fill_users(coordinator.settings().read()->most_users_in_metrics,
+                                       status);
       promise->set_value(std::move(status));
     });
     Registry registry;
@@ -76,6 +78,23 @@ class Gauges : public prometheus::Collectable {
         device.device_health_generation());
   }
 
+  static void describe(const v1::UserStatus& user, Registry& registry) {
+    std::map<std::string, Bytes> states = {{"granted", user.granted_bytes()},
+                                           {"used", user.used_bytes()},
+                                           {"ungranted", user.ungranted_bytes()}};
+    if (user.has_quota_bytes()) {
+      states["quota"] = user.quota_bytes();
+    }
+    for (const auto& [state, bytes] : states) {
+      set(registry, "user_bytes", "A user's memory over all devices, by state, and the quota.",
+          {{"user", user.user()}, {"state", state}}, bytes);
+    }
+    set(registry, "user_grants", "A user's live grants.", {{"user", user.user()}},
+        user.grant_count());
+    set(registry, "user_waiters", "A user's requests in the queue.", {{"user", user.user()}},
+        user.waiter_count());
+  }
+
   void describe(const v1::GetStatusResponse& status, Registry& registry) const {
     const auto published = coordinator_.records().read();
     for (const v1::DeviceStatus& device : status.devices()) {
@@ -84,6 +103,9 @@ class Gauges : public prometheus::Collectable {
           describe(device, registry);
         }
       }
+    }
+    for (const v1::UserStatus& user : status.users()) {
+      describe(user, registry);
     }
     set(registry, "info", "The daemon's version, and whether its GPUs are simulated.",
         {{"version", status.version()}, {"simulated", status.simulated() ? "true" : "false"}}, 1);
@@ -122,10 +144,10 @@ std::vector<std::string> server_options(const std::string& address) {
   return {"listening_ports", address, "num_threads", "4", "request_timeout_ms", "2000"};
 }
 
-class Metrics : public DecisionObserver {
+class Metrics : public MetricsServer {
  public:
-  Metrics(const std::string& address, Loop& loop, Coordinator& coordinator)
-      : gauges_(std::make_shared<Gauges>(loop, coordinator)), exposer_(server_options(address)) {
+  Metrics(Loop& loop, Coordinator& coordinator)
+      : gauges_(std::make_shared<Gauges>(loop, coordinator)) {
     auto& family = prometheus::BuildCounter()
                        .Name("gpuadmit_decisions_total")
                        .Help("Answers to Acquire and Resize: GRANTED, or the refusal's reason.")
@@ -136,11 +158,22 @@ class Metrics : public DecisionObserver {
     }
     auto& recalls = prometheus::BuildCounter()
                         .Name("gpuadmit_recalls_total")
-                        .Help("Recalls of idle grants, which may decline, and preemptions.")
+                        .Help("Recalls, by what they are for.")
                         .Register(*registry_);
-    recalls_ = {&recalls.Add({{"kind", "idle"}}), &recalls.Add({{"kind", "preemption"}})};
-    exposer_.RegisterCollectable(registry_);
-    exposer_.RegisterCollectable(gauges_);
+    for (const char* kind : {"idle", "preemption", "time_limit", "asked"}) {
+      recalls_.push_back(&recalls.Add({{"kind", kind}}));
+    }
+  }
+
+  Status listen(const std::string& address) override {
+    const std::scoped_lock lock(mutex_);
+    if (address != address_ && !expose(address)) {
+      expose(address_);
+      return failure(ErrorCode::kFailedPrecondition, "metrics.listen: cannot listen on ", address,
+                     "; is another program using that port, or is the address not this host's?");
+    }
+    address_ = address;
+    return Done{};
   }
 
   void answered(std::optional<RefusalReason> refusal, Seconds waited) override {
@@ -148,10 +181,28 @@ class Metrics : public DecisionObserver {
     waits_.Observe(waited.count());
   }
   void decided(Seconds took) override { decision_times_.Observe(took.count()); }
-  void recalled(bool preempts) override { recalls_.at(preempts ? 1 : 0)->Increment(); }
+  void recalled(const core::Recall& recall) override {
+    recalls_.at(recall.preempts ? static_cast<std::size_t>(recall.cause) : 0)->Increment();
+  }
   void became_late() override { late_.Increment(); }
 
  private:
+  // The old server goes first, as the new one may need its port.
+  bool expose(const std::string& address) {
+    exposer_.reset();
+    if (address.empty()) {
+      return true;
+    }
+    try {
+      exposer_.emplace(server_options(address));
+    } catch (const std::runtime_error&) {
+      return false;
+    }
+    exposer_->RegisterCollectable(registry_);
+    exposer_->RegisterCollectable(gauges_);
+    return true;
+  }
+
   prometheus::Histogram& histogram(const char* name, const char* help,
                                    const prometheus::Histogram::BucketBoundaries& buckets) {
     return prometheus::BuildHistogram().Name(name).Help(help).Register(*registry_).Add({}, buckets);
@@ -172,19 +223,15 @@ class Metrics : public DecisionObserver {
       "gpuadmit_decision_seconds", "The ledger's time over an Acquire, without its commit.",
       {0.000025, 0.00005, 0.0001, 0.00025, 0.001, 0.01, 0.1});
   std::shared_ptr<Gauges> gauges_;
-  prometheus::Exposer exposer_;
+  std::mutex mutex_;
+  std::string address_;
+  std::optional<prometheus::Exposer> exposer_;
 };
 
 }  // namespace
 
-Result<std::shared_ptr<DecisionObserver>> serve_metrics(const std::string& address, Loop& loop,
-                                                        Coordinator& coordinator) {
-  try {
-    return std::shared_ptr<DecisionObserver>(std::make_shared<Metrics>(address, loop, coordinator));
-  } catch (const std::runtime_error&) {
-    return failure(ErrorCode::kFailedPrecondition, "metrics.listen: cannot listen on ", address,
-                   "; is another program using that port?");
-  }
+std::unique_ptr<MetricsServer> make_metrics(Loop& loop, Coordinator& coordinator) {
+  return std::make_unique<Metrics>(loop, coordinator);
 }
 
 }  // namespace gpuadmit::daemon

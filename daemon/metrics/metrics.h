@@ -1,4 +1,4 @@
-// Prometheus metrics, served on loopback.
+// Prometheus metrics, and the server for them.
 #pragma once
 
 #include <memory>
@@ -11,8 +11,13 @@ namespace gpuadmit::daemon {
 
 class Coordinator;
 
-// Serves until the result is destroyed, which may not happen on the coordinator's loop.
-Result<std::shared_ptr<DecisionObserver>> serve_metrics(const std::string& address, Loop& loop,
-                                                        Coordinator& coordinator);
+class MetricsServer : public DecisionObserver {
+ public:
+  // Serves there from now on, or nowhere if it is empty. If that fails, it serves as before. This
+  // waits for the scrapes under way, so it may not run on the coordinator's loop.
+  virtual Status listen(const std::string& address) = 0;
+};
+
+std::unique_ptr<MetricsServer> make_metrics(Loop& loop, Coordinator& coordinator);
 
 }  // namespace gpuadmit::daemon

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "daemon/probe/cuda_driver.h"
+#include "daemon/probe/nvml_activity.h"
 #include "daemon/probe/nvml_driver.h"
 #include "daemon/probe/process_cache.h"
 #include "daemon/probe/wire.h"
@@ -103,6 +104,7 @@ class NvmlChild {
     nvmlDevice_t device = nullptr;
     Opened opened;
     ProcessCache processes;
+    ActivityReader activity;
     std::unique_lock first_use(mutex_);
     NvmlDriver& driver = *driver_;
     first_use.unlock();
@@ -113,6 +115,9 @@ class NvmlChild {
       if (command.sample()) {
         driver.read(device, opened, command.unified(), *report.mutable_reading());
         processes.fill(*report.mutable_reading());
+        if (!opened.mig_mode() && !report.reading().has_failure()) {
+          activity.read(driver.library(), device, *report.mutable_reading());
+        }
         send(report);
       } else {
         device = driver.open(command.index(), *report.mutable_opened());

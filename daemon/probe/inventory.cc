@@ -205,11 +205,16 @@ core::Sample sample_of(const Reading& reading, std::uint64_t serial) {
            process.user(),
            process.name(),
            {process.cgroups().begin(), process.cgroups().end()},
-           process.graphics_only()};
+           process.graphics_only(),
+           GPUADMIT_GET(process, uid)};
     for (int i = 1; i < process.pids_size(); ++i) {
       out.ancestors.push_back({process.pids(i), process.start_ticks(i)});
     }
   }
+  if (reading.tells_activity()) {
+    sample.active_pids.emplace(reading.active_pids().begin(), reading.active_pids().end());
+  }
+  sample.taken = std::chrono::steady_clock::now();
   return sample;
 }
 

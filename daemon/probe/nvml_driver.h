@@ -20,6 +20,7 @@ class NvmlDriver {
   void read(nvmlDevice_t device, const Opened& opened, bool unified, Reading& reading) const;
 
   [[nodiscard]] bool has_events() const { return events_ != nullptr; }
+  [[nodiscard]] const os::Library& library() const { return nvml; }
   nvmlReturn_t wait_for_event(nvmlEventData_t& event, unsigned timeout_ms) const;
 
   explicit NvmlDriver(os::Library library) : nvml(library) {}

@@ -39,6 +39,7 @@ ProcessCache::Entry ProcessCache::look_up(const os::ProcessStat& stat) {
   entry.process.set_name(stat.name);
   if (const auto status = os::read_status(stat.id.pid)) {
     entry.process.set_user(daemon::user_name(status->real_uid));
+    entry.process.set_uid(status->real_uid);
   }
   return entry;
 }

@@ -13,13 +13,16 @@
 namespace gpuadmit::daemon {
 namespace {
 
-bool peer_is_in_group(int socket, gid_t gid) {
+std::vector<gid_t> groups_of_peer(int socket, gid_t primary) {
   socklen_t length = 0;
   getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, nullptr, &length);
   std::vector<gid_t> groups(length / sizeof(gid_t));
-  return !groups.empty() &&
-         getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &length) == 0 &&
-         std::ranges::find(groups, gid) != groups.end();
+  if (!groups.empty() &&
+      getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups.data(), &length) != 0) {
+    groups.clear();
+  }
+  groups.push_back(primary);
+  return groups;
 }
 
 std::size_t own_namespace_depth() {
@@ -39,7 +42,7 @@ Process describe_process(const os::ProcessStat& stat, const os::ProcessStatus& s
 Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid) {
   GPUADMIT_ASSIGN(const ucred peer, os::peer_of(socket));
   // A process that cannot be seen counts as contained, so that hiding never makes an admin.
-  Caller caller{.owner = {peer.uid, user_name(peer.uid), true}};
+  Caller caller{.owner = {peer.uid, user_name(peer.uid), true, groups_of_peer(socket, peer.gid)}};
   const auto pid = static_cast<std::uint32_t>(peer.pid);
   const auto stat = os::read_stat(pid);
   const auto status = os::read_status(pid);
@@ -52,10 +55,14 @@ Result<Caller> identify_peer(int socket, std::optional<std::uint32_t> admin_gid)
     caller.process = describe_process(*stat, *status);
     caller.owner.contained = caller.process->owner.contained;
   }
-  caller.admin = !caller.owner.contained &&
-                 (peer.uid == 0 || peer.uid == geteuid() ||
-                  (admin_gid && (peer.gid == admin_gid || peer_is_in_group(socket, *admin_gid))));
+  caller.admin = caller.is_admin_under(admin_gid);
   return caller;
+}
+
+bool Caller::is_admin_under(std::optional<std::uint32_t> admin_gid) const {
+  static const uid_t own_uid = geteuid();
+  return !owner.contained && (owner.uid == 0 || owner.uid == own_uid ||
+                              (admin_gid && std::ranges::count(owner.groups, *admin_gid) > 0));
 }
 
 Status Caller::require_admin(std::string_view action) const {
@@ -68,12 +75,15 @@ Status Caller::require_admin(std::string_view action) const {
 }
 
 Status Caller::may_change(const core::Grant& grant) const {
-  const core::Owner& theirs = grant.request.owner;
+  return may_change("grant " + core::format_grant_id(grant.id), grant.request.owner);
+}
+
+Status Caller::may_change(const std::string& what, const core::Owner& theirs) const {
   if (admin || owner.may_act_for(theirs)) {
     return Done{};
   }
-  return failure(ErrorCode::kPermissionDenied, "grant ", core::format_grant_id(grant.id),
-                 " belongs to ", theirs.user, theirs.uid == owner.uid ? " on the host" : "",
+  return failure(ErrorCode::kPermissionDenied, what, " belongs to ", theirs.user,
+                 theirs.uid == owner.uid ? " on the host" : "",
                  "; only its owner or an admin may change it");
 }
 

@@ -22,7 +22,10 @@ struct Caller {
   std::optional<Process> process;
 
   [[nodiscard]] Status require_admin(std::string_view action) const;
+  [[nodiscard]] bool is_admin_under(std::optional<std::uint32_t> admin_gid) const;
   [[nodiscard]] Status may_change(const core::Grant& grant) const;
+  // `what` is such as "waiter w3-17".
+  [[nodiscard]] Status may_change(const std::string& what, const core::Owner& theirs) const;
   // The process that the caller knows as `pid`, if the caller may bind a grant to it. This can
   // scan all of /proc and ask a directory server, so it must not run on the ledger's thread.
   [[nodiscard]] Result<Process> bindable(std::uint32_t pid) const;

@@ -52,6 +52,9 @@ Loop::Task HolderLookup::find(Caller caller, std::uint32_t pid, std::string cgro
     }
     const auto found = std::make_shared<Result<NamedHolder>>(
         cgroup.empty() ? find_process(caller, pid) : find_cgroup(caller, cgroup));
+    if (*found && (*found)->owner.uid != caller.owner.uid) {
+      (*found)->owner.groups = groups_of((*found)->owner.uid);
+    }
     loop_.post([cancelled, found, on_found = std::move(on_found)] {
       if (!*cancelled) {
         on_found(*found);

@@ -67,6 +67,18 @@ std::string user_name(std::uint32_t uid) {
   return is_known ? lookup.name.get() : cat(uid);
 }
 
+std::vector<std::uint32_t> groups_of(std::uint32_t uid) {
+  std::vector<gid_t> groups;
+  look_up(getpwuid_r, uid, [&](const passwd& user) {
+    int count = 0;
+    while (getgrouplist(user.pw_name, user.pw_gid, groups.data(), &count) < 0) {
+      groups.resize(static_cast<std::size_t>(count));
+    }
+    groups.resize(static_cast<std::size_t>(count));
+  });
+  return groups;
+}
+
 std::optional<std::uint32_t> find_user(const std::string& name) {
   auto uid = parse_integer<std::uint32_t>(name);
   if (!uid) {

@@ -41,12 +41,11 @@ std::string relay_name_for(int number) {
 
 // Up to 1.62, gRPC calls a peer "fd:N". Later releases give its address, which takes a relay.
 // The lower half of the descriptor numbers stays for pidfds, the probe and the store.
-Connections::Connections(const Settings& settings)
-    : admin_gid_(settings.admin_gid),
+Connections::Connections(const CurrentSettings& settings)
+    : settings_(settings),
       needs_relay_(strverscmp(grpc::Version().c_str(), "1.63") >= 0),
       first_number_(descriptor_limit() / 2),
-      number_count_(first_number_ / (needs_relay_ ? 3 : 1)),
-      limit_("connections", within(settings.connections, number_count_)) {}
+      number_count_(first_number_ / (needs_relay_ ? 3 : 1)) {}
 
 void Connections::start(os::Fd listener, std::function<void(int)> adopt) {
   listener_ = std::move(listener);
@@ -118,7 +117,7 @@ void Connections::accept_one() {
   if (floods && uid != 0) {
     return;
   }
-  auto caller = identify_peer(accepted.get(), admin_gid_);
+  auto caller = identify_peer(accepted.get(), settings_.read()->admin_gid);
   if (os::Fd socket = caller && (!floods || caller->admin) ? renumber(accepted) : os::Fd()) {
     admit(std::move(socket), *std::move(caller));
   }
@@ -134,11 +133,12 @@ void Connections::admit(os::Fd socket, Caller caller) {
       return;
     }
   }
-  Status counted = limit_.take(caller);
+  const SharedLimit most = within(settings_.read()->connections, number_count_);
+  Status counted = limit_.take(caller, most);
   // A sweep takes a system call for each connection, so a flood may not cause one each time.
   if (!counted && now() - swept_at_ > connections_.size() * std::chrono::microseconds(10)) {
     sweep();
-    counted = limit_.take(caller);
+    counted = limit_.take(caller, most);
   }
   if (!counted) {
     if (rejected_count_ >= std::min(kMostRejected, number_count_ / 4)) {
@@ -202,7 +202,12 @@ Result<std::shared_ptr<const Caller>> Connections::caller(std::string_view peer)
   if (const auto& why = found->second.rejection) {
     return *why;
   }
-  return found->second.caller;
+  const std::shared_ptr<const Caller>& caller = found->second.caller;
+  // A reload may have changed the admin_group since it connected.
+  if (caller->is_admin_under(settings_.read()->admin_gid) != caller->admin) {
+    return std::make_shared<const Caller>(Caller{caller->owner, !caller->admin, caller->process});
+  }
+  return caller;
 }
 
 }  // namespace gpuadmit::daemon

@@ -18,7 +18,7 @@ namespace gpuadmit::daemon {
 // Its methods may be called from any thread.
 class Connections {
  public:
-  explicit Connections(const Settings& settings);
+  explicit Connections(const CurrentSettings& settings);
 
   // `adopt` is given each new descriptor, and owns it from then on.
   void start(os::Fd listener, std::function<void(int)> adopt);
@@ -48,13 +48,13 @@ class Connections {
   void admit(os::Fd socket, Caller caller);
   void sweep();
 
-  const std::optional<std::uint32_t> admin_gid_;
+  const CurrentSettings& settings_;
   const bool needs_relay_;
   // gRPC's descriptors get the numbers from first_number_ on, and the relays' those above them.
   const int first_number_;
   const int number_count_;
   int next_offset_ = 0;
-  UsageLimit limit_;
+  UsageLimit limit_{"connections"};
   int rejected_count_ = 0;
   // One user may have half of the numbers, open or closed, so that a client that reconnects in a
   // loop cannot make them all wait for reuse.

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "daemon/usage/report.h"
+#include "daemon/usage/usage_file.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
 namespace {
+
+constexpr SharedLimit kMostReads{256, 64};
 
 // Empty stands for every device.
 Result<std::string> resolve(const std::string& device, const PublishedRecords& published) {
@@ -44,12 +48,12 @@ Status current_records(const PublishedRecords& published, const v1::ListRecordsR
 
 void HistoryReader::read_history(const std::string& device, const CallPtr& call, Reader reader) {
   const auto id = resolve(device, *board_.read());
-  const Status counted = id ? reads_.take(call->caller()) : id.error();
+  const Status counted = id ? reads_.take(call->caller(), kMostReads) : id.error();
   if (!counted) {
     call->finish(counted);
     return;
   }
-  loop_.post([this, call, id = *id, reader = std::move(reader)] {
+  loop_->post([this, call, id = *id, reader = std::move(reader)] {
     auto history = store::History::open(state_dir_);
     const Status read = history ? reader(*history, id) : history.error();
     reads_.give_back(call->caller());
@@ -72,6 +76,25 @@ void HistoryReader::list_events(const v1::ListEventsRequest& in, v1::ListEventsR
                                 const CallPtr& call) {
   read_history(in.device(), call, [&](store::History& history, const std::string& device) {
     return history.events(in, device, out);
+  });
+}
+
+void HistoryReader::get_usage(const v1::GetUsageRequest& in, v1::GetUsageResponse& out,
+                              const CallPtr& call) {
+  if (const Status counted = reads_.take(call->caller(), kMostReads); !counted) {
+    call->finish(counted);
+    return;
+  }
+  const Loop::Task answer = [this, &in, &out, call] {
+    const Status read = call->cancelled() ? failure(ErrorCode::kCancelled, "the caller has gone")
+                                          : usage::report(usage::usage_path(state_dir_), in,
+                                                          call->caller().owner.user, out);
+    reads_.give_back(call->caller());
+    call->finish(read);
+  };
+  store_usage_([loop = loop_, &out, answer](const std::string& problem) {
+    out.set_problem(problem);
+    loop->post(answer);
   });
 }
 

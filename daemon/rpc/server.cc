@@ -33,7 +33,7 @@ struct WatchGrantCall : StreamCall<v1::WatchGrantRequest, v1::WatchGrantResponse
 }  // namespace
 
 struct Server::Impl : Loop::Source {
-  Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir);
+  Impl(Coordinator& owner, const std::string& state_dir);
   ~Impl() override {
     server->Shutdown();
     queue->Shutdown();
@@ -95,7 +95,9 @@ struct Server::Impl : Loop::Source {
   }
 
   void watch_grant(const std::shared_ptr<WatchGrantCall>& call) {
-    if (const Status counted = watchers.take(call->caller()); !counted) {
+    if (const Status counted =
+            watchers.take(call->caller(), coordinator.settings().read()->watchers);
+        !counted) {
       call->finish(counted);
       return;
     }
@@ -116,7 +118,7 @@ struct Server::Impl : Loop::Source {
 
   Coordinator& coordinator;
   Connections connections;
-  UsageLimit watchers;
+  UsageLimit watchers{"watchers"};
   HistoryReader history;
   v1::Admission::AsyncService admission;
   v1::Devices::AsyncService devices;
@@ -125,11 +127,11 @@ struct Server::Impl : Loop::Source {
   std::unique_ptr<grpc::Server> server;
 };
 
-Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::string& state_dir)
+Server::Impl::Impl(Coordinator& owner, const std::string& state_dir)
     : coordinator(owner),
-      connections(settings),
-      watchers("watchers", settings.watchers),
-      history(state_dir, owner.records()) {
+      connections(owner.settings()),
+      history(state_dir, owner.records(),
+              [&owner](usage::Recorder::Then then) { owner.store_usage(std::move(then)); }) {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   configure_transport(builder);
@@ -147,24 +149,28 @@ Server::Impl::Impl(Coordinator& owner, const Settings& settings, const std::stri
   route(admission, &AdmissionApi::RequestReportLimit, owner.admission(), &Admission::report_limit);
   route(admission, &AdmissionApi::RequestSetPods, owner.admission(), &Admission::set_pods);
   route(admission, &AdmissionApi::RequestSetIdle, owner.admission(), &Admission::set_idle);
+  route(admission, &AdmissionApi::RequestRecallGrant, owner.admission(), &Admission::recall);
+  route(admission, &AdmissionApi::RequestCancelWaiter, owner.admission(), &Admission::cancel);
   await_call<WatchGrantCall>(admission, &AdmissionApi::RequestWatchGrant,
                              [this](const auto& call) { watch_grant(call); });
   using DevicesApi = v1::Devices::AsyncService;
   route(devices, &DevicesApi::RequestListRecords, history, &HistoryReader::list_records);
   route(devices, &DevicesApi::RequestListEvents, history, &HistoryReader::list_events);
+  route(devices, &DevicesApi::RequestGetUsage, history, &HistoryReader::get_usage);
   route(devices, &DevicesApi::RequestGetStatus, owner.reports(), &Reports::get_status);
   route(devices, &DevicesApi::RequestListGrants, owner.reports(), &Reports::list_grants);
   route(devices, &DevicesApi::RequestDrain, owner.maintenance(), &Maintenance::drain);
   route(devices, &DevicesApi::RequestResume, owner.maintenance(), &Maintenance::resume);
   route(devices, &DevicesApi::RequestDetach, owner.maintenance(), &Maintenance::detach);
   route(devices, &DevicesApi::RequestAttach, owner.maintenance(), &Maintenance::attach);
+  route(devices, &DevicesApi::RequestReload, owner.reloader(), &Reloader::reload);
   route(health, &HealthService::RequestCheck, health, &HealthService::check);
   await_call<HealthService::WatchCall>(health, &HealthService::RequestWatch,
                                        [this](const auto& call) { health.watch(call); });
 }
 
-Server::Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir)
-    : impl_(std::make_unique<Impl>(coordinator, settings, state_dir)) {}
+Server::Server(Coordinator& coordinator, const std::string& state_dir)
+    : impl_(std::make_unique<Impl>(coordinator, state_dir)) {}
 
 Server::~Server() = default;
 

@@ -10,11 +10,10 @@
 namespace gpuadmit::daemon {
 
 class Coordinator;
-struct Settings;
 
 class Server {
  public:
-  Server(Coordinator& coordinator, const Settings& settings, const std::string& state_dir);
+  Server(Coordinator& coordinator, const std::string& state_dir);
   ~Server();
 
   // The coordinator's loop must run on these. Its own thread then reads each call.

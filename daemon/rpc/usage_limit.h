@@ -12,18 +12,18 @@ namespace gpuadmit::daemon {
 
 class UsageLimit {
  public:
-  UsageLimit(std::string things, SharedLimit limit) : things_(std::move(things)), limit_(limit) {}
+  explicit UsageLimit(std::string things) : things_(std::move(things)) {}
 
   // Admins are not held to the total, so that they can reach a daemon that others have filled.
-  Status take(const Caller& caller) {
+  Status take(const Caller& caller, SharedLimit limit) {
     const std::scoped_lock lock(mutex_);
     const Key key = key_of(caller);
-    if (const auto own = held_.find(key); own != held_.end() && own->second >= limit_.per_user) {
-      return failure(ErrorCode::kLimitReached, "you have the limit of ", limit_.per_user, " ",
+    if (const auto own = held_.find(key); own != held_.end() && own->second >= limit.per_user) {
+      return failure(ErrorCode::kLimitReached, "you have the limit of ", limit.per_user, " ",
                      things_, " for one user");
     }
-    if (total_ >= limit_.total && !caller.admin) {
-      return failure(ErrorCode::kLimitReached, "the daemon has its limit of ", limit_.total, " ",
+    if (total_ >= limit.total && !caller.admin) {
+      return failure(ErrorCode::kLimitReached, "the daemon has its limit of ", limit.total, " ",
                      things_);
     }
     ++total_;
@@ -45,7 +45,6 @@ class UsageLimit {
   static Key key_of(const Caller& caller) { return {caller.owner.uid, caller.admin}; }
 
   const std::string things_;
-  const SharedLimit limit_;
   std::mutex mutex_;
   std::uint32_t total_ = 0;
   std::map<Key, std::uint32_t> held_;

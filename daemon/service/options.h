@@ -4,15 +4,16 @@
 #include <optional>
 #include <string>
 
-#include "core/base/result.h"
+#include "daemon/settings/settings.h"
 
 namespace gpuadmit::daemon {
 
 struct Options {
-  std::optional<std::string> config;
+  ConfigSource config;
   std::string socket;
   std::string state_dir;
   std::optional<std::string> machine;  // to simulate
+  bool is_users_own = false;
   bool check_config = false;
   bool print_records = false;
   bool start_afresh = false;

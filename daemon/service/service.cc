@@ -9,6 +9,7 @@
 #include "daemon/process/descriptors.h"
 #include "daemon/rpc/server.h"
 #include "daemon/service/socket.h"
+#include "daemon/service/sole_daemon.h"
 #include "daemon/service/systemd.h"
 #include "daemon/sim/description.h"
 #include "daemon/sim/environment.h"
@@ -17,6 +18,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr Duration kStatusPeriod = std::chrono::seconds(2);
+constexpr Duration kSystemDaemonCheck = std::chrono::seconds(2);
 
 class Service {
  public:
@@ -27,14 +29,20 @@ class Service {
     loop_.post([this, stored = std::move(stored)]() mutable {
       coordinator_.start(std::move(stored), [this](const Status& status) { on_ready(status); });
     });
-    server_.emplace(coordinator_, settings, options.state_dir);
+    server_.emplace(coordinator_, options.state_dir);
+    metrics_ = make_metrics(loop_, coordinator_);
+    coordinator_.set_observer(metrics_.get());
+    coordinator_.reloader().source = options.config;
+    coordinator_.reloader().prepare = [metrics = metrics_](const Settings& next) {
+      return metrics->listen(next.metrics_address);
+    };
+    if (options.is_users_own) {
+      rival_timer_->wake_by(now() + kSystemDaemonCheck);
+    }
   }
 
   Status run() {
-    if (const auto settings = coordinator_.settings().read(); !settings->metrics_address.empty()) {
-      GPUADMIT_ASSIGN(metrics_, serve_metrics(settings->metrics_address, loop_, coordinator_));
-      coordinator_.set_observer(metrics_.get());
-    }
+    GPUADMIT_TRY(metrics_->listen(coordinator_.settings().read()->metrics_address));
     loop_.run(server_->events());
     stopper_.join();
     return outcome_;
@@ -51,6 +59,8 @@ class Service {
         log_info(cat("ready on ", socket_.path(), ": ", coordinator_.reports().summary()));
         notify_systemd("READY=1");
         report_to_systemd();
+        is_ready_ = true;
+        reload_if_wanted();
       }
     });
   }
@@ -65,10 +75,26 @@ class Service {
     systemd_timer_->wake_by(now() + std::min(kStatusPeriod, period.value_or(kStatusPeriod)));
   }
 
+  // Before the GPUs are known, a config could not be checked against them.
+  void reload_if_wanted() {
+    if (is_ready_ && !stopper_.joinable() && std::exchange(wants_reload_, false)) {
+      coordinator_.reloader().start("SIGHUP", [](const Status& /*logged*/) {});
+    }
+  }
+
+  void give_way_to_system_daemon() {
+    if (const Status alone = decline_beside_system_daemon(); !alone) {
+      outcome_ = alone;
+      stop();
+    } else {
+      rival_timer_->wake_by(now() + kSystemDaemonCheck);
+    }
+  }
+
   void on_signal(int number) {
     if (number == SIGHUP) {
-      log_info(
-          "SIGHUP is ignored; restart the daemon to read the config again. Grants survive that");
+      wants_reload_ = true;
+      reload_if_wanted();
     } else {
       log_info("stopping");
       stop();
@@ -84,7 +110,7 @@ class Service {
     coordinator_.set_observer(nullptr);
     // The loop goes on while the server waits for its last calls.
     stopper_ = std::thread([this] {
-      metrics_.reset();
+      std::ignore = metrics_->listen("");
       server_->stop();
       loop_.post([this] { coordinator_.stop([this] { loop_.stop(); }); });
     });
@@ -94,8 +120,11 @@ class Service {
   Loop loop_;
   Coordinator coordinator_;
   std::optional<Server> server_;
-  std::shared_ptr<DecisionObserver> metrics_;
+  std::shared_ptr<MetricsServer> metrics_;
   std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });
+  std::unique_ptr<Loop::Timer> rival_timer_ = loop_.timer([this] { give_way_to_system_daemon(); });
+  bool is_ready_ = false;
+  bool wants_reload_ = false;
   std::thread stopper_;
   Status outcome_ = Done{};
 };
@@ -110,6 +139,10 @@ Status serve(const Options& options) {
     GPUADMIT_ASSIGN(description, sim::load_description(*options.machine));
   }
   start_log(settings.log_level);
+  os::Fd sole_claim;
+  if (options.is_users_own) {
+    GPUADMIT_ASSIGN(sole_claim, become_sole_daemon(options));
+  }
   // Clients that come from here on wait in the socket's backlog until the records are frozen.
   GPUADMIT_ASSIGN(ServiceSocket socket, ServiceSocket::open(options.socket));
   store::State stored;

@@ -110,4 +110,31 @@ core::DeviceSettings read_device_settings(const core::TomlTable& table,
   return settings;
 }
 
+std::vector<std::string> keys_that_differ(const core::Record& a, const core::Record& b) {
+  std::vector<std::string> keys;
+  // clang-format off
+#define GPUADMIT_COMPARE(key, member) if (a.member != b.member) { keys.emplace_back(key); }
+  GPUADMIT_COMPARE("limit", memory_limit.explicit_bytes)
+  GPUADMIT_COMPARE("headroom", memory_limit.headroom_bytes)
+  GPUADMIT_COMPARE("fallback", memory_limit.fallback_bytes)
+  GPUADMIT_COMPARE("fraction", memory_limit.fraction)
+  GPUADMIT_COMPARE("partition", memory_ownership.partition_bytes)
+  GPUADMIT_COMPARE("count_unattributed", memory_ownership.count_unattributed)
+  GPUADMIT_COMPARE("backend_reserve", backend_reserve_bytes)
+  GPUADMIT_COMPARE("chunk_slack", resource_profile.chunk_slack_bytes)
+  GPUADMIT_COMPARE("host_floor", resource_profile.host_floor_bytes)
+  GPUADMIT_COMPARE("max_active_attempts", max_active_attempts)
+  GPUADMIT_COMPARE("lane_count", lane_count)
+  GPUADMIT_COMPARE("stream_pool_size", stream_pool_size)
+  GPUADMIT_COMPARE("install_telemetry", install_telemetry)
+  GPUADMIT_COMPARE("class", resource_profile.class_name)
+  GPUADMIT_COMPARE("the class's terms", resource_profile.terms)
+#undef GPUADMIT_COMPARE
+  // clang-format on
+  if (keys.empty() && a != b) {
+    keys.emplace_back(a.installed() != b.installed() ? "enabled" : "the class file");
+  }
+  return keys;
+}
+
 }  // namespace gpuadmit::daemon

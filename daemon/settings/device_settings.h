@@ -14,5 +14,7 @@ core::DeviceSettings read_device_settings(const core::TomlTable& table,
                                           core::DeviceSettings inherited,
                                           const core::ClassCatalog& classes,
                                           const std::string& file);
+// For two records of one device, made from different settings.
+std::vector<std::string> keys_that_differ(const core::Record& a, const core::Record& b);
 
 }  // namespace gpuadmit::daemon

@@ -1,13 +1,13 @@
 #include "daemon/settings/settings.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
-#include <limits>
 
 #include "core/base/check.h"
-#include "daemon/process/users.h"
+#include "daemon/settings/access.h"
 #include "daemon/settings/class_files.h"
 #include "daemon/settings/device_settings.h"
-#include "os/paths.h"
 
 namespace gpuadmit::daemon {
 namespace {
@@ -15,8 +15,9 @@ namespace {
 using core::TomlTable;
 
 // The default folder need not exist, even where the config names it.
-std::vector<core::ClassFile> admin_classes(const TomlTable& table, const std::string& directory) {
-  if (directory == os::kDefaultClassDir && !os::exists(directory)) {
+std::vector<core::ClassFile> admin_classes(const TomlTable& table, const std::string& directory,
+                                           const std::string& usual) {
+  if (directory == usual && !os::exists(directory)) {
     return {};
   }
   auto files = read_class_files(directory);
@@ -27,8 +28,8 @@ std::vector<core::ClassFile> admin_classes(const TomlTable& table, const std::st
   return *std::move(files);
 }
 
-void read_daemon(const TomlTable& table, Settings& settings) {
-  settings.class_dir = table.text("class_dir").value_or(os::kDefaultClassDir);
+void read_daemon(const TomlTable& table, const std::string& usual_class_dir, Settings& settings) {
+  settings.class_dir = table.text("class_dir").value_or(usual_class_dir);
   if (!settings.class_dir.starts_with('/')) {
     settings.class_dir = cat(os::parent_of(settings.file), "/", settings.class_dir);
   }
@@ -58,50 +59,24 @@ void read_rule(const TomlTable& table, Settings& settings) {
   } else if (match->is_ordinal()) {
     table.fail("match", "is an ordinal, and ordinals shift; give a UUID or a PCI address");
   } else {
-    settings.rules.push_back(
-        {*match, cat(printable(settings.file), ":", table.line("match")), std::move(own)});
+    settings.rules.push_back({*match, cat(printable(settings.file), ":", table.line("match")),
+                              std::move(own), read_users(table, settings)});
   }
 }
 
-void read_span(const TomlTable& table, std::string_view key, Duration& span) {
-  span = table.is_word(key, "forever") ? kForever : table.duration(key).value_or(span);
-  if (span == Duration::zero()) {
-    table.fail(key, R"(must be above 0, or "forever")");
-  }
-}
-
-// Accounts get deleted, and that must not keep the daemon from starting.
-void read_access(const TomlTable& table, Settings& settings) {
-  const auto warn = [&](const std::string& key, std::uint32_t line, const std::string& problem) {
-    settings.unknown_names.push_back(core::TomlError{key, line, problem}.message(settings.file));
-  };
-  using Priority = std::numeric_limits<std::int32_t>;
-  settings.priority_ceiling =
-      static_cast<std::int32_t>(table.integer("priority_ceiling", 0, Priority::max()).value_or(0));
-  if (const auto group = table.text("admin_group")) {
-    settings.admin_gid = find_group(*group);
-    if (!settings.admin_gid) {
-      warn("access.admin_group", table.line("admin_group"),
-           cat("there is no group ", quote(*group), ", so it makes nobody an admin"));
-    }
-  }
-  read_span(table, "max_gate_timeout", settings.max_gate_timeout);
-  read_span(table, "max_grace", settings.max_grace);
-  settings.limits.default_quota_bytes = read_size(table, "default_quota");
-  const TomlTable quotas = table.table("quotas");
-  for (const std::string& user : quotas.keys()) {
-    const auto uid = find_user(user);
-    const Bytes bytes = read_size(quotas, user).value_or(0);
-    if (!uid) {
-      warn("access.quotas", quotas.line(user),
-           cat("there is no user ", quote(user), ", so this quota is not used"));
-    } else if (!settings.limits.quota_bytes.emplace(*uid, bytes).second) {
-      quotas.fail(user, cat("is a second quota for uid ", *uid));
-    }
+void read_queue(const TomlTable& table, Settings& settings) {
+  read_span(table, "hold", settings.limits.hold);
+  settings.limits.fair_share = table.boolean("fair_share").value_or(false);
+  const std::string placement = lowercase(table.text("placement").value_or("spread"));
+  settings.packs = placement == "pack";
+  if (!settings.packs && placement != "spread") {
+    table.fail("placement", R"(must be "spread" or "pack")");
   }
 }
 
 void read_metrics(const TomlTable& table, Settings& settings) {
+  settings.most_users_in_metrics =
+      table.count("most_users", 0, 10'000).value_or(settings.most_users_in_metrics);
   const auto address = table.text("listen");
   if (!address) {
     return;
@@ -111,8 +86,14 @@ void read_metrics(const TomlTable& table, Settings& settings) {
   host = host == "localhost" ? "127.0.0.1" : host;
   const auto port =
       parse_integer<std::uint16_t>(address->substr(std::min(colon + 1, address->size())));
-  if ((host != "127.0.0.1" && host != "[::1]") || port.value_or(0) == 0) {
-    table.fail("listen", R"(must be loopback and a port, like "127.0.0.1:9402" or "[::1]:9402")");
+  in6_addr parsed{};
+  const bool is_address =
+      host.starts_with('[') && host.ends_with(']')
+          ? inet_pton(AF_INET6, host.substr(1, host.size() - 2).c_str(), &parsed) == 1
+          : inet_pton(AF_INET, host.c_str(), &parsed) == 1;
+  if (!is_address || port.value_or(0) == 0 || host.find('\0') != std::string::npos) {
+    table.fail("listen",
+               R"(must be an IP address and a port, like "127.0.0.1:9402" or "[::1]:9402")");
   }
   settings.metrics_address = cat(host, ":", port.value_or(0));
 }
@@ -178,13 +159,13 @@ void check_keys(const TomlTable& root, Settings& settings) {
                        {"defaults", device_keys()},
                        {"device", device_keys()},
                        {"access",
-                        {"priority_ceiling", "admin_group", "default_quota", "quotas",
-                         "max_gate_timeout", "max_grace"}},
-                       {"queue", {"hold"}},
+                        {"priority_ceiling", "priority_ceilings", "admin_group", "default_quota",
+                         "quotas", "count_foreign", "max_gate_timeout", "max_grace", "max_time"}},
+                       {"queue", {"hold", "placement", "fair_share"}},
                        {"run", {"enforce"}},
-                       {"metrics", {"listen"}},
+                       {"metrics", {"listen", "most_users"}},
                        {"health", {"fatal_xids", "application_xids"}}};
-  sections["device"].emplace_back("match");
+  sections["device"].insert(sections["device"].end(), {"match", "users"});
   for (const auto& [key, target] : limits_by_key(settings)) {
     sections["limits"].push_back(key);
   }
@@ -218,23 +199,35 @@ Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules,
   return found;
 }
 
+// A MIG instance without a table of its own has its parent's.
+Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules, const core::DeviceId& id,
+                                   const core::DeviceFacts& facts) {
+  GPUADMIT_ASSIGN(const DeviceRule* const own, rule_for(rules, core::name_of(id, 0, facts)));
+  if (own == nullptr && facts.mig_instance) {
+    return rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")});
+  }
+  return own;
+}
+
 }  // namespace
 
-Result<Settings> parse_settings(const std::string& file, std::string_view text) {
+Result<Settings> parse_settings(const std::string& file, std::string_view text,
+                                const std::string& folder) {
+  const std::string usual_class_dir = folder + "/classes";
   Settings settings{.file = file};
   const TomlTable root = TomlTable::parse(text);
   check_keys(root, settings);
   const TomlTable daemon = root.table("daemon");
-  read_daemon(daemon, settings);
-  GPUADMIT_ASSIGN(
-      settings.classes,
-      core::ClassCatalog::build(admin_classes(daemon, settings.class_dir), shipped_classes()));
+  read_daemon(daemon, usual_class_dir, settings);
+  GPUADMIT_ASSIGN(settings.classes, core::ClassCatalog::build(
+                                        admin_classes(daemon, settings.class_dir, usual_class_dir),
+                                        shipped_classes()));
   settings.defaults = read_device_settings(root.table("defaults"), {}, settings.classes, file);
   for (const TomlTable& table : root.tables("device")) {
     read_rule(table, settings);
   }
   read_access(root.table("access"), settings);
-  read_span(root.table("queue"), "hold", settings.limits.hold);
+  read_queue(root.table("queue"), settings);
   settings.enforce_by_default = root.table("run").boolean("enforce").value_or(false);
   read_metrics(root.table("metrics"), settings);
   read_health(root.table("health"), settings.xids);
@@ -245,28 +238,54 @@ Result<Settings> parse_settings(const std::string& file, std::string_view text) 
   return settings;
 }
 
-Result<Settings> load_settings(const std::optional<std::string>& file) {
-  const std::string path = file.value_or(os::kDefaultConfig);
+Result<Settings> load_settings(const ConfigSource& source) {
+  const std::string path = source.file.value_or(source.folder + "/config.toml");
   const auto text = os::read_file(path, core::kMaxTomlBytes);
   if (text) {
-    return parse_settings(os::absolute(path), *text);
+    return parse_settings(os::absolute(path), *text, source.folder);
   }
-  if (!file && text.error().code == ErrorCode::kNotFound) {
-    return parse_settings("", "");
+  if (!source.file && text.error().code == ErrorCode::kNotFound) {
+    return parse_settings("", "", source.folder);
   }
-  return file ? prefixed("--config", text.error()) : text.error();
+  return source.file ? prefixed("--config", text.error()) : text.error();
+}
+
+std::int32_t Settings::ceiling_of(const core::Owner& owner) const {
+  if (const auto own = ceilings_by_uid.find(owner.uid); own != ceilings_by_uid.end()) {
+    return own->second;
+  }
+  std::optional<std::int32_t> highest;
+  for (const auto& [gid, ceiling] : ceilings_by_gid) {
+    if (std::ranges::count(owner.groups, gid) > 0) {
+      highest = std::max(highest.value_or(0), ceiling);
+    }
+  }
+  return highest.value_or(priority_ceiling);
+}
+
+// An instance's own table, if it names no users, must not open what its parent's keeps.
+core::Users Settings::users_of(const core::DeviceId& id, const core::Record& record) const {
+  const core::DeviceFacts& facts = record.facts;
+  auto rule = rule_for(rules, id, facts);
+  if (rule && *rule != nullptr && (*rule)->users.names.empty() && facts.mig_instance) {
+    rule = rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")});
+  }
+  return rule && *rule != nullptr ? (*rule)->users : core::Users();
 }
 
 Result<core::Record> Settings::record_for(const core::DeviceId& id,
                                           const core::DiscoveredDevice& device) const {
-  const core::DeviceFacts& facts = device.facts;
-  GPUADMIT_ASSIGN(const DeviceRule* rule,
-                  rule_for(rules, core::name_of(id, device.ordinal, facts)));
-  if (rule == nullptr && facts.mig_instance) {
-    GPUADMIT_ASSIGN(
-        rule, rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")}));
-  }
-  return core::make_record(device, rule == nullptr ? defaults : rule->settings, classes);
+  const Settings& source = frozen ? *frozen : *this;
+  GPUADMIT_ASSIGN(const DeviceRule* const rule, rule_for(source.rules, id, device.facts));
+  return core::make_record(device, rule == nullptr ? source.defaults : rule->settings,
+                           source.classes);
+}
+
+Result<std::vector<std::string>> Settings::frozen_changes(
+    const Settings& before, const core::DeviceId& id, const core::DiscoveredDevice& device) const {
+  GPUADMIT_ASSIGN(const core::Record record, record_for(id, device));
+  const Result<core::Record> old = before.record_for(id, device);
+  return old ? keys_that_differ(*old, record) : std::vector<std::string>{"every setting"};
 }
 
 std::vector<std::string> Settings::unmatched(const std::vector<core::DeviceName>& devices) const {

@@ -4,7 +4,7 @@ target_link_libraries(gpuadmit_machine PUBLIC gpuadmit_os)
 add_library(gpuadmit_description STATIC description.cc)
 target_link_libraries(gpuadmit_description PUBLIC gpuadmit_machine gpuadmit_core)
 
-add_library(nvml_stand_in_code OBJECT nvml_devices.cc nvml_health.cc nvml_memory.cc)
+add_library(nvml_stand_in_code OBJECT nvml_activity.cc nvml_devices.cc nvml_health.cc nvml_memory.cc)
 target_link_libraries(nvml_stand_in_code PUBLIC gpuadmit_machine nvidia_headers)
 add_library(nvml_stand_in MODULE)
 target_link_libraries(nvml_stand_in PRIVATE nvml_stand_in_code)

@@ -75,6 +75,12 @@ Status use(const Target& target) {
   std::cout << "ok " << getpid() << std::endl;
   for (std::string line; std::getline(std::cin, line);) {
     const std::scoped_lock lock(machine);
+    if (line == "busy" || line == "idle") {
+      machine.state().contexts.at(*context).works_until_ms =
+          Machine::now_ms() + (line == "busy" ? kForever.count() : 0);
+      std::cout << "ok" << std::endl;
+      continue;
+    }
     const auto size = parse_size(line);
     const bool done = size && machine.resize_context(*context, *size);
     std::cout << (done ? "ok" : size ? "out of memory" : size.error().message) << std::endl;
@@ -139,7 +145,8 @@ Status answer(const Target& target) {
                                                    {"error", Answer::kError},
                                                    {"ones", Answer::kAllOnes},
                                                    {"free-ones", Answer::kFreeAllOnes},
-                                                   {"duplicate", Answer::kDuplicate}}));
+                                                   {"duplicate", Answer::kDuplicate},
+                                                   {"nothing", Answer::kNothing}}));
   target.device().bad_function.set(target.words[0]);
   return Done{};
 }
@@ -202,7 +209,8 @@ Status execute(const Target& target) {
 std::vector<Action> actions() {
   return {
       {"use GPU SIZE [compute|graphics|display|mps|unknown]",
-       "Use SIZE, context included, until killed. Each line of stdin is a new size.", use},
+       "Use SIZE, context included, until killed. A line of stdin is a new size, busy or idle.",
+       use},
       {"exec COMMAND...", "Run a program against the stand-in libraries and nvidia-smi.", execute},
       {"xid GPU NUMBER", "Report an Xid.", xid},
       {"recovery-action GPU NUMBER", "Set the recovery action; 0 is none.", recovery_action},
@@ -222,7 +230,7 @@ std::vector<Action> actions() {
       {"mig GPU off|LAYOUT [mid-sample]",
        "Divide it, as in 3g.40gb,-,2g.20gb/2: - is a hole, and /2 two compute instances.", mig},
       {"compute-mode GPU default|exclusive|prohibited", "Set the compute mode.", compute_mode},
-      {"answer GPU FUNCTION true|no-permission|error|ones|free-ones|duplicate",
+      {"answer GPU FUNCTION true|no-permission|error|ones|free-ones|duplicate|nothing",
        "Make the NVML functions whose names start so answer badly.", answer},
       {"page-cache GPU CLEAN [DIRTY]", "Put page cache in the memory of a GPU with a numa_node.",
        page_cache},

@@ -173,6 +173,7 @@ CUresult cuLaunchKernel(CUfunction /*f*/, unsigned /*gridDimX*/, unsigned /*grid
     while (gpu_at(context.device).launches_hang) {
       Machine::current()->wait_for_change(kForever);
     }
+    note_work(context.device);
     const Bytes bytes = gpu_at(context.device).kernel_bytes;
     const CUresult result = resize(context.device, context.kernel_bytes, bytes);
     return result == CUDA_SUCCESS ? give(&context.kernel_bytes, bytes) : result;

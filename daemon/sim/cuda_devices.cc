@@ -100,6 +100,12 @@ CUresult resize(CUdevice device, Bytes from, Bytes to) {
   return machine.resize_context(own->second, bytes) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
+void note_work(CUdevice device) {
+  if (const auto own = session().slots.find(device); own != session().slots.end()) {
+    Machine::current()->state().contexts.at(own->second).works_until_ms = Machine::now_ms();
+  }
+}
+
 const Gpu& gpu_at(CUdevice device) { return Machine::current()->state().gpus.at(gpu_of(device)); }
 
 Bytes free_on(CUdevice device) { return Machine::current()->free_bytes(gpu_of(device)); }

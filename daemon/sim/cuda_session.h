@@ -43,6 +43,7 @@ CUresult with_stream(CUstream stream, const std::function<CUresult(CUstream_st&)
 // The rest need the lock.
 // Changes one part of what the process has on a device. Fails where the memory is not there.
 CUresult resize(CUdevice device, Bytes from, Bytes to);
+void note_work(CUdevice device);
 const Gpu& gpu_at(CUdevice device);
 Bytes free_on(CUdevice device);
 // A number for an address range or a handle, of which those of small sizes fit in 32 bits.

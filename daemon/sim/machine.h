@@ -23,6 +23,8 @@ namespace gpuadmit::sim {
 inline constexpr std::size_t kMaxGpus = 32;
 inline constexpr std::size_t kMigSlots = 8;  // in each GPU
 inline constexpr std::int64_t kIdleWatts = 70;
+// How long the driver remembers that a process has worked.
+inline constexpr std::int64_t kWorkRememberedMs = 10'000;
 
 // A string without pointers, which can live in the mapped file.
 template <std::size_t kSize>
@@ -44,7 +46,8 @@ enum class Answer : std::uint32_t {
   kError,
   kAllOnes,
   kFreeAllOnes,
-  kDuplicate
+  kDuplicate,
+  kNothing
 };
 
 // A GPU, or a compute instance of one.
@@ -95,6 +98,7 @@ struct Context {
   std::uint32_t epoch = 0;
   Bytes bytes = 0;
   Listing listing = Listing::kCompute;
+  std::int64_t works_until_ms = 0;
 };
 
 struct Xid {

@@ -12,11 +12,11 @@
 namespace gpuadmit::store {
 namespace {
 
-constexpr int kApplicationId = 0x67707561;  // "gpua"
 // Grants wait during a checkpoint, so there is only one for each 8 MiB of log.
 constexpr int kPagesPerCheckpoint = 8000;
 constexpr std::array<const char*, kTableCount> kTableNames = {
-    "daemon", "devices", "records", "attributions", "grants", "waiters", "events"};
+    "daemon",  "devices", "records",    "attributions", "grants",
+    "waiters", "events",  "checkpoint", "hours",        "peaks"};
 
 std::size_t index_of(Table table) { return static_cast<std::size_t>(table); }
 const char* name_of(Table table) { return kTableNames.at(index_of(table)); }
@@ -87,7 +87,7 @@ Status Database::step(const Statement& statement) {
   return status;
 }
 
-Result<Database> Database::open(const std::string& path, Mode mode) {
+Result<Database> Database::open(const std::string& path, Mode mode, Schema schema) {
   const int access = mode == Mode::kReadOnly ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE;
   sqlite3* connection = nullptr;
   const int opened = sqlite3_open_v2(uri_of(path, mode).c_str(), &connection,
@@ -95,6 +95,7 @@ Result<Database> Database::open(const std::string& path, Mode mode) {
                                          (mode == Mode::kCreate ? SQLITE_OPEN_CREATE : 0),
                                      nullptr);
   Database database;
+  database.schema_ = schema;
   database.connection_.reset(connection);
   if (opened != SQLITE_OK) {
     return database.last_error();
@@ -112,13 +113,29 @@ Result<Database> Database::open(const std::string& path, Mode mode) {
   return database;
 }
 
+Status Database::create(const std::string& path, Schema schema,
+                        const std::vector<const Row*>& rows) {
+  const std::string draft = path + ".new";
+  for (const char* suffix : kSuffixes) {
+    unlink((draft + suffix).c_str());
+  }
+  {
+    GPUADMIT_ASSIGN(Database database, open(draft, Mode::kCreate, schema));
+    GPUADMIT_TRY(database.write(rows, true));
+  }
+  if (os::exists(draft + "-wal")) {
+    return failure(ErrorCode::kInternal, "it could not be written out; is the disk full?");
+  }
+  return os::rename_durably(draft, path);
+}
+
 // The pages are small, because each commit writes whole ones and a grant is a few hundred bytes.
 Status Database::create_tables() {
   std::string sql = cat("PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; BEGIN;",
-                        "PRAGMA application_id = ", kApplicationId, ";",
-                        "PRAGMA user_version = ", kSchemaVersion, ";");
-  for (const char* name : kTableNames) {
-    sql += cat("CREATE TABLE ", name,
+                        "PRAGMA application_id = ", schema_.application_id, ";",
+                        "PRAGMA user_version = ", schema_.version, ";");
+  for (std::size_t i = index_of(schema_.first); i <= index_of(schema_.last); ++i) {
+    sql += cat("CREATE TABLE ", kTableNames.at(i),
                " (key INTEGER PRIMARY KEY, value BLOB NOT NULL, checksum INTEGER NOT NULL);");
   }
   return execute(sql + "COMMIT;");
@@ -127,12 +144,12 @@ Status Database::create_tables() {
 Status Database::check_identity() {
   GPUADMIT_ASSIGN(const std::string application, ask("PRAGMA application_id"));
   GPUADMIT_ASSIGN(const std::string version, ask("PRAGMA user_version"));
-  if (application != cat(kApplicationId) || parse_integer<int>(version) < 1) {
+  if (application != cat(schema_.application_id) || parse_integer<int>(version) < 1) {
     return invalid("it is empty, or not gpuadmit's");
   }
-  if (version != cat(kSchemaVersion)) {
+  if (version != cat(schema_.version)) {
     return failure(ErrorCode::kFailedPrecondition, "it has schema version ", version,
-                   ", and this gpuadmitd knows only up to ", kSchemaVersion,
+                   ", and this gpuadmitd knows only up to ", schema_.version,
                    "; run the newer gpuadmitd that wrote it");
   }
   return Done{};
@@ -154,7 +171,7 @@ Status Database::prepare_writes() {
   GPUADMIT_ASSIGN(open_read_, prepare("SELECT 1 FROM sqlite_master"));
   GPUADMIT_ASSIGN(begin_, prepare("BEGIN IMMEDIATE"));
   GPUADMIT_ASSIGN(commit_, prepare("COMMIT"));
-  for (std::size_t i = 0; i < kTableCount; ++i) {
+  for (std::size_t i = index_of(schema_.first); i <= index_of(schema_.last); ++i) {
     GPUADMIT_ASSIGN(puts_.at(i),
                     prepare(cat("REPLACE INTO ", kTableNames.at(i), " VALUES (?,?,?)")));
     GPUADMIT_ASSIGN(erases_.at(i),
@@ -239,13 +256,18 @@ Status Database::erase_up_to(Table table, std::int64_t key) {
   return execute(cat("DELETE FROM ", name_of(table), " WHERE key <= ", key));
 }
 
+Status Database::keep_last(Table table, std::int64_t count) {
+  return execute(cat("DELETE FROM ", name_of(table), " WHERE key <= (SELECT key FROM ",
+                     name_of(table), " ORDER BY key DESC LIMIT 1 OFFSET ", count, ")"));
+}
+
 bool Database::log_is_long() const { return *log_pages_ >= kPagesPerCheckpoint; }
 
 // The first write after a checkpoint waits for an fsync of the log's new header, so one that
 // changes nothing is made here.
 void Database::checkpoint() {
   sqlite3_reset(open_read_.get());
-  std::ignore = execute(cat("PRAGMA wal_checkpoint; PRAGMA user_version = ", kSchemaVersion));
+  std::ignore = execute(cat("PRAGMA wal_checkpoint; PRAGMA user_version = ", schema_.version));
   *log_pages_ = 0;
 }
 

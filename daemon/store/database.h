@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base/result.h"
+#include "core/base/check.h"
 
 struct sqlite3;
 struct sqlite3_stmt;
@@ -17,9 +17,34 @@ struct sqlite3_stmt;
 namespace gpuadmit::store {
 
 inline constexpr int kSchemaVersion = 1;
+// Of the files that make up a database.
+inline constexpr std::array<const char*, 3> kSuffixes = {"-wal", "-shm", ""};
 
-enum class Table { kDaemon, kDevices, kRecords, kAttributions, kGrants, kWaiters, kEvents };
-inline constexpr std::size_t kTableCount = 7;
+// Those of the state, and then those of the usage.
+enum class Table {
+  kDaemon,
+  kDevices,
+  kRecords,
+  kAttributions,
+  kGrants,
+  kWaiters,
+  kEvents,
+  kCheckpoint,
+  kHours,
+  kPeaks
+};
+inline constexpr std::size_t kTableCount = 10;
+
+// What one kind of database has.
+struct Schema {
+  int application_id;
+  int version;
+  Table first;
+  Table last;
+};
+inline constexpr Schema kStateSchema{0x67707561, kSchemaVersion, Table::kDaemon,
+                                     Table::kEvents};                                    // "gpua"
+inline constexpr Schema kUsageSchema{0x67707575, 1, Table::kCheckpoint, Table::kPeaks};  // "gpuu"
 
 struct Row {
   Table table = Table::kDaemon;
@@ -35,7 +60,9 @@ class Database {
   // Returns whether to go on.
   using Visitor = std::function<Result<bool>(std::int64_t key, std::string_view value)>;
 
-  static Result<Database> open(const std::string& path, Mode mode);
+  static Result<Database> open(const std::string& path, Mode mode, Schema schema = kStateSchema);
+  // It is made under another name first, so that a database without tables is always a damaged one.
+  static Status create(const std::string& path, Schema schema, const std::vector<const Row*>& rows);
 
   // Walks every page. Until this has passed, closing leaves the files exactly as they were.
   Status verify();
@@ -46,6 +73,8 @@ class Database {
   // All or nothing. A durable write is on the disk when this returns.
   Status write(const std::vector<const Row*>& rows, bool durable);
   Status erase_up_to(Table table, std::int64_t key);
+  // Erases all rows but so many with the highest keys.
+  Status keep_last(Table table, std::int64_t count);
   [[nodiscard]] bool log_is_long() const;
   // Moves the log into the database and begins it again. It waits for the disk three times.
   void checkpoint();
@@ -69,6 +98,7 @@ class Database {
   Status prepare_writes();
   Status write_rows(const std::vector<const Row*>& rows);
 
+  Schema schema_ = kStateSchema;
   std::unique_ptr<int> log_pages_ = std::make_unique<int>();  // SQLite keeps its address
   std::unique_ptr<sqlite3, Closer> connection_;
   Statement open_read_;
@@ -77,5 +107,19 @@ class Database {
   std::array<Statement, kTableCount> puts_;
   std::array<Statement, kTableCount> erases_;
 };
+
+// Visits the rows with keys above `after` in their order, each as a Message, while `visit` says so.
+template <class Message, class Visit>
+Status scan_as(Database& database, Table table, std::int64_t after, Visit visit) {
+  Message message;
+  return database.scan(
+      table, after, Database::Order::kAscending,
+      [&](std::int64_t key, std::string_view value) -> Result<bool> {
+        if (!message.ParseFromArray(value.data(), static_cast<int>(value.size()))) {
+          return invalid("row ", key, " is not a ", message.GetTypeName());
+        }
+        return visit(key, message);
+      });
+}
 
 }  // namespace gpuadmit::store

@@ -35,6 +35,7 @@ void put(const core::Request& in, state::Request& out) {
   out.set_uid(in.owner.uid);
   out.set_user(in.owner.user);
   out.set_contained(in.owner.contained);
+  out.mutable_groups()->Add(in.owner.groups.begin(), in.owner.groups.end());
   if (in.process) {
     put(*in.process, *out.mutable_process());
   }
@@ -58,9 +59,10 @@ void put(const core::Request& in, state::Request& out) {
 }
 
 core::Request get(const state::Request& in) {
-  core::Request out{.owner = {in.uid(), in.user(), in.contained()},
-                    .pods = {in.pods().begin(), in.pods().end()},
-                    .devices = {in.devices().begin(), in.devices().end()}};
+  core::Request out{
+      .owner = {in.uid(), in.user(), in.contained(), {in.groups().begin(), in.groups().end()}},
+      .pods = {in.pods().begin(), in.pods().end()},
+      .devices = {in.devices().begin(), in.devices().end()}};
   if (in.has_process()) {
     out.process = get(in.process());
   }
@@ -96,12 +98,17 @@ void put_yielding(const core::Grant& in, state::Grant& out) {
   }
   out.set_recall_count(in.recall_count);
   out.set_former_pid(in.former_pid);
+  out.set_idle_by_itself(in.activity.made_idle);
+  if (const core::Activity& activity = in.activity;
+      (activity.rests || activity.made_idle) && activity.used_at != core::kNever) {
+    out.set_used_at_ms(ms_of(activity.used_at));
+  }
   if (const auto& recall = in.recall) {
     state::Grant::Recall& row = *out.mutable_recall();
     row.set_keep_bytes(recall->keep_bytes);
     row.set_deadline_ms(ms_of(recall->deadline));
-    row.set_waiter_priority(recall->waiter_rank.priority);
-    row.set_waiter_arrival(static_cast<std::uint64_t>(recall->waiter_rank.arrival));
+    row.set_waiter_arrival(static_cast<std::uint64_t>(recall->waiter_arrival));
+    row.set_cause(static_cast<std::uint32_t>(recall->cause));
     *row.mutable_waiter() = to_api(recall->waiter);
     row.set_preempts(recall->preempts);
     row.set_late(in.late());
@@ -114,12 +121,15 @@ void get_yielding(const state::Grant& in, core::Grant& out) {
   }
   out.recall_count = in.recall_count();
   out.former_pid = in.former_pid();
+  out.activity = {in.has_used_at_ms() ? instant_of(in.used_at_ms()) : core::kNever,
+                  in.has_used_at_ms(), in.idle_by_itself()};
   if (const state::Grant::Recall& row = in.recall(); in.has_recall()) {
     out.recall = core::Recall{row.keep_bytes(),
                               instant_of(row.deadline_ms()),
-                              {row.waiter_priority(), core::Arrival{row.waiter_arrival()}},
+                              core::Arrival{row.waiter_arrival()},
                               from_api(row.waiter()),
-                              row.preempts()};
+                              row.preempts(),
+                              static_cast<core::RecallCause>(std::max(1U, row.cause()))};
     out.late_deadline = row.late() ? core::kNever : out.recall->deadline + core::kLateAfter;
   }
 }
@@ -201,6 +211,8 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
                                             .state = static_cast<core::GrantState>(in.gate())});
   out.limit = {in.limit_bytes(), in.enforced()};
   out.origin = id_of(in.origin());
+  out.turn = in.turn();
+  out.refused_bytes = in.refused_bytes();
   get_yielding(in, out);
   for (const state::Grant::GrantDevice& part : in.devices()) {
     get(part, out.devices.emplace_back());
@@ -217,6 +229,7 @@ void take(std::int64_t key, const state::Waiter& in, State& state) {
                         core::GrantId{in.first_later_grant()}, in.doublings(), in.stepped_aside()};
   state.waiters.push_back({get(in.request()), static_cast<core::Arrival>(key),
                            instant_of(in.since_ms()), hold, id_of(in.grows())});
+  state.waiters.back().overtaken = in.overtaken();
   if (!in.plan_devices().empty()) {
     state.waiters.back().plan =
         core::Plan{in.plan_number(), {in.plan_devices().begin(), in.plan_devices().end()}};
@@ -225,16 +238,10 @@ void take(std::int64_t key, const state::Waiter& in, State& state) {
 
 template <class Message>
 Status read_table(Database& database, Table table, State& state) {
-  Message message;
-  return database.scan(
-      table, -1, Database::Order::kAscending,
-      [&](std::int64_t key, std::string_view value) -> Result<bool> {
-        if (!message.ParseFromArray(value.data(), static_cast<int>(value.size()))) {
-          return invalid("row ", key, " is not a ", message.GetTypeName());
-        }
-        take(key, message, state);
-        return true;
-      });
+  return scan_as<Message>(database, table, -1, [&](std::int64_t key, const Message& message) {
+    take(key, message, state);
+    return true;
+  });
 }
 
 Status check_devices(const State& state) {
@@ -314,6 +321,8 @@ Row row_of(const core::Grant& grant) {
     out.set_limit_bytes(grant.limit.bytes);
     out.set_enforced(grant.limit.attached);
     out.set_origin(number_of(grant.origin));
+    out.set_turn(grant.turn);
+    out.set_refused_bytes(grant.refused_bytes);
     put_yielding(grant, out);
     out.set_gate(static_cast<std::uint32_t>(grant.state));
     if (grant.state_deadline != core::kNever) {
@@ -332,6 +341,7 @@ Row row_of(const core::Waiter& waiter) {
   out.set_doublings(waiter.hold.doublings);
   out.set_stepped_aside(waiter.hold.stepped_aside);
   out.set_grows(number_of(waiter.grows));
+  out.set_overtaken(waiter.overtaken);
   if (waiter.plan) {
     out.mutable_plan_devices()->Add(waiter.plan->devices.begin(), waiter.plan->devices.end());
     out.set_plan_number(waiter.plan->number);

@@ -13,7 +13,6 @@
 namespace gpuadmit::store {
 namespace {
 
-constexpr std::array<const char*, 3> kSuffixes = {"-wal", "-shm", ""};
 // A fault, a drain or a new generation takes about 8 KiB of this.
 constexpr off_t kReservedBytes = 512 * kKiB;
 
@@ -56,21 +55,9 @@ Result<std::uint64_t> unused_backend_generation(const std::string& directory) {
   return static_cast<std::uint64_t>(std::time(nullptr) / 3600 + 1000 * set_aside);
 }
 
-// It is made under another name first, so that a database without tables is always a damaged one.
 Status create_database(const std::string& directory, std::uint64_t backend_generation) {
-  const std::string draft = database_path(directory) + ".new";
-  for (const char* suffix : kSuffixes) {
-    unlink((draft + suffix).c_str());
-  }
-  {
-    GPUADMIT_ASSIGN(Database database, Database::open(draft, Database::Mode::kCreate));
-    const Row daemon = row_of(DaemonState{backend_generation});
-    GPUADMIT_TRY(database.write({&daemon}, true));
-  }
-  if (os::exists(draft + "-wal")) {
-    return failure(ErrorCode::kInternal, "it could not be written out; is the disk full?");
-  }
-  return os::rename_durably(draft, database_path(directory));
+  const Row daemon = row_of(DaemonState{backend_generation});
+  return Database::create(database_path(directory), kStateSchema, {&daemon});
 }
 
 Result<Database> open_database(const std::string& directory, State& state) {

@@ -50,6 +50,7 @@ class Store {
   [[nodiscard]] bool commit_is_due() const { return commit_is_due_; }
   [[nodiscard]] bool has_durable_rows() const { return has_durable_rows_; }
   [[nodiscard]] std::size_t waiting() const { return waiting_.size(); }
+  [[nodiscard]] const std::string& directory() const { return directory_; }
   // Why the last commit failed, or empty.
   [[nodiscard]] const std::string& problem() const { return problem_; }
 

@@ -8,7 +8,7 @@ set(parsers
     client/cli/values.cc client/serve/http/body.cc client/serve/http/reply_relay.cc
     client/serve/http/request_reader.cc client/serve/http/route.cc
     client/serve/settings/engine_command.cc client/serve/settings/settings.cc
-    daemon/settings/device_settings.cc daemon/settings/settings.cc
+    daemon/settings/access.cc daemon/settings/device_settings.cc daemon/settings/settings.cc
     daemon/sim/description.cc daemon/store/generations.cc os/procfs.cc)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(fuzz_targets STATIC serve_targets.cc targets.cc ${parsers}

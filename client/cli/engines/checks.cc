@@ -47,23 +47,24 @@ Status check_gpu_count(const Invocation& call, std::uint32_t gpu_count) {
 }
 
 // The weights are loaded beside it, and their size is not known here.
-Status check_fixed_part(const Invocation& call, Bytes most, Argv& warnings) {
+Status check_fixed_part(const Invocation& call, std::optional<Bytes> most, Argv& warnings) {
   constexpr Bytes kLeastRoom = kGiB;
   const std::optional<Value> given = call.value(call.engine->fixed_part);
   if (!given) {
     return Done{};
   }
   const Result<Bytes> bytes = parse_size(given->text);
-  if (!bytes || saturating_sub(most, *bytes) < kLeastRoom) {
+  if (!bytes || (most && saturating_sub(*most, *bytes) < kLeastRoom)) {
     return invalid(spelt(*given),
-                   bytes ? cat(" leaves no room for the model in ", format_size(most))
+                   bytes ? cat(" leaves no room for the model in ", format_size(most.value_or(0)))
                          : " is not a size that can be checked",
                    ". Change it or --mem, use --enforce, or size the engine yourself with "
                    "--engine none");
   }
   warnings.push_back(cat("with ", spelt(*given), ", ", call.engine->name,
-                         " does not fit itself to the grant; make sure that the other ",
-                         format_size(most - *bytes), " covers the model, or use --enforce"));
+                         " does not fit itself to the grant; make sure that the ",
+                         most ? "other " + format_size(*most - *bytes) : "rest",
+                         " covers the model, or use --enforce"));
   return Done{};
 }
 
@@ -99,7 +100,7 @@ Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_
   return check_gpu_count(call, gpu_count);
 }
 
-Status check_sizing(const Invocation& call, Bytes most, Argv& warnings) {
+Status check_sizing(const Invocation& call, std::optional<Bytes> most, Argv& warnings) {
   const Engine& engine = *call.engine;
   if (call.place == Place::kHidden) {
     warnings.push_back(cat(printable(call.source), " seems to use ", engine.name,

@@ -10,7 +10,7 @@ namespace gpuadmit::cli {
 Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_enforced,
                        Argv& warnings);
 // Where only its own size setting does. `most` is the largest that the grant can be.
-Status check_sizing(const Invocation& call, Bytes most, Argv& warnings);
+Status check_sizing(const Invocation& call, std::optional<Bytes> most, Argv& warnings);
 
 // Turns a failure into a warning where the engine may never be started like that. One with the
 // code kFailedPrecondition rests on no value of a flag.

@@ -9,6 +9,7 @@
 #include "client/cli/phrases.h"
 #include "client/cli/run/readiness.h"
 #include "core/base/check.h"
+#include "core/grants/request.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -99,6 +100,7 @@ void Keeper::tell_of_end(const std::string& grant_id, const Result<v1::Grant>& l
 
 // Returns kDone if the command runs, and otherwise the exit status.
 Result<int> Keeper::start() {
+  notifier_.waiting();
   GPUADMIT_ASSIGN(const std::optional<v1::Grant> granted, acquire());
   if (!granted) {
     return launcher_.request().requeues.empty() ? kRunFailed : kRecalled;
@@ -115,6 +117,14 @@ Result<int> Keeper::start() {
     say_in_passing(cat("gpuadmit: ", recalled_for(*granted), " before the command has started"));
     return kRecalled;
   }
+  if (const std::string doubt = doubt_of_idleness(*granted); !doubt.empty()) {
+    say_in_passing(doubt);
+  }
+  if (starts_ == 0 && launcher_.request().auto_size) {
+    say_in_passing(cat("gpuadmit: --mem auto is ", format_size(granted->bytes())));
+  }
+  notifier_.starting(grant_id_,
+                     arguments_.request.gate_timeout.value_or(core::kDefaultGateTimeout));
   std::unique_ptr<LimitServer> limit;
   if (launcher_.approach().library) {
     GPUADMIT_ASSIGN(limit, LimitServer::create(*granted));
@@ -124,7 +134,10 @@ Result<int> Keeper::start() {
   monitor_.emplace(
       console_, *granted, std::move(limit),
       Monitor::Observer{[this](const v1::Grant& now) { eviction_->update(now); },
-                        [this, id = grant_id_](const auto& last) { tell_of_end(id, last); }});
+                        [this, id = grant_id_](const auto& last) { tell_of_end(id, last); },
+                        arguments_.notify_socket.empty()
+                            ? std::function<void()>()
+                            : [this, id = grant_id_] { notifier_.ready(id); }});
   GPUADMIT_ASSIGN(Launch launch, launcher_.prepare(*granted, monitor_->limit(), starts_));
   if (const auto url = parse_url(launch.ready_url);
       url && arguments_.ready_url.empty() && answers_ok(*url)) {
@@ -148,6 +161,7 @@ void Keeper::stop_monitor() {
   if (monitor_) {
     eviction_.value().finish();
     monitor_->finish();
+    monitor_->report_refusal();
   }
 }
 

@@ -8,6 +8,7 @@
 #include "client/cli/run/eviction.h"
 #include "client/cli/run/launcher.h"
 #include "client/cli/run/monitor.h"
+#include "client/cli/run/service_notifier.h"
 
 namespace gpuadmit::cli {
 
@@ -15,8 +16,8 @@ class Keeper {
  public:
   using Report = std::function<void(int)>;
 
-  Keeper(const Arguments& arguments, Console& console, ProcessTree& tree)
-      : arguments_(arguments), console_(console), tree_(tree) {}
+  Keeper(const Arguments& arguments, Console& console, ProcessTree& tree, ServiceNotifier notifier)
+      : arguments_(arguments), console_(console), tree_(tree), notifier_(std::move(notifier)) {}
 
   // Prints what would be run, and returns the exit status.
   Result<int> dry_run();
@@ -40,6 +41,7 @@ class Keeper {
   const Arguments& arguments_;
   Console& console_;
   ProcessTree& tree_;
+  const ServiceNotifier notifier_;
   Launcher launcher_{arguments_, console_, tree_.start_cancelled()};
   std::string grant_id_;
   std::uint64_t starts_ = 0;

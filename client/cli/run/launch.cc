@@ -65,7 +65,8 @@ Result<Launch> plan(const Arguments& arguments, const Approach& approach, const 
   Argv repeated_warnings;
   GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
                   approach.calls(arguments, command.arguments, repeated_warnings));
-  if (launch.ready_url.empty() && !calls.empty() && (!approach.library || arguments.request.gate)) {
+  if (launch.ready_url.empty() && !calls.empty() &&
+      (!approach.library || arguments.request.gate || !arguments.notify_socket.empty())) {
     launch.ready_url = health_url(calls[0]);
     if (!launch.ready_url.empty() &&
         (!parse_url(launch.ready_url) || contains(launch.ready_url, "$"))) {

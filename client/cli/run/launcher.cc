@@ -6,6 +6,7 @@
 #include "client/cli/run/label.h"
 #include "client/cli/run/preload.h"
 #include "client/cli/run/readiness.h"
+#include "client/cli/values.h"
 #include "client/cli/waiting.h"
 #include "core/base/check.h"
 
@@ -19,13 +20,14 @@ Status Launcher::check_command(const Result<v1::GetStatusResponse>& status) {
 
 // A share of the total that is too large on every GPU is known to be so before the wait.
 Status Launcher::check_setting_early(const std::vector<std::string>& allowed) const {
-  if (approach_.first.engine == nullptr ||
+  const AcquireRequest& request = request_;
+  const std::optional<Bytes> most = largest_size(request);
+  if (!most || approach_.first.engine == nullptr ||
       !approach_.first.engine->settings.contains(SizeSetting::kShareOfTotal)) {
     return Done{};
   }
-  const AcquireRequest& request = arguments_.request;
   v1::Grant grant;
-  grant.set_bytes(request.max_bytes.value_or(request.bytes));
+  grant.set_bytes(*most);
   grant.add_devices();
   std::optional<GrantedGpu> smallest;
   for (const v1::GpuBackendDeviceStartupRecord& record : reachable_.value().records()) {
@@ -50,6 +52,7 @@ Status Launcher::make_request(const Result<v1::GetStatusResponse>& status) {
   const detail::Reachable& reachable = reachable_.emplace(std::move(records), status->simulated());
 
   AcquireRequest& request = request_ = arguments_.request;
+  request.auto_size = request.auto_size && !approach_.fills_its_grant;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_setting_early(request.devices));
   request.wait = kForever;

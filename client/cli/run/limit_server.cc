@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/mman.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,20 +30,6 @@ Result<os::Fd> make_file() {
   return file;
 }
 
-// An abstract socket is within reach of sandboxes that have their own files, users and pids.
-Result<os::Fd> listen_as(const std::string& name) {
-  os::Fd listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const std::size_t size = offsetof(sockaddr_un, sun_path) + 1 +
-                           name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
-  if (bind(listener.get(), reinterpret_cast<sockaddr*>(&address), static_cast<socklen_t>(size)) !=
-          0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
-    return os::system_error("cannot listen for the command's processes");
-  }
-  return listener;
-}
-
 // The command may have become another user, as in a container's entry point.
 bool may_have_file(const ucred& peer) {
   if (peer.uid == geteuid()) {
@@ -62,7 +47,8 @@ Result<std::unique_ptr<LimitServer>> LimitServer::create(const v1::Grant& grant)
   auto server = std::make_unique<LimitServer>();
   const std::string name = "gpuadmit-limit-" + detail::random_request_id();
   GPUADMIT_ASSIGN(server->file_, make_file());
-  GPUADMIT_ASSIGN(server->listener_, listen_as(name));
+  // It is within reach of sandboxes that have their own files, users and pids.
+  GPUADMIT_ASSIGN(server->listener_, os::listen_on_abstract(name));
   void* mapped = mmap(nullptr, sizeof(limit::CounterFile), PROT_READ | PROT_WRITE, MAP_SHARED,
                       server->file_.get(), 0);
   if (mapped == MAP_FAILED) {
@@ -70,6 +56,7 @@ Result<std::unique_ptr<LimitServer>> LimitServer::create(const v1::Grant& grant)
   }
   server->counters_ = static_cast<limit::CounterFile*>(mapped);
   server->counters_->slots_end.store(0);
+  server->counters_->refused.store(0);
   server->variable_ = cat(grant.id(), ",", name, ",/proc/", os::read_link("/proc/self"), "/fd/",
                           server->file_.get());
   std::size_t gpu = 0;

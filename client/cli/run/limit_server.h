@@ -24,6 +24,7 @@ class LimitServer {
   Bytes limit();
   bool attached();
   [[nodiscard]] std::uint64_t raises() const { return counters_->raises; }
+  [[nodiscard]] Bytes refused() const { return counters_->refused.load().value_or(0); }
   [[nodiscard]] Bytes used_on(std::size_t gpu) const { return counters_->used_on(gpu); }
 
   // Until it is stopped. It calls `on_attached` once, which must not block.

@@ -42,6 +42,7 @@ void Monitor::report_limit(v1::ReportLimitRequest request) {
   request.set_grant_id(grant_.id());
   request.set_bytes(limit_->limit());
   request.set_attached(limit_->attached());
+  request.set_refused_bytes(limit_->refused());
   std::ignore = console_.daemon.call(request, {finished_.get_token(), Duration::zero()});
 }
 
@@ -72,6 +73,9 @@ void Monitor::watch() {
   Notices notices;
   const auto follow = [&](const v1::Grant& now) {
     holds_gate_ = now.gate() == v1::Grant::STARTING;
+    if (now.gate() == v1::Grant::READY) {
+      become_ready();
+    }
     const bool limits = limit_ != nullptr && !now.has_ending();
     if (limits) {
       limit_->set_limit(now.bytes());
@@ -89,14 +93,24 @@ void Monitor::watch() {
   }
 }
 
+void Monitor::become_ready() {
+  if (awaits_ready_.exchange(false)) {
+    observer_.ready();
+  }
+}
+
 void Monitor::await_readiness(const std::string& ready_url) {
   const Result<Url> url = parse_url(ready_url);
   while (url && !answers_ok(*url)) {
-    if (!os::sleep_for(kReadinessInterval, finished_.get_token()) || !holds_gate_) {
+    if (!os::sleep_for(kReadinessInterval, finished_.get_token()) ||
+        (!holds_gate_ && !awaits_ready_)) {
       return;
     }
   }
   if (url) {
+    become_ready();
+  }
+  if (url && holds_gate_) {
     v1::MarkReadyRequest request;
     request.set_grant_id(grant_.id());
     std::ignore = console_.daemon.call(request, {finished_.get_token(), kForever});
@@ -113,11 +127,25 @@ void Monitor::start(const std::string& ready_url) {
     });
     threads_.emplace_back([this] { report_allocations(); });
   }
-  if (!ready_url.empty() && grant_.gate() == v1::Grant::STARTING) {
+  const bool is_gated = grant_.gate() == v1::Grant::STARTING;
+  if (!ready_url.empty() && (is_gated || awaits_ready_)) {
     threads_.emplace_back([this, ready_url] { await_readiness(ready_url); });
+  } else if (!is_gated) {
+    become_ready();
   }
 }
 
 void Monitor::finish() { finished_.request_stop(); }
+
+void Monitor::report_refusal() {
+  if (limit_ != nullptr && limit_->refused() > 0) {
+    v1::ReportLimitRequest request;
+    request.set_grant_id(grant_.id());
+    request.set_bytes(limit_->limit());
+    request.set_refused_bytes(limit_->refused());
+    std::ignore = console_.daemon.call(
+        request, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+  }
+}
 
 }  // namespace gpuadmit::cli

@@ -20,6 +20,9 @@ class Monitor {
   struct Observer {
     std::function<void(const v1::Grant&)> changed;
     std::function<void(const Result<v1::Grant>&)> ended;
+    // If this is set, it is called once, on any thread: when the command has reported ready or its
+    // URL answers. For one that has neither a URL nor the gate, that is at its start.
+    std::function<void()> ready;
   };
 
   // `limit` is null where the grant is not enforced.
@@ -32,6 +35,8 @@ class Monitor {
   void start(const std::string& ready_url);
   // Tells the threads to end, and does not wait for them.
   void finish();
+  // After that, so that the next `--mem auto` knows if the command has hit its limit.
+  void report_refusal();
 
   [[nodiscard]] const LimitServer* limit() const { return limit_.get(); }
 
@@ -40,6 +45,7 @@ class Monitor {
   void report_limit(v1::ReportLimitRequest request = {});
   void report_allocations();
   void await_readiness(const std::string& ready_url);
+  void become_ready();
 
   Console& console_;
   const v1::Grant grant_;
@@ -48,6 +54,7 @@ class Monitor {
   std::mutex reporting_;
   std::stop_source finished_;
   std::atomic<bool> holds_gate_ = true;
+  std::atomic<bool> awaits_ready_ = observer_.ready != nullptr;
   std::vector<std::jthread> threads_;
 };
 

@@ -7,6 +7,7 @@
 #include "client/cli/engines/recognise.h"
 #include "client/cli/run/preload.h"
 #include "client/cli/run/readiness.h"
+#include "client/cli/values.h"
 #include "core/base/check.h"
 #include "os/paths.h"
 
@@ -38,8 +39,8 @@ Status refuse_containers(const Arguments& arguments) {
       shell_quoted(os::read_link("/proc/self/exe")),
       ":/gpuadmit:ro --entrypoint /gpuadmit \\\n    ",
       enforces ? cat("-v ", shell_quoted(*library), ":/", base_name(*library), ":ro \\\n    ") : "",
-      "IMAGE run ", enforces ? "--enforce " : "", "--mem ", arguments.request.bytes / kMiB,
-      "MiB -- COMMAND...");
+      "IMAGE run ", enforces ? "--enforce " : "", "--mem ", format_memory(arguments.request),
+      " -- COMMAND...");
 }
 
 Status refuse_own_selection(const Argv& words) {
@@ -102,8 +103,26 @@ Status check(const AcquireRequest& request, bool is_enforced, const Invocation& 
   GPUADMIT_TRY(if_certain(unsure, refuse_own_selection(call.launcher), warnings));
   GPUADMIT_TRY(
       if_certain(call, check_placement(call, request.gpu_count, is_enforced, warnings), warnings));
-  const Bytes most = request.max_bytes.value_or(request.bytes);
-  return is_enforced ? Done{} : if_certain(call, check_sizing(call, most, warnings), warnings);
+  return is_enforced
+             ? Done{}
+             : if_certain(call, check_sizing(call, largest_size(request), warnings), warnings);
+}
+
+// Its peak is only the size that it was given, so the margin would make it grow with every run.
+Status check_auto(const AcquireRequest& request, const Invocation& call, Approach& approach) {
+  const auto fills = [](const auto& setting) { return is_share(setting.first); };
+  if (!request.auto_size || call.value(call.engine->fixed_part) ||
+      std::ranges::none_of(call.engine->settings, fills)) {
+    return Done{};
+  }
+  const std::string why = cat("--mem auto: ", call.engine->name,
+                              " fills whatever it is given, so it has no peak to learn from");
+  if (request.bytes == 0) {
+    return invalid(why, "; give it a size or a share, such as 40GiB or 50%");
+  }
+  approach.warnings.push_back(cat(why, ". It gets ", format_size(request.bytes), " each time"));
+  approach.fills_its_grant = true;
+  return Done{};
 }
 
 void warn_of_whole(const Arguments& arguments, const EngineTable& table,
@@ -179,6 +198,7 @@ Result<Approach> examine(const Arguments& arguments, bool enforce_by_default) {
                                  dropping_limit(arguments.argv, calls), warnings));
   for (const Invocation& call : calls) {
     GPUADMIT_TRY(check(arguments.request, approach.library.has_value(), call, warnings));
+    GPUADMIT_TRY(check_auto(arguments.request, call, approach));
   }
   if (!approach.library) {
     warn_of_whole(arguments, approach.table, calls, warnings);

@@ -10,6 +10,7 @@ struct Approach {
   EngineTable table;
   Invocation first;                    // its engine is null where there is none
   std::optional<std::string> library;  // to preload; without it, engines are sized
+  bool fills_its_grant = false;        // so that `--mem auto:SIZE` means SIZE
   Argv warnings;
 
   // The engines that the command starts, with their config files read.

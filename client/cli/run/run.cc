@@ -51,13 +51,17 @@ Result<int> be_wrapper(const sigset_t& signals, int channel, pid_t keeper) {
 Result<int> run(const Arguments& arguments, Console& console) {
   if (arguments.dry_run) {
     ProcessTree unused;
-    return Keeper(arguments, console, unused).dry_run();
+    return Keeper(arguments, console, unused, ServiceNotifier()).dry_run();
   }
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
   const sigset_t signals = block_forwarded_signals();
   os::occupy_closed_streams();
   GPUADMIT_ASSIGN(auto ends, os::socket_pair());
+  std::array<os::Fd, 2> news;
+  if (!arguments.notify_socket.empty()) {
+    GPUADMIT_ASSIGN(news, os::socket_pair(SOCK_SEQPACKET));
+  }
   const pid_t wrapper = getpid();
   // This must come before gRPC or anything else has started a thread.
   const pid_t keeper = fork();
@@ -65,14 +69,17 @@ Result<int> run(const Arguments& arguments, Console& console) {
     return os::system_error("fork");
   }
   ends.at(keeper == 0 ? 0 : 1) = os::Fd();
+  news.at(keeper == 0 ? 0 : 1) = os::Fd();
   if (keeper == 0) {
     rename_to_keeper();
     ProcessTree tree(wrapper);
     forward_to_tree(signals, ends[1].get(), tree);
-    Keeper holder(arguments, console, tree);
+    Keeper holder(arguments, console, tree, ServiceNotifier(std::move(news[1])));
     holder.keep([&](int status) { send(ends[1].get(), &status, sizeof(status), MSG_NOSIGNAL); });
     _exit(0);
   }
+  const std::jthread relay =
+      news[0] ? relay_to_systemd(news[0].get(), arguments.notify_socket) : std::jthread();
   return be_wrapper(signals, ends[0].release(), keeper);
 }
 

@@ -53,6 +53,7 @@ void Holding::follow(const v1::Grant& now) {
       report.mutable_recall()->set_deadline_in_ms(recall.deadline_in_ms());
       report.mutable_recall()->set_waiter(recall.waiter().name());
       report.mutable_recall()->set_is_own_user(recall.waiter().user() == now.user());
+      report.mutable_recall()->set_is_final(recall.cause() > v1::Recall::WAITER);
     }
     tell_(report);
   }

@@ -106,6 +106,11 @@ void Model::hear(const Report& report, Instant now) {
       enter(State::kAsleep, now);
       break;
     case Report::kRecall:
+      if (report.recall().is_final()) {
+        retiring_ = "its grant is recalled for " + printable(report.recall().waiter());
+        recall_.reset();
+        break;
+      }
       recall_ = {report.recall().keep_bytes(), now + clamp_span(report.recall().deadline_in_ms()),
                  report.recall().waiter(), report.recall().is_own_user()};
       break;

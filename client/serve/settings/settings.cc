@@ -120,6 +120,8 @@ void read_request(const TomlTable& table, Start& start) {
   AcquireRequest request;
   if (const Status read = cli::parse_memory(table.word("mem").value_or(""), request); !read) {
     table.fail("mem", read.error().message);
+  } else if (request.auto_size || request.share_ppm > 0) {
+    table.fail("mem", R"(must be a size or a range of sizes here, such as "20GiB")");
   }
   start.set_bytes(request.bytes);
   if (request.max_bytes) {

@@ -39,7 +39,7 @@ void Rig::changed(const core::Grant& grant, core::Change change) {
                                       : "idle grants asked to stop"];
     tally_["recalls for growth"] += recall->waiter.grant_id.empty() ? 0U : 1U;
     report_holds();
-    auditor.recalled(id, {first_calls_.at(recall->waiter_rank.arrival), recall->keep_bytes,
+    auditor.recalled(id, {first_calls_.at(recall->waiter_arrival), recall->keep_bytes,
                           std::chrono::floor<Duration>(recall->deadline.time_since_epoch()).count(),
                           recall->preempts});
   } else if (change == core::Change::kRecallEnded &&

@@ -232,7 +232,7 @@ void Rig::report_holds() {
 std::set<core::GrantId> Rig::recalls_that_are_stored() const {
   std::set<core::GrantId> found;
   for (const auto& [id, grant] : ledger_->grants()) {
-    if (grant.recall && waiters_.contains(grant.recall->waiter_rank.arrival)) {
+    if (grant.recall && waiters_.contains(grant.recall->waiter_arrival)) {
       found.insert(id);
     }
   }

@@ -53,6 +53,8 @@ def field(message: Message, name: str) -> Any:
         return known.name if known else str(value)
     if name in ("uses", "blocking_grants", "would_recall"):
         return tuple(value_of(Use, use) for use in value)
+    if name == "users":
+        return tuple(value)
     if name == "holder":
         return value_of(Use, value)
     if name == "shortfall":

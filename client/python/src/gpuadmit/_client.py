@@ -49,8 +49,9 @@ class Client:
         self._connection = connection_to(socket, restart_patience)
 
     def acquire(self, size: Size, **options: Unpack[AcquireOptions]) -> Grant:
-        """Asks for `size` on each GPU, such as "20GiB", or "8GiB..20GiB" for the most that fits.
+        """Asks for `size` on each GPU: "20GiB", "50%", "all", or "auto" with a label.
 
+        Of a range, such as "8GiB..20GiB" or "8GiB..", it gets the most that fits.
         It raises Refused if that is not granted within `wait`, by default at once. If it is
         interrupted, it leaves neither a waiter nor a grant behind.
         """

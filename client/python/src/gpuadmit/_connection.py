@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import math
 import os
 import socket
@@ -66,8 +67,21 @@ def check_not_forked() -> None:
         )
 
 
+def _has_system_daemon() -> bool:
+    """A datagram socket tells a stale socket from a live one without starting the service."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        is_stale = probe.connect_ex(DEFAULT_SOCKET) == errno.ECONNREFUSED
+    return os.path.exists(DEFAULT_SOCKET) and not is_stale
+
+
 def find_socket(given: str | os.PathLike[str] | None) -> str:
-    return os.path.abspath(given or os.environ.get("GPUADMIT_SOCKET") or DEFAULT_SOCKET)
+    """As os/paths.h does."""
+    if named := given or os.environ.get("GPUADMIT_SOCKET"):
+        return os.path.abspath(named)
+    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
+    folder = runtime if os.path.isabs(runtime) else f"/run/user/{os.geteuid()}"
+    own = os.path.join(folder, "gpuadmit/gpuadmit.sock")
+    return own if os.path.exists(own) and not _has_system_daemon() else DEFAULT_SOCKET
 
 
 async def _outcome(future: Any, cancel_call: Callable[[], object]) -> Message:

@@ -58,7 +58,7 @@ class GrantState:
         live_grant_ids.add(self.id)
         if grant.ttl_ms:
             self._tasks.append(in_background(self._renew(grant)))
-        if grant.preemptible:
+        if grant.preemptible or grant.max_time_ms or grant.yield_when_idle_ms:
             self._start_watching()
 
     async def _renew(self, grant: Message) -> None:

@@ -58,7 +58,8 @@ async def _survey(connection: Connection) -> list[Gpu]:
     gpus = []
     for device in devices:
         uuid = device.uuid
-        if uuid in contexts and device.grantable_bytes:
+        is_open = field(device, "open_to_caller") is not False
+        if uuid in contexts and device.grantable_bytes and is_open:
             context = contexts[uuid]
             gpu = Gpu(uuid, (device.grantable_bytes + context) // MiB, context // MiB, holders=keys)
             gpu.held = (held[TASK, uuid] + held[ACTOR, uuid]) // MiB

@@ -33,7 +33,9 @@ class Recalls:
                 return
             asked = grant.recall
             deadline = time.monotonic() + asked.deadline_in_ms / 1000
-            recall = Recall(asked.keep_bytes, deadline, field(asked, "waiter"), asked.preempts)
+            cause = field(asked, "cause") if asked.cause else "WAITER"
+            waiter = field(asked, "waiter")
+            recall = Recall(asked.keep_bytes, deadline, waiter, asked.preempts, cause)
             self.standing, callbacks = recall, list(self._callbacks)
         call_back(callbacks, recall)
 

@@ -11,6 +11,7 @@ from gpuadmit._units import (
     Duration,
     Size,
     milliseconds,
+    parse_memory,
     parse_request_size,
     parse_size,
     wait_milliseconds,
@@ -50,6 +51,9 @@ class AcquireOptions(TypedDict, total=False):
     cgroup: str | os.PathLike[str] | None
     pods: str | Sequence[str] | None
     accepts_mig: bool | None
+    spread: bool | None
+    max_time: Duration | None
+    yield_when_idle: Duration | None
 
 
 def _devices(devices: Any) -> list[str]:
@@ -68,25 +72,31 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "gate_timeout": ("gate_timeout_ms", milliseconds),
     "grace": ("grace_ms", milliseconds),
     "linger": ("linger_ms", milliseconds),
+    "max_time": ("max_time_ms", wait_milliseconds),
+    "yield_when_idle": ("yield_when_idle_ms", milliseconds),
     "keep": ("keep_bytes", lambda size: parse_size(size) and parse_request_size(size)),
 }
 
 
 def to_api(size: Size, options: AcquireOptions) -> Message:
-    given: dict[str, object] = {"size": size}
-    if isinstance(size, str) and ".." in size:
-        given["size"], _, given["max_bytes"] = size.partition("..")
+    try:
+        sizes = parse_memory(size)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"size: {error}") from None
+    given: dict[str, object] = {}
     for name, value in options.items():
         if name not in AcquireOptions.__annotations__:
             raise TypeError(f"acquire() got an unexpected keyword argument {name!r}")
         if value is not None:
-            if name in given:
+            if name in sizes:
                 raise InvalidArgument(f"{name}: the range {size} gives it already")
             given[name] = value
     if given.get("preemptible") and "priority" in given:
         given["explicit_priority"] = True
     given.setdefault("accepts_mig", True)
-    return request_of("Acquire", **given)
+    request = request_of("Acquire", **given)
+    request.MergeFrom(METHODS["Acquire"].request(**sizes))
+    return request
 
 
 def request_of(method: str, **given: object) -> Message:

@@ -84,6 +84,52 @@ def parse_request_size(size: Size) -> int:
     return count
 
 
+def parse_share(text: str) -> int:
+    """Millionths, of "50%", "12.5%" or "all"."""
+    plain = _plain(text)
+    if plain == "all":
+        return 1_000_000
+    rest = plain.lstrip(_NUMBER)
+    count = _scaled(plain.removesuffix(rest), 10_000)
+    if count is None or rest.strip(_BLANK) != "%":
+        raise _invalid(text, "is not a share; write it like 50% or 12.5%")
+    if count == 0:
+        raise _invalid(text, "is nothing; write a share above 0%, such as 25%, or a size")
+    if count > 1_000_000:
+        advice = "write at most 100% or all, which is on each GPU, and ask for more GPUs"
+        raise _invalid(text, f"is more than a GPU; {advice}")
+    return count
+
+
+def _is_share(text: str) -> bool:
+    return "%" in text or text.strip(_BLANK).lower() == "all"
+
+
+def parse_memory(size: Size) -> dict[str, int]:
+    """The fields of an AcquireRequest for what the command line's --mem takes."""
+    if not isinstance(size, str):
+        return {"bytes": parse_request_size(size)}
+    if (plain := size.strip(_BLANK)).lower().startswith("auto"):
+        word, colon, first = plain.partition(":")
+        if word.strip(_BLANK).lower() != "auto" or (
+            colon and (not first or _is_share(first) or ".." in first)
+        ):
+            raise _invalid(size, "is not auto, or auto with a first size, such as auto:20GiB")
+        return {"auto_size": True, "bytes": parse_request_size(first) if first else 0}
+    least, dots, most = size.partition("..")
+    if _is_share(least):
+        fields = {"share_ppm": parse_share(least)}
+    else:
+        fields = {"bytes": parse_request_size(least)}
+    if not dots:
+        return fields
+    if most.strip(_BLANK).lower() in ("", "all", "100%"):
+        return fields | {"max_bytes": (1 << 64) - 1}
+    if _is_share(most):
+        raise _invalid(size, "ends in a share; end it in a size, or in .. for all that fits")
+    return fields | {"max_bytes": parse_request_size(most)}
+
+
 def _text_ms(text: str) -> int:
     rest, total = _plain(text), 0
     if rest == "0":

@@ -73,8 +73,9 @@ class Recall:
 
     keep_bytes: int  # 0: release the grant
     deadline: float  # on the clock of time.monotonic()
-    waiter: Use  # whom it is for
+    waiter: Use  # whom it is for, or else the cause in words
     preempts: bool  # otherwise set_busy() declines it
+    cause: Literal["WAITER", "TIME_LIMIT", "ASKED"] = "WAITER"
 
 
 @dataclass(frozen=True)
@@ -135,3 +136,5 @@ class DeviceStatus:
     shortfall: Shortfall | None = None
     fresh: bool | None = None
     exclusive: bool | None = None
+    users: tuple[str, ...] = ()
+    open_to_caller: bool | None = None

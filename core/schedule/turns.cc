@@ -1,0 +1,76 @@
+#include "core/schedule/turns.h"
+
+#include <unordered_set>
+
+namespace gpuadmit::core {
+namespace {
+
+// Before every other turn, that of a user who has had nothing included.
+constexpr double kFront = -1;
+
+double charge_of(const Waiter& waiter) {
+  const Request& request = waiter.request;
+  return waiter.grows
+             ? 0
+             : FairShare::start_charge(saturating_mul(request.min_bytes, request.gpu_count));
+}
+
+}  // namespace
+
+double Turns::turn_of(const Request& request, Instant now) const {
+  if (!limits_.fair_share) {
+    return 0;
+  }
+  const auto found = next_turns_.find(line_of(request));
+  return found != next_turns_.end() ? found->second
+                                    : shares_.granted_lately(request.owner.uid, now);
+}
+
+void Turns::note_arrival(const Waiter& waiter) {
+  if (limits_.fair_share) {
+    next_turns_[line_of(waiter.request)] = waiter.turn + charge_of(waiter);
+  }
+}
+
+void Turns::reorder(Instant now) {
+  next_turns_.clear();
+  for (const auto& [arrival, waiter] : queue_.by_arrival()) {
+    if (!limits_.fair_share) {
+      queue_.set_turn(*waiter, 0);
+      continue;
+    }
+    const double turn = turn_of(waiter->request, now);
+    next_turns_[line_of(waiter->request)] = turn + charge_of(*waiter);
+    queue_.set_turn(*waiter, waiter->overtaken < kMostOvertaken ? turn : kFront);
+  }
+}
+
+// Only one waiter of each line counts, or a user's whole backlog would come to the front at once.
+// One that is there already and holds nobody back must not keep the next from counting.
+void Turns::note_grant(const Waiter& granted, const std::vector<Device*>& devices,
+                       const QueueRule& rule) {
+  if (!limits_.fair_share || granted.turn == kFront) {
+    return;
+  }
+  std::unordered_set<std::uint32_t> counted = {granted.request.owner.uid};
+  for (const auto& [arrival, waiter] : queue_.by_arrival()) {
+    const Request& request = waiter->request;
+    if (arrival >= granted.arrival) {
+      break;
+    }
+    const auto could_use = [&](const Device* one) { return one->could_ever_serve(request); };
+    if (request.priority != granted.request.priority || counted.contains(request.owner.uid) ||
+        std::ranges::none_of(devices, could_use)) {
+      continue;
+    }
+    const bool is_at_front = waiter->overtaken >= kMostOvertaken;
+    if (!is_at_front || rule.holds(*waiter)) {
+      counted.insert(request.owner.uid);
+    }
+    if (!is_at_front && ++waiter->overtaken == kMostOvertaken) {
+      queue_.store_again(*waiter);
+    }
+  }
+}
+
+}  // namespace gpuadmit::core
