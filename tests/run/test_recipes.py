@@ -37,6 +37,7 @@ SHELL = {
     ],
     "llama.cpp": [["llama-server -m model.gguf --port 8001 | 68792"]],
     "PyTorch": [["python train.py | 0.2525"]],
+    "torchrun": [["torchrun --standalone --nproc-per-node 2 train.py | 0.7577"]],
     "JAX and other commands": [
         ["python train_jax.py | 0.2525", "server --cache-mib 8192 | 0.101"],
         ["vllm serve Qwen/Qwen3-0.6B --port 8001 --gpu-memory-utilization 0.101 |"],
@@ -71,13 +72,14 @@ def with_ports(text, ports):
 
 def test_every_example_has_a_test():
     others = {("PyTorch", "python"), ("Docker", "sh"), ("systemd", "ini")}
-    assert set(examples()) == {(heading, "sh") for heading in SHELL} | others
+    in_real = {("Ollama", "ini"), ("Jupyter", "json"), ("Docker Compose", "yaml")}
+    assert set(examples()) == {(heading, "sh") for heading in SHELL} | others | in_real
 
 
 @pytest.mark.parametrize("heading", SHELL)
 def test_a_shell_example_starts_its_engine_inside_the_grant(host, ports, heading):
     host.start("8xh100")
-    for name in ("vllm", "python", "llama-server", "server"):
+    for name in ("vllm", "python", "llama-server", "server", "torchrun"):
         folder = program(host, name, STAND_IN).parent
     env = {"PATH": f"{folder}:{host.env['PATH']}"}
     for script, expected in zip(examples()[heading, "sh"], SHELL[heading], strict=True):
