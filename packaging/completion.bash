@@ -43,7 +43,12 @@ _gpuadmit() {
   fi
   case $value in
     DEVICE) words=$(_gpuadmit_listed device_ordinal "$program" records "${socket[@]}") ;;
-    ID) words=$(_gpuadmit_listed id "$program" grants "${socket[@]}") ;;
+    ID)
+      local kind='^[0-9]'
+      [[ ${command[0]} != cancel ]] || kind=^w
+      words=$(_gpuadmit_listed id "$program" grants "${socket[@]}" | grep "$kind")
+      ;;
+    WHAT) words='user label device' ;;
     FILE | DIR | PATH | MACHINE) compopt -o default 2>/dev/null ;;
   esac
   mapfile -t COMPREPLY < <(compgen -W "$words" -- "$current")

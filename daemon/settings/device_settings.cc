@@ -131,9 +131,6 @@ std::vector<std::string> keys_that_differ(const core::Record& a, const core::Rec
   GPUADMIT_COMPARE("the class's terms", resource_profile.terms)
 #undef GPUADMIT_COMPARE
   // clang-format on
-  if (keys.empty() && a != b) {
-    keys.emplace_back(a.installed() != b.installed() ? "enabled" : "the class file");
-  }
   return keys;
 }
 

@@ -209,6 +209,12 @@ Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules, const c
   return own;
 }
 
+Result<core::DeviceSettings> settings_for(const Settings& settings, const core::DeviceId& id,
+                                          const core::DeviceFacts& facts) {
+  GPUADMIT_ASSIGN(const DeviceRule* const rule, rule_for(settings.rules, id, facts));
+  return rule == nullptr ? settings.defaults : rule->settings;
+}
+
 }  // namespace
 
 Result<Settings> parse_settings(const std::string& file, std::string_view text,
@@ -276,16 +282,25 @@ core::Users Settings::users_of(const core::DeviceId& id, const core::Record& rec
 Result<core::Record> Settings::record_for(const core::DeviceId& id,
                                           const core::DiscoveredDevice& device) const {
   const Settings& source = frozen ? *frozen : *this;
-  GPUADMIT_ASSIGN(const DeviceRule* const rule, rule_for(source.rules, id, device.facts));
-  return core::make_record(device, rule == nullptr ? source.defaults : rule->settings,
-                           source.classes);
+  GPUADMIT_ASSIGN(const core::DeviceSettings own, settings_for(source, id, device.facts));
+  return core::make_record(device, own, source.classes);
 }
 
 Result<std::vector<std::string>> Settings::frozen_changes(
     const Settings& before, const core::DeviceId& id, const core::DiscoveredDevice& device) const {
   GPUADMIT_ASSIGN(const core::Record record, record_for(id, device));
   const Result<core::Record> old = before.record_for(id, device);
-  return old ? keys_that_differ(*old, record) : std::vector<std::string>{"every setting"};
+  if (!old) {
+    return std::vector<std::string>{"every setting"};
+  }
+  std::vector<std::string> keys = keys_that_differ(*old, record);
+  if (settings_for(before, id, device.facts)->enabled !=
+      settings_for(*this, id, device.facts)->enabled) {
+    keys.emplace_back("enabled");
+  } else if (keys.empty() && *old != record) {
+    keys.emplace_back("the class file");
+  }
+  return keys;
 }
 
 std::vector<std::string> Settings::unmatched(const std::vector<core::DeviceName>& devices) const {

@@ -185,8 +185,12 @@ Status Database::verify() {
   if (finding != "ok") {
     return invalid(printable(finding));
   }
-  sqlite3_db_config(connection_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, nullptr);
+  trust();
   return Done{};
+}
+
+void Database::trust() {
+  sqlite3_db_config(connection_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, nullptr);
 }
 
 Status Database::scan(Table table, std::int64_t after, Order order, const Visitor& visit) {

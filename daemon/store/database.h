@@ -64,8 +64,10 @@ class Database {
   // It is made under another name first, so that a database without tables is always a damaged one.
   static Status create(const std::string& path, Schema schema, const std::vector<const Row*>& rows);
 
-  // Walks every page. Until this has passed, closing leaves the files exactly as they were.
+  // Walks every page, and trusts the database if that passes.
   Status verify();
+  // Until this is called, closing leaves the files exactly as they were.
+  void trust();
   // Visits the rows with keys above `after`.
   Status scan(Table table, std::int64_t after, Order order, const Visitor& visit);
   // 0 for an empty table.

@@ -85,6 +85,7 @@ Status UsageFile::write_waiting(const Checkpoint& checkpoint) {
     all.push_back(&row);
   }
   GPUADMIT_TRY(database.write(all, false));
+  database.trust();
   hours_.clear();
   peaks_.clear();
   // A checkpoint is also what brings the log to the disk, so a power cut loses at most an hour.

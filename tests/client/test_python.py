@@ -99,7 +99,7 @@ def test_status_agrees_with_the_command_line(local):
         (ours,), theirs = gpuadmit.status(), local.device()
     assert ours.uses[0].pid is None
     assert ours.granted_bytes == 20 * GiB
-    apart = {"uses": None, "fresh": None}
+    apart = {"uses": None, "fresh": None, "users": None}
     assert dataclasses.asdict(ours) | apart == theirs | apart
 
 

@@ -14,6 +14,7 @@ from harness.stand_in_daemon import StandInDaemon
 FIELDS = {field.name: field for field in methods()["Acquire"].input_type.fields}
 NOT_IN_LIBRARIES = {"dry_run": "acquire() returns a grant that is held, and a dry run holds none"}
 IN_LIBRARIES = [name for name in FIELDS if name not in NOT_IN_LIBRARIES]
+IN_THE_SIZE = {"share_ppm": "50%", "auto_size": "auto"}
 
 
 @pytest.fixture
@@ -50,18 +51,23 @@ def sample(name):
     return number, number, str(number)
 
 
-def assert_each_changed_only_its_field(requests):
+def assert_each_changed_only_its_field(requests, names=IN_LIBRARIES):
     plain, *others = (values_in(request) for request in requests)
-    for name, values in zip(IN_LIBRARIES, others, strict=True):
+    for name, values in zip(names, others, strict=True):
         random_id = {"request_id": values["request_id"]}
         assert values == plain | random_id | {name: sample(name)[0]}
 
 
 def test_the_python_library_sends_every_field(host, daemon):
-    for options in [{}, *({name.removesuffix("_ms"): sample(name)[1]} for name in IN_LIBRARIES)]:
+    names = [name for name in IN_LIBRARIES if name not in IN_THE_SIZE]
+    for options in [{}, *({name.removesuffix("_ms"): sample(name)[1]} for name in names)]:
         with pytest.raises(gpuadmit.Refused):
             gpuadmit.Client(host.socket).acquire(options.pop("bytes", GiB), **options)
-    assert_each_changed_only_its_field(with_whole_waits(daemon.requests["Acquire"]))
+    assert_each_changed_only_its_field(with_whole_waits(daemon.requests["Acquire"]), names)
+    for name, size in IN_THE_SIZE.items():
+        with pytest.raises(gpuadmit.Refused):
+            gpuadmit.Client(host.socket).acquire(size)
+        assert name in values_in(daemon.requests["Acquire"].pop())
 
 
 def test_the_cpp_library_sends_every_field(host, daemon):
@@ -98,7 +104,7 @@ def test_the_command_line_sends_every_field_and_every_option_changes_one(host, d
     values |= {"X.Y": ["8.6"], "URL": ["http://127.0.0.1:1/"], "NAME": ["vllm"]}
     # These concern the command's own work, and not its request.
     local_options = {"--help", "--help-all", "--socket", "--json", "--ignore-faults"}
-    local_options |= {"--enforce", "--no-enforce", "--requeue"}
+    local_options |= {"--enforce", "--no-enforce", "--requeue", "--no-notify"}
     sent = {"requeues"}  # only after a recall: tests/run/test_recalled.py
 
     def request_of(command, *words):
@@ -113,11 +119,13 @@ def test_the_command_line_sends_every_field_and_every_option_changes_one(host, d
     for command in ("acquire", "run"):
         plain = request_of(command)
         shown = host.cli(command, "--help").stdout
-        options = re.findall(r"(?m)^  (--[a-z-]+)(?: ([A-Z]\S*))?", shown)
+        options = re.findall(r"(?m)^  (--[a-z-]+)(?: ([A-Z]\S*))?", shown.replace(" Excludes:", ""))
         assert len(options) > 10
         for option, kind in options:
             if option not in local_options:
                 assert request_of(command, option, *values.get(kind, ["7"])) != plain, option
+        for size in IN_THE_SIZE.values():
+            request_of(command, "--mem", size, "--label", "x")
     assert sent == set(FIELDS)
 
 

@@ -61,7 +61,7 @@ def test_a_program_acquires_resizes_is_revoked_and_is_refused(host, release, ver
     refused = said()
     assert (refused["reason"], refused["can_wait"]) == ("NEVER_FITS", False)
     only_in_status = dict.fromkeys(("pod_bytes", "pod_grants", "driver_fixed_bytes"))
-    only_in_status |= dict.fromkeys(("fresh", "exclusive"))
+    only_in_status |= dict.fromkeys(("fresh", "exclusive", "open_to_caller"))
     assert differences(refused["device"], idle[2] | only_in_status) == {}
     assert said() == {"health": ["HEALTHY", "FAULTED", "HEALTHY"]}
     assert said() == {"granted": 2 * GiB}

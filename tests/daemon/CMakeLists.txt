@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 
 add_executable(daemon_test
   coordinator_test.cc devices_test.cc main.cc outbox_test.cc process_test.cc requests_test.cc
-  settings_test.cc store_test.cc)
+  settings_test.cc store_test.cc usage_test.cc)
 # One folder below the build's root, like bin/, so that it finds the simulated machines.
 set_target_properties(daemon_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -7,11 +7,16 @@
 namespace gpuadmit::daemon {
 namespace {
 
-Result<core::Request> request_of(const std::string& text, bool admin = false) {
+Result<core::Request> request_of(const std::string& text, bool admin = false,
+                                 const Settings& settings = {}) {
   v1::AcquireRequest in;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &in));
-  return read_request(in, {.owner = {1000, "alice"}, .admin = admin}, Settings(),
-                      {core::name_of("GPU-aa", 0, {}), core::name_of("GPU-bb", 1, {})});
+  const Caller caller{.owner = {1000, "alice", false, {20, 30}}, .admin = admin};
+  GPUADMIT_ASSIGN(core::Request request,
+                  read_request(in, caller, settings,
+                               {core::name_of("GPU-aa", 0, {}), core::name_of("GPU-bb", 1, {})}));
+  GPUADMIT_TRY(hold_to_limits(caller, settings, request));
+  return request;
 }
 
 }  // namespace
@@ -46,6 +51,13 @@ TEST(Requests, AnErrorNamesTheField) {
       {"bytes: 1 pods: 'b' lease_only: true ttl_ms: 1", "pods"},
       {"bytes: 1 pods: 'b' label: 'x' linger_ms: 1", "linger_ms"},
       {"bytes: 1 min_capability: 'new'", "min_capability"},
+      {"share_ppm: 1000001", "share_ppm"},
+      {"bytes: 1 share_ppm: 1", "share_ppm"},
+      {"auto_size: true", "auto_size"},
+      {"auto_size: true label: 'x' max_bytes: 9", "auto_size"},
+      {"bytes: 1 pack: true spread: true", "spread"},
+      {"bytes: 1 max_time_ms: 0", "max_time_ms"},
+      {"bytes: 1 yield_when_idle_ms: 1 lease_only: true ttl_ms: 1", "yield_when_idle_ms"},
       {"bytes: 1 label: '" + std::string(257, 'x') + "'", "label"}};
   for (const auto& [text, field] : cases) {
     const auto request = request_of(text);
@@ -57,6 +69,34 @@ TEST(Requests, AnErrorNamesTheField) {
 TEST(Requests, OnlyAnAdminPassesThePriorityCeiling) {
   EXPECT_EQ(request_of("bytes: 1 priority: 1").error().code, ErrorCode::kPermissionDenied);
   EXPECT_EQ(must(request_of("bytes: 1 priority: 1", true)).priority, 1);
+}
+
+TEST(Requests, AUsersOwnCeilingComesBeforeTheHighestOfTheGroups) {
+  const auto ceiling = [](const std::string& table) {
+    const Settings settings =
+        settings_of("[access]\npriority_ceiling = 1\npriority_ceilings = {" + table + "}");
+    int highest = 0;
+    while (request_of(cat("bytes: 1 priority: ", highest + 1), false, settings)) {
+      ++highest;
+    }
+    return highest;
+  };
+  EXPECT_EQ(ceiling("1001 = 9, '@40' = 9"), 1);
+  EXPECT_EQ(ceiling("'@20' = 3, '@30' = 5"), 5);
+  EXPECT_EQ(ceiling("'@20' = 3, 1000 = 0"), 0);
+}
+
+TEST(Requests, MaxTimeIsEveryonesDefaultAndOnlyAnAdminMayAskForMore) {
+  const Settings settings = settings_of("[access]\nmax_time = '1s'");
+  const auto limit = [&](const std::string& text, bool admin) {
+    return must(request_of("bytes: 1 " + text, admin, settings)).max_time_ms;
+  };
+  EXPECT_EQ(limit("", false), 1000U);
+  EXPECT_EQ(limit("", true), 1000U);
+  EXPECT_EQ(limit("max_time_ms: 7", false), 7U);
+  EXPECT_EQ(limit(cat("max_time_ms: ", kForever.count()), true), std::nullopt);
+  EXPECT_EQ(limit("pods: '0123456789abcdef0123456789abcdef'", true), std::nullopt);
+  EXPECT_FALSE(request_of("bytes: 1 max_time_ms: 1001", false, settings));
 }
 
 TEST(Requests, OnlyAnAdminsGateTimeoutIsNotCut) {
@@ -75,6 +115,7 @@ TEST(Requests, KeepEveryFieldThroughTheStoreAndCompareItInARepeat) {
       {"pods", "'0123456789abcdef0123456789abcdef'"}};
   const std::map<std::string, std::string> needs = {{"gate_timeout_ms", "gate: true"},
                                                     {"linger_ms", "label: 'x'"},
+                                                    {"auto_size", "label: 'x'"},
                                                     {"explicit_priority", "preemptible: true"}};
   // These say how to answer the call, what to bind or what to leave out, which Admission acts on.
   const std::set<std::string> not_stored = {"wait_ms", "dry_run", "pid", "lease_only",
@@ -100,8 +141,9 @@ TEST(Requests, KeepEveryFieldThroughTheStoreAndCompareItInARepeat) {
                                                                           : "2";
     const std::string base = needs.contains(name) ? needs.at(name) : "";
     const core::Request without = must(request_of(base + " bytes: 1", true));
-    const core::Request with =
-        must(request_of(cat(base, name == "bytes" ? " " : " bytes: 1 ", name, ": ", value), true));
+    const core::Request with = must(request_of(
+        cat(base, name == "bytes" || name == "share_ppm" ? " " : " bytes: 1 ", name, ": ", value),
+        true));
     EXPECT_NE(row_of(with).value, row_of(without).value) << name << " is not read or not stored";
     EXPECT_EQ(with.fingerprint == without.fingerprint, not_compared.contains(name)) << name;
     must(store->commit({row_of(with)}));

@@ -2,34 +2,23 @@
 
 import concurrent.futures
 import contextlib
-import os
 import signal
 import time
 
 import pytest
 
-from harness import BUILD, GiB, eventually
+from harness import GiB, eventually
 from harness.namespaces import own_pids
+from harness.slow_host import holding, slow_environment
 
 
 @pytest.fixture
 def slow(host):
-    env = {
-        "LD_PRELOAD": str(BUILD / "tests/libslow_host.so"),
-        "GPUADMIT_TEST_HOLD": str(host.folder),
-        "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-    }
-    return host.start("h100", interval="10s", env=env)
-
-
-@contextlib.contextmanager
-def holding(host, name):
-    """Blocks the daemon's calls of this kind. Yields a test of whether one is blocked."""
-    gate = host.write(name, "")
-    try:
-        yield gate.with_suffix(".held").exists
-    finally:
-        gate.unlink()
+    host.start("h100", interval="10s", env=slow_environment(host))
+    # To make the usage's database syncs the folder, which must not pass for a checkpoint.
+    host.api.Release(grant_id=host.api.Acquire(bytes=1).grant.id)
+    host.api.GetUsage()
+    return host
 
 
 def is_refused(host):

@@ -100,6 +100,14 @@ TEST_F(Offering, AGpuThatIsNotHealthyIsWithdrawnUntilItHasBeenSoForTheDelay) {
   EXPECT_EQ(offered_at(11s), "72704Mi");
 }
 
+TEST_F(Offering, SoIsOneThatIsKeptForOtherUsers) {
+  gpu().add_users("alice");
+  EXPECT_TRUE(offered_at(0s).starts_with("the daemon's config keeps it"));
+  gpu().add_users("kubernetes");
+  offered_at(1s);
+  EXPECT_EQ(offered_at(11s), "72704Mi");
+}
+
 TEST_F(Offering, SoIsOneThatCouldGrantNothing) {
   gpu().set_foreign_bytes(80 * kGiB);
   EXPECT_TRUE(offered_at(0s).starts_with("the host's own jobs"));

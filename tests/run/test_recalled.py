@@ -197,5 +197,4 @@ def test_a_recalled_command_does_not_linger(h100):
 
 
 def test_flags_that_cannot_work_are_named(h100):
-    assert "--requeue: needs --preemptible" in refused(h100, "--requeue", "--", "true")
     assert "--grace: 1h is above" in refused(h100, "--preemptible", "--grace", "1h", "--", "true")

@@ -241,3 +241,15 @@ def test_a_port_that_is_taken_is_named(h100, served):
         said = h100.cli("serve", served.file, status=1).stderr
     assert f"cannot listen on 127.0.0.1, port {served.port}: Address already in use" in said
     assert served.journal() == []
+
+
+def test_a_model_whose_grant_is_recalled_for_good_finishes_its_request_and_starts_anew(host, serve):
+    served = serve({"a": {"mem": "8GiB", "pinned": True}})
+    call = served.hold("a")
+    old = served.grant("a")["id"]
+    host.cli("recall", old)
+    served.touch("go")
+    assert call.reply().status == 200
+    eventually(lambda: old not in host.grant_ids())
+    served.ask("a")
+    assert "its grant is recalled for a request to stop" in served.log()

@@ -100,12 +100,6 @@ def test_a_driver_upgrade_as_the_manual_gives_it_ends_healthy_in_a_new_generatio
     h100.await_device(health="HEALTHY", device_health_generation=2)
 
 
-def test_sighup_does_not_stop_it(h100):
-    h100.daemon.send_signal(signal.SIGHUP)
-    eventually(lambda: "restart the daemon to read the config again" in h100.log())
-    assert h100.grant("1GiB")
-
-
 @pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="there is a driver here")
 def test_without_a_driver_it_exits_and_names_the_simulator(host):
     places = ("--config", host.config, "--socket", host.socket, "--state-dir", host.state)

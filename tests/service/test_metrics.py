@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB, eventually
+from harness.namespaces import loopback_only
 from harness.promtool import promtool
+from harness.users import ALICE, BOB, CAROL, as_user, needs_root
 
 RULES = ROOT / "config/alerts/gpuadmit.yml"
 
@@ -89,7 +91,8 @@ def test_the_metrics_show_who_is_recalled_for_whom(host, port):
     host.waiter("60GiB", "--label", "urgent")
     text = scrape(port)
     assert [values(text, f"{name}_grants") for name in ("idle", "recalled", "late")] == [1, 1, 0]
-    assert values(text, "recalls_total", "kind") == {"idle": 0, "preemption": 1}
+    kinds = {"idle": 0, "preemption": 1, "time_limit": 0, "asked": 0}
+    assert values(text, "recalls_total", "kind") == kinds
     assert values(text, "recall_late", "for_name") == {"urgent": 0}
     eventually(lambda: values(scrape(port), "late_grants") == 1)
     assert values(scrape(port), "recall_late", "grant") == {job["id"]: 1}
@@ -154,3 +157,42 @@ def test_a_silent_connection_to_the_metrics_stalls_no_scrape_grant_or_stop(host,
         host.grant("1GiB")
         assert values(scrape(port), "grants") == 1
         host.stop()
+
+
+@needs_root
+def test_the_largest_users_have_series_of_their_own_and_the_rest_are_summed_up(shared, port):
+    shared.start("h100", listen(port) + 'most_users = 1\n[access]\ndefault_quota = "50GiB"')
+    for uid, size in ((ALICE, "30GiB"), (BOB, "2GiB"), (CAROL, "3GiB")):
+        shared.grant(size, holder=shared.idler(**as_user(uid)), **as_user(uid))
+    shared.gpu_process("4GiB", **as_user(BOB))
+    shared.await_device(foreign_bytes=4 * GiB)
+    text = scrape(port)
+    found = re.findall(r'(?m)^gpuadmit_user_bytes\{state="(\w+)",user="(.*)"\} ([1-9]\S*)$', text)
+    assert {(user, state): float(value) / GiB for state, user, value in found} == {
+        (str(ALICE), "granted"): 30,
+        (str(ALICE), "quota"): 50,
+        ("(others)", "granted"): 5,
+        ("(others)", "ungranted"): 4,
+    }
+    assert values(text, "user_grants", "user") == {str(ALICE): 1, "(others)": 2}
+
+
+def test_a_reload_starts_and_stops_them_and_a_port_that_is_taken_changes_nothing(h100, port):
+    h100.grant("1GiB")
+    h100.configure(config=listen(port)).cli("reload")
+    assert values(scrape(port), "decisions_total", "reason")["GRANTED"] == 1
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        h100.configure(config=listen(other.getsockname()[1]) + "[access]\ndefault_quota = 0")
+        assert "cannot listen on" in h100.cli("reload", status=1).stderr
+    h100.grant("1GiB")
+    assert values(scrape(port), "grants") == 2
+    h100.configure(config="").cli("reload")
+    with pytest.raises(ConnectionRefusedError):
+        scrape(port)
+
+
+def test_an_admin_may_serve_them_on_every_address(host):
+    inside = loopback_only(host)
+    host.start("h100", '[metrics]\nlisten = "0.0.0.0:9402"', prefix=inside)
+    done = host.run(*inside, "curl", "-sS", "--noproxy", "*", "http://127.0.0.2:9402/metrics")
+    assert values(done.stdout, "grants") == 0

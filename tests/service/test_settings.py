@@ -151,11 +151,13 @@ def test_a_user_or_group_that_does_not_exist_is_a_warning(host, line):
     assert host.grant("2GiB")
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:9402", ":9402", "[::]:9402", "9402", "127.0.0.1:0"])
-def test_metrics_are_refused_anywhere_but_on_a_loopback_port(host, address):
+@pytest.mark.parametrize(
+    "address", ["gpu-host:9402", ":9402", "::1:9402", "9402", "127.0.0.1:0", "127.0.0.1:1,2"]
+)
+def test_metrics_need_an_ip_address_and_a_port(host, address):
     host.write("config.toml", f'[metrics]\nlisten = "{address}"')
     message = host.run(*host.daemon_command("--check-config"), status=1).stderr
-    assert f"{host.config}:2: metrics.listen: must be loopback and a port" in message
+    assert f"{host.config}:2: metrics.listen: must be an IP address and a port" in message
 
 
 @pytest.mark.parametrize("name", ["config.toml", "classes/mine/HARDWARE.toml", "machine.toml"])

@@ -16,14 +16,19 @@ UNITS = ROOT / "systemd"
 WATCHDOG = {"WATCHDOG_USEC": "150000"}
 
 
-def test_the_units_verify_cleanly(host):
-    for unit in UNITS.iterdir():
-        text = unit.read_text().replace("=gpuadmitd\n", f"={BIN}/gpuadmitd\n")
-        text = text.replace("=gpuadmit serve", f"={BIN}/gpuadmit serve")
-        host.write(f"units/{unit.name}", text)
-    units = [path for path in (host.folder / "units").iterdir() if path.suffix != ".sysusers"]
-    done = host.run("systemd-analyze", "verify", "--man=no", *units)
-    assert len(units) == 4
+@pytest.mark.parametrize(("folder", "count"), [(".", 4), ("user", 1)])
+def test_the_units_verify_cleanly(host, folder, count):
+    units = [
+        host.write(
+            f"units/{unit.name}",
+            re.sub(r"(?m)^(Exec\w+=)(?=gpuadmit)", rf"\1{BIN}/", unit.read_text()),
+        )
+        for unit in (UNITS / folder).glob("*.s[eo]*")
+    ]
+    words = ["--user"] if folder == "user" else []
+    env = {"XDG_RUNTIME_DIR": str(host.folder)}
+    done = host.run("systemd-analyze", "verify", "--man=no", *words, *units, env=env)
+    assert len(units) == count
     assert "gpuadmit" not in done.stdout + done.stderr
 
 

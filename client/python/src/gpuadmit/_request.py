@@ -11,7 +11,8 @@ from gpuadmit._units import (
     Duration,
     Size,
     milliseconds,
-    parse_memory,
+    parse_least,
+    parse_most,
     parse_request_size,
     parse_size,
     wait_milliseconds,
@@ -63,7 +64,7 @@ def _devices(devices: Any) -> list[str]:
 
 _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
     "size": ("bytes", parse_request_size),
-    "max_bytes": ("max_bytes", parse_request_size),
+    "max_bytes": ("max_bytes", parse_most),
     "devices": ("devices", _devices),
     "cgroup": ("cgroup", os.fspath),
     "pods": ("pods", lambda pods: [pods] if isinstance(pods, str) else pods),
@@ -79,16 +80,19 @@ _CONVERSIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
 
 
 def to_api(size: Size, options: AcquireOptions) -> Message:
+    given: dict[str, object] = {}
+    least = size
+    if isinstance(size, str) and ".." in size:
+        least, _, given["max_bytes"] = size.partition("..")
     try:
-        sizes = parse_memory(size)
+        sizes = parse_least(least)
     except InvalidArgument as error:
         raise InvalidArgument(f"size: {error}") from None
-    given: dict[str, object] = {}
     for name, value in options.items():
         if name not in AcquireOptions.__annotations__:
             raise TypeError(f"acquire() got an unexpected keyword argument {name!r}")
         if value is not None:
-            if name in sizes:
+            if name in given:
                 raise InvalidArgument(f"{name}: the range {size} gives it already")
             given[name] = value
     if given.get("preemptible") and "priority" in given:

@@ -105,29 +105,27 @@ def _is_share(text: str) -> bool:
     return "%" in text or text.strip(_BLANK).lower() == "all"
 
 
-def parse_memory(size: Size) -> dict[str, int]:
-    """The fields of an AcquireRequest for what the command line's --mem takes."""
+def parse_least(size: Size) -> dict[str, int]:
+    """The fields of an AcquireRequest for what --mem takes alone, or before the dots of a range."""
     if not isinstance(size, str):
         return {"bytes": parse_request_size(size)}
     if (plain := size.strip(_BLANK)).lower().startswith("auto"):
         word, colon, first = plain.partition(":")
-        if word.strip(_BLANK).lower() != "auto" or (
-            colon and (not first or _is_share(first) or ".." in first)
-        ):
+        if word.strip(_BLANK).lower() != "auto" or (colon and (not first or _is_share(first))):
             raise _invalid(size, "is not auto, or auto with a first size, such as auto:20GiB")
         return {"auto_size": True, "bytes": parse_request_size(first) if first else 0}
-    least, dots, most = size.partition("..")
-    if _is_share(least):
-        fields = {"share_ppm": parse_share(least)}
-    else:
-        fields = {"bytes": parse_request_size(least)}
-    if not dots:
-        return fields
-    if most.strip(_BLANK).lower() in ("", "all", "100%"):
-        return fields | {"max_bytes": (1 << 64) - 1}
-    if _is_share(most):
-        raise _invalid(size, "ends in a share; end it in a size, or in .. for all that fits")
-    return fields | {"max_bytes": parse_request_size(most)}
+    return (
+        {"share_ppm": parse_share(size)} if _is_share(size) else {"bytes": parse_request_size(size)}
+    )
+
+
+def parse_most(size: Size) -> int:
+    """What comes after those dots."""
+    if isinstance(size, str) and size.strip(_BLANK).lower() in ("", "all", "100%"):
+        return (1 << 64) - 1
+    if isinstance(size, str) and _is_share(size):
+        raise _invalid(size, "is a share; end a range in a size, or in .. for all that fits")
+    return parse_request_size(size)
 
 
 def _text_ms(text: str) -> int:
