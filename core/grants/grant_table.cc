@@ -71,10 +71,13 @@ Result<const Grant*> GrantTable::open(Grant draft, const Grant* predecessor) {
   if (predecessor != nullptr) {
     end(predecessor->id,
         {EndReason::kProcessExited, cat("grant ", format_grant_id(draft.id), " took it over")});
-  } else {
-    shares_.charge_start(draft.request.owner.uid, draft.bytes * draft.devices.size());
+    return &insert(std::move(draft));
   }
-  return &insert(std::move(draft));
+  const Grant& opened = insert(std::move(draft));
+  // First, or the charge would fade by the time since its user's last change.
+  shares_.advance(opened.created);
+  shares_.charge_start(opened.request.owner.uid, opened.bytes * opened.devices.size());
+  return &opened;
 }
 
 Grant* GrantTable::live(GrantId id) {

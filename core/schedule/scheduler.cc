@@ -9,6 +9,16 @@ namespace {
 constexpr std::size_t kMostCallsPerWaiter = 16;
 constexpr Instant kAtOnce{};
 
+// The grants that went before a waiter in their turn would all count as its passers once it is at
+// the front, and would leave no gap open to anyone.
+void forget_passers_of_new_front(Queue& queue, GrantId next_grant) {
+  for (auto& [rank, waiter] : queue.all()) {
+    if (waiter.overtaken >= kMostOvertaken && rank.turn >= 0 && !waiter.hold.stepped_aside) {
+      queue.set_hold(waiter, {waiter.hold.began, next_grant, waiter.hold.doublings});
+    }
+  }
+}
+
 }  // namespace
 
 Waiter::Call make_call(CallId id, Duration wait, Instant now) {
@@ -67,7 +77,7 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
   Waiter& queued = queue_.add(std::move(waiter));
   rule_.note_arrival(queued);
   turns_.note_arrival(queued);
-  pass_by(turns_.has_rivals() ? now + kTurnInterval : kNever);
+  pass_by(snapshot_.limits.fair_share ? now + kTurnInterval : kNever);
   // It may hold back the plans of lower priorities, or belong before others of its user.
   const auto& planned = queue_.planned();
   if ((!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) ||
@@ -107,7 +117,8 @@ void Scheduler::serve(Instant now) {
     store_failure_.reset();
     grants_.shares().advance(now);
     turns_.reorder(now);
-    pass_by(turns_.has_rivals() ? now + kTurnInterval : kNever);
+    // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
+    pass_by(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
     update_holds(now);
     for (auto next = queue_.all().begin(); next != queue_.all().end();) {
       planner_.review(now, listener_.can_store());
@@ -227,6 +238,9 @@ Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
                                        : grants_.open(std::move(draft), decision.predecessor));
     note_change();
     turns_.note_grant(waiter, decision.devices, rule_);
+    if (snapshot_.limits.fair_share) {
+      forget_passers_of_new_front(queue_, grants_.next_id());
+    }
     // Ask before the held-back bytes get in the way, so that the next request need not wait.
     for (const Device* device : decision.devices) {
       if (device->account.needs_new_sample() && device->account.mostly_held_back()) {
@@ -258,6 +272,8 @@ void Scheduler::remove(const Waiter& waiter) {
   if (planner_.note_leaving() || had_plan) {
     note_change();
   }
+  // Its user's other requests, those to come included, no longer go behind it.
+  pass_by(snapshot_.limits.fair_share ? kAtOnce : kNever);
 }
 
 void Scheduler::dismiss(Arrival arrival, const Refusal& refusal) {

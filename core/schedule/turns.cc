@@ -52,25 +52,38 @@ void Turns::note_grant(const Waiter& granted, const std::vector<Device*>& device
   if (!limits_.fair_share || granted.turn == kFront) {
     return;
   }
-  std::unordered_set<std::uint32_t> counted = {granted.request.owner.uid};
-  for (const auto& [arrival, waiter] : queue_.by_arrival()) {
-    const Request& request = waiter->request;
-    if (arrival >= granted.arrival) {
-      break;
+  std::unordered_set<std::uint32_t> counted;
+  // Returns the last that has come to the front.
+  const auto overtake = [&](Arrival before, const auto& is_concerned) {
+    Arrival last{};
+    for (const auto& [arrival, waiter] : queue_.by_arrival()) {
+      const Request& request = waiter->request;
+      if (arrival >= before) {
+        break;
+      }
+      if (request.priority != granted.request.priority || counted.contains(request.owner.uid) ||
+          !is_concerned(request)) {
+        continue;
+      }
+      const bool is_at_front = waiter->overtaken >= kMostOvertaken;
+      if (!is_at_front || rule.holds(*waiter)) {
+        counted.insert(request.owner.uid);
+      }
+      if (!is_at_front && ++waiter->overtaken == kMostOvertaken) {
+        queue_.store_again(*waiter);
+        last = arrival;
+      }
     }
+    return last;
+  };
+  const Arrival new_at_front = overtake(granted.arrival, [&](const Request& request) {
     const auto could_use = [&](const Device* one) { return one->could_ever_serve(request); };
-    if (request.priority != granted.request.priority || counted.contains(request.owner.uid) ||
-        std::ranges::none_of(devices, could_use)) {
-      continue;
-    }
-    const bool is_at_front = waiter->overtaken >= kMostOvertaken;
-    if (!is_at_front || rule.holds(*waiter)) {
-      counted.insert(request.owner.uid);
-    }
-    if (!is_at_front && ++waiter->overtaken == kMostOvertaken) {
-      queue_.store_again(*waiter);
-    }
-  }
+    return request.owner.uid != granted.request.owner.uid &&
+           std::ranges::any_of(devices, could_use);
+  });
+  // That one has overtaken all older ones. Its grant will count for none of them, so this must, or
+  // a waiter could starve behind ever new ones that grants of no concern to it bring to the front.
+  overtake(new_at_front, [](const Request& /*request*/) { return true; });
 }
 
 }  // namespace gpuadmit::core

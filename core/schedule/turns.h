@@ -9,7 +9,7 @@ namespace gpuadmit::core {
 // So that nobody starves, a user's next waiter goes to the front once so many later requests of
 // other users have been granted on GPUs that it could use.
 inline constexpr std::uint32_t kMostOvertaken = 32;
-// Holding moves the order too, so while several users wait it is worked out at least this often.
+// Holding moves the order too, so while anyone waits it is worked out at least this often.
 inline constexpr Duration kTurnInterval = std::chrono::minutes(1);
 
 class Turns {
@@ -25,7 +25,6 @@ class Turns {
   // Call it when the waiter has been granted these devices.
   void note_grant(const Waiter& granted, const std::vector<Device*>& devices,
                   const QueueRule& rule);
-  [[nodiscard]] bool has_rivals() const { return next_turns_.size() > 1; }
 
  private:
   // One user's waiters of one priority.

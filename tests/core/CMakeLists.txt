@@ -21,7 +21,7 @@ endif()
 
 add_executable(core_test
   account_test.cc cgroup_test.cc classes_test.cc device_kinds_test.cc health_test.cc
-  ledger_test.cc hold_test.cc
+  ledger_test.cc hold_test.cc fair_share_test.cc shared_host_test.cc stopping_test.cc
   queue_test.cc growth_test.cc quota_test.cc recall_test.cc toml_test.cc values_test.cc)
 set_target_properties(core_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
@@ -32,7 +32,8 @@ add_test(NAME core COMMAND core_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 add_library(simulation OBJECT
   simulation/auditor.cc simulation/book.cc simulation/episode.cc simulation/judgement.cc
   simulation/main.cc simulation/rig.cc simulation/what_if.cc simulation/calm.cc
-  simulation/answers.cc simulation/listener.cc simulation/recalls.cc simulation/yielding.cc)
+  simulation/answers.cc simulation/listener.cc simulation/recalls.cc simulation/yielding.cc
+  simulation/fairness.cc simulation/host.cc simulation/restart.cc simulation/turns.cc)
 set_target_properties(simulation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 add_executable(core_simulation)
 target_link_libraries(core_simulation PRIVATE simulation gpuadmit_core gpuadmit_values)

@@ -27,6 +27,7 @@ void Auditor::hold_is(Id id, bool stepped_aside, std::uint32_t doublings) {
 
 void Auditor::recalled(Id grant, const Recall& recall) {
   Grant& own = grants_.at(grant);
+  require(!own.must_end(), "a waiter took over the recall of a grant that must end");
   const Ask& ask = place_of(recall.waiter)->ask;
   require(offers(own, recall.keep, ask), "a grant is recalled for a waiter that may not have it");
   require(recall.preempts ==
@@ -44,8 +45,16 @@ void Auditor::recalled(Id grant, const Recall& recall) {
   }
 }
 
+// The grant may have ended for another cause at the same moment.
+void Auditor::recalled_for_good(Id grant, Time deadline) const {
+  require(owed_ends_.contains(grant) ||
+              (must_end(grant) && grants_.at(grant).recall.value().deadline == deadline),
+          "a grant is told to stop without cause, or by the wrong time");
+}
+
 void Auditor::recall_ended(Id grant) {
   Grant& own = grants_.at(grant);
+  require(!own.must_end(), "a recall that is for no waiter was withdrawn");
   own.shown.recalled = own.shown.late = false;
   own.recall.reset();
 }
@@ -56,11 +65,15 @@ bool Auditor::granted(Id call, const Shown& grant, const std::vector<std::uint32
     return false;
   }
   const auto waiter = waiter_of(call);
+  const bool is_new = waiter->ask.grows == 0 && taken_over_ == 0;
   bool is_real = !waiter->ask.dry_run;
   if (waiter->ask.grows != 0) {
     is_real = resized(waiter, grant);
   } else if (judge_grant(waiter, grant); is_real) {
     open(waiter, grant, lanes);
+  }
+  if (is_real) {
+    note_admission(waiter, grant, is_new);
   }
   for (const Call& other : waiter->calls) {
     if (other.id != call) {
@@ -101,6 +114,8 @@ void Auditor::open(std::list<Waiter>::iterator waiter, const Shown& shown,
                        charge.holder,
                        before ? before->order : waiter->order,
                        before ? before->first : shown.id};
+  grants_[shown.id].created = before ? before->created : now_;
+  grants_[shown.id].turn = before ? before->turn : waiter->turn;
   renew(shown.id);
   if (ask.request_id != 0) {
     grant_of_request_[ask.request_id] = shown.id;
@@ -123,7 +138,7 @@ bool Auditor::resized(Place place, const Shown& shown) {
   const bool grows = shown.bytes > before;
   if (grows) {
     require(!obstacle(place, false) && !disk_is_full, "a grant grew against the rules");
-    require(!grant.recall || place_of(grant.recall->waiter) == queue_.end(),
+    require(!grant.recall || (!grant.must_end() && place_of(grant.recall->waiter) == queue_.end()),
             "a grant grew while it was recalled");
     judge_what_is_kept(place, addition_of(ask, ask.least, shown.gpus));
   } else if (shown.bytes < before) {

@@ -70,7 +70,7 @@ void Auditor::ask(Id call, const Ask& ask, Time wait) {
   if (const auto old = grants_.find(ask.requeues); old != grants_.end()) {
     const Grant& grant = old->second;
     const bool was_preempted =
-        grant.recall ? grant.recall->preempts : ask.preemptible && !grant.idle;
+        grant.recall ? grant.recall->preempts && !grant.must_end() : ask.preemptible && !grant.idle;
     order = was_preempted && own.priority == ask.priority ? grant.order : order;
     end(ask.requeues, End::kReleased);
   }
@@ -79,10 +79,8 @@ void Auditor::ask(Id call, const Ask& ask, Time wait) {
 }
 
 std::list<Auditor::Waiter>::iterator Auditor::enqueue(Id call, const Ask& ask, Id order) {
-  const auto is_behind = [&](const Waiter& one) {
-    return std::pair(-one.ask.priority, one.order) > std::pair(-ask.priority, order);
-  };
-  return queue_.insert(std::ranges::find_if(queue_, is_behind), {ask, call, order, end_of_hold(0)});
+  // It gets its place with the turns, before anything is judged.
+  return queue_.insert(queue_.end(), {ask, call, order, end_of_hold(0)});
 }
 
 void Auditor::add_call(std::list<Waiter>::iterator waiter, Id call, Time wait) const {
@@ -97,6 +95,14 @@ void Auditor::arrived() {
     require(!waiter.is_arriving || waiter.ask.grows == 0 || !waiter.waits() ||
                 !is_deadlocked_growth(waiter),
             "two growths wait for each other's grants to end");
+    // A plan from just before its arrival did not have to pass it.
+    for (const Plan& plan : plans_) {
+      const Place other = place_of(plan.waiter);
+      if (waiter.is_arriving && other != queue_.end() &&
+          other->ask.priority == waiter.ask.priority && waiter.turn < other->turn) {
+        judged_plans_.push_back(plan);
+      }
+    }
     waiter.is_arriving = false;
   }
 }
@@ -266,7 +272,7 @@ void Auditor::revoke(std::size_t gpu, End why) {
 }
 
 void Auditor::set_time(Time now) {
-  now_ = now;
+  move_clock(now);
   std::erase_if(freeing_, [&](const Freeing& one) { return one.until <= now; });
   for (auto next = grants_.begin(); next != grants_.end();) {
     Grant& grant = (next++)->second;
@@ -288,7 +294,7 @@ void Auditor::set_time(Time now) {
 }
 
 void Auditor::stall(Time length) {
-  now_ += length;
+  move_clock(now_ + length);
   rejoin_deadline_ += length;
   for (auto& [id, grant] : grants_) {
     grant.gate_deadline += length;
@@ -317,7 +323,8 @@ void Auditor::close() {
 
 void Auditor::restart(Time now) {
   require(owed_refusals_.empty(), "a call was left unanswered at closing");
-  now_ = now;
+  forget_small_shares();
+  move_clock(now);
   rejoin_deadline_ = now + kRejoinGrace;
   queue_.remove_if([](const Waiter& waiter) { return !waiter.survives_restart; });
   for (Waiter& waiter : queue_) {

@@ -3,122 +3,14 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <functional>
 #include <list>
 #include <map>
 #include <optional>
 
-#include "tests/core/simulation/book.h"
+#include "tests/core/simulation/terms.h"
 
 namespace audit {
-
-using Time = std::int64_t;     // milliseconds
-using GpuSet = std::uint32_t;  // a bit for each ordinal
-
-inline constexpr GpuSet kAnyGpu = ~GpuSet{0};
-
-inline constexpr Time kLateAfter = 10'000;
-
-template <class Value>
-std::optional<Value> take(std::map<Id, Value>& from, Id key) {
-  const auto node = from.extract(key);
-  return node.empty() ? std::nullopt : std::optional(node.mapped());
-}
-
-inline std::uint32_t count(GpuSet set) { return static_cast<std::uint32_t>(std::popcount(set)); }
-inline bool has(GpuSet set, std::size_t gpu) { return (set >> gpu & 1U) != 0; }
-
-// The numbers of these enums are those of the API.
-enum class Reason {
-  kMemory = 1,
-  kNever,
-  kAttempts,
-  kStreams,
-  kQueuedAhead,
-  kQueueFull,
-  kElapsed,
-  kUnavailable,
-  kQuota,
-  kEnded,
-  kClosing,
-  kDeadlock
-};
-enum class Gate { kNone = 1, kWaiting, kStarting, kReady, kTimedOut };
-enum class End { kReleased = 1, kExited, kExpired, kFaulted, kReset, kAbandoned = 7 };
-
-struct Ask {
-  std::uint32_t user = 0;
-  Id process = 0;
-  bool adopt = false;
-  Bytes least = 0;
-  Bytes most = 0;
-  GpuSet named = 0;  // 0: any
-  std::uint32_t capability = 0;
-  std::uint32_t gpus = 1;
-  std::uint32_t processes = 0;
-  std::uint32_t streams = 1;
-  std::int32_t priority = 0;
-  bool pack = false;
-  bool dry_run = false;
-  Time gate_timeout = 0;
-  Time ttl = 0;
-  Id request_id = 0;
-  Lineage ancestors{};
-  bool encloses = false;
-  bool refuses_deadlock = false;
-  bool preemptible = false;
-  Time grace = 30'000;
-  Time linger = 0;
-  Id label = 0;
-  Id requeues = 0;
-  // The auditor sets these two.
-  bool spares_equals = false;
-  Id grows = 0;
-};
-
-struct Idle {
-  Bytes keep = 0;
-  bool can_stop = false;
-  int worth = 0;
-};
-
-using Yields = std::map<Id, Bytes>;  // what each grant is to keep
-
-// What the ledger means to do for a waiter, which goes by its first call.
-struct Plan {
-  Id waiter = 0;
-  std::uint64_t number = 0;
-  GpuSet gpus = 0;
-  Yields yields;
-};
-
-struct Recall {
-  Id waiter = 0;
-  Bytes keep = 0;
-  Time deadline = 0;
-  bool preempts = false;
-};
-
-struct Bounds {
-  std::size_t waiters = 0;
-  Bytes quota_of_user_0 = 0;  // the others have none
-  Time hold = 0;              // 0: for ever
-};
-
-// What the ledger shows of a grant.
-struct Shown {
-  Id id = 0;
-  Bytes bytes = 0;
-  GpuSet gpus = 0;
-  Gate gate = Gate::kNone;
-  bool overdue = false;
-  bool lingers = false;
-  bool idle = false;
-  bool recalled = false;
-  bool late = false;
-  friend bool operator==(const Shown&, const Shown&) = default;
-};
 
 class Auditor {
  public:
@@ -143,6 +35,12 @@ class Auditor {
   void close();
   void restart(Time now);
   void serving_again();
+  // recalls.cc
+  void recall_for_good(Id grant);
+  // Returns whether any was reached.
+  bool apply_time_limits();
+  // turns.cc
+  void set_fair_share(bool on) { fair_share_ = on; }
 
   // What the ledger did: answers.cc. `lanes` are by ordinal. Returns whether bytes were admitted.
   bool granted(Id call, const Shown& grant, const std::vector<std::uint32_t>& lanes);
@@ -155,6 +53,10 @@ class Auditor {
   void plans_are(std::vector<Plan> plans) { plans_ = std::move(plans); }
   void recalled(Id grant, const Recall& recall);
   void recall_ended(Id grant);
+  void recalled_for_good(Id grant, Time deadline) const;
+  // By waiter. They are checked whenever they change: turns.cc.
+  void turns_are(const std::map<Id, double>& turns);
+  void restored_with(Id id, std::uint32_t overtaken);
 
   // Checks between events: judgement.cc.
   void check_state(const std::vector<Shown>& grants, std::size_t waiters);
@@ -163,11 +65,19 @@ class Auditor {
   void check_nobody_is_kept_waiting(GpuSet sampling) const;
   // recalls.cc
   void check_recalls();
+  // turns.cc. Turns that have not just been worked out may be a minute old.
+  void check_turns(const std::map<Id, double>& turns, bool may_lag) const;
 
   [[nodiscard]] Book& book(std::size_t gpu) { return books_[gpu]; }
   [[nodiscard]] const Ask& ask_of(Id grant) const { return grants_.at(grant).ask; }
   [[nodiscard]] bool knows(Id request_id) const;
   [[nodiscard]] std::vector<Id> open_calls() const;
+  [[nodiscard]] bool grows_in_vain(Id call) { return must_end(waiter_of(call)->ask.grows); }
+  [[nodiscard]] bool is_fair() const { return fair_share_; }
+  [[nodiscard]] bool has_waiter_at_front() const;
+  [[nodiscard]] bool must_end(Id grant) const {
+    return grants_.contains(grant) && grants_.at(grant).must_end();
+  }
 
   bool disk_is_full = false;
 
@@ -180,7 +90,7 @@ class Auditor {
   struct Waiter {
     Ask ask;
     Id id = 0;
-    Id order = 0;  // within its priority
+    Id order = 0;  // among equal turns
     Time holds_until = 0;
     std::uint32_t doublings = 0;
     bool stepped_aside = false;
@@ -189,7 +99,10 @@ class Auditor {
     std::vector<Id> later;  // the grants made since it began to hold
     bool survives_restart = false;
     bool is_arriving = true;
+    double turn = 0;
+    std::uint32_t overtaken = 0;
 
+    [[nodiscard]] bool is_at_front() const { return overtaken >= kOvertakesToFront; }
     [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
     [[nodiscard]] bool is_patient() const { return calls.empty() || waits(); }
     [[nodiscard]] bool could_preempt(const Ask& other) const {
@@ -209,6 +122,15 @@ class Auditor {
     std::optional<Idle> idle;
     std::optional<Recall> recall;
     Time late_at = 0;
+    Time created = 0;
+    double turn = 0;
+
+    [[nodiscard]] bool must_end() const { return recall && recall->waiter == 0; }
+  };
+  // What a user has been granted lately, in GiB-seconds.
+  struct Share {
+    double sum = 0;
+    double lag = 0;  // how far that has moved in the last minute, at most
   };
   struct Freeing {
     std::size_t gpu = 0;
@@ -246,7 +168,6 @@ class Auditor {
   // what_if.cc
   [[nodiscard]] Addition addition_of(const Ask& ask, Bytes bytes, GpuSet gpus) const;
   [[nodiscard]] bool is_moot(const Ask& ask) const;
-  [[nodiscard]] std::vector<Id> passers_of(const Waiter& waiter) const;
   [[nodiscard]] GpuSet where(GpuSet among, const std::function<bool(const Book&)>& test) const;
   [[nodiscard]] GpuSet could_ever_hold(const Ask& ask) const;
   [[nodiscard]] GpuSet holding_back(GpuSet among) const;
@@ -267,6 +188,15 @@ class Auditor {
   [[nodiscard]] bool waits_for(const Waiter& waiter, const Addition& asker) const;
   [[nodiscard]] bool is_deadlock(const Ask& ask) const;
   [[nodiscard]] bool may_hold_again(const Waiter& waiter) const;
+
+  // turns.cc
+  void move_clock(Time to);
+  void forget_small_shares();
+  [[nodiscard]] double turn_of_arrival(const Waiter& arrival) const;
+  void note_admission(Place granted, const Shown& shown, bool is_new);
+  void count_overtakes(Place granted, GpuSet gpus);
+  [[nodiscard]] bool holds(const Waiter& waiter) const;
+  [[nodiscard]] std::vector<Id> passers_of(const Waiter& waiter) const;
 
   // judgement.cc
   [[nodiscard]] std::pair<GpuSet, std::optional<Reason>> with_slots(const Ask& ask,
@@ -305,6 +235,8 @@ class Auditor {
   Bounds bounds_;
   Time now_ = 0;
   Time rejoin_deadline_ = 0;
+  bool fair_share_ = false;
+  std::map<std::uint32_t, Share> shares_;  // by user
   std::list<Waiter> queue_;  // in the order of service, with the request being decided
   std::map<Id, Grant> grants_;
   std::map<Id, Id> grant_of_request_;

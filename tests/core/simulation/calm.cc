@@ -107,7 +107,8 @@ void Episode::empty_out() {
   end_oldest();
   rig_.pass(60'000);
   rig_.check();
-  audit::require(ledger.next_deadline() == core::kNever && ledger.processes().empty(),
+  audit::require(ledger.next_deadline() == core::kNever &&
+                     ledger.next_time_limit() == core::kNever && ledger.processes().empty(),
                  "a deadline or a process has leaked");
   for (const auto& device : ledger.devices()) {
     const DeviceStatus status = core::Ledger::status(*device, 1);

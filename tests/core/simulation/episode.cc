@@ -1,7 +1,5 @@
 #include "tests/core/simulation/episode.h"
 
-#include "core/device/capacity.h"
-
 namespace gpuadmit::simulation {
 namespace {
 
@@ -9,49 +7,12 @@ constexpr std::uint64_t kStepsPerEpisode = 2000;
 constexpr std::size_t kMostProcesses = 14;
 constexpr audit::Time kLongWait = 1'000'000'000;
 
-const core::ClassCatalog& classes() {
-  static const core::ClassCatalog catalog = *core::ClassCatalog::build(
-      {}, {{"discrete", "",
-            "memory = {driver_fixed_bytes = '1GiB', driver_budget_per_mille = 16, unified = false, "
-            "util_ceiling = 0.99}"},
-           {"unified", "",
-            "memory = {driver_fixed_bytes = '640MiB', driver_budget_per_mille = 21, unified = "
-            "true, util_ceiling = 0.85}"}});
-  return catalog;
-}
-
 }  // namespace
 
 Episode::Episode(std::uint64_t seed, Tally& tally) : random_(seed), tally_(tally) {
   for (Rig::Probe& probe : rig_.probes) {
     probe.lists_sizes = !one_in(10);
   }
-}
-
-std::vector<core::Record> Episode::make_gpus() {
-  std::vector<core::Record> records;
-  const std::uint32_t count = 1 + few(audit::Machine::kMostGpus);
-  for (std::uint32_t ordinal = 0; ordinal < count; ++ordinal) {
-    const Bytes total = one_in(2) ? 80 * kGiB : 16 * kGiB + below(100 * kGiB);
-    const core::DiscoveredDevice device{
-        .ordinal = ordinal,
-        .cuda_total_bytes = total,
-        .host_total_bytes = total,
-        .facts = {.compute_capability = Capability{8 + few(2), 0}, .integrated = one_in(4)}};
-    const core::DeviceSettings settings{
-        .ownership = {one_in(4) ? std::optional(total / 2) : std::nullopt},
-        .backend_reserve_bytes = one_in(4) ? below(2 * kGiB) : 0,
-        .max_active_attempts = 2 + few(8),
-        .stream_pool_size = 4 + few(12)};
-    records.push_back(*core::make_record(device, settings, classes()));
-    machine_.add_gpu(total);
-  }
-  return records;
-}
-
-audit::Bounds Episode::make_bounds() {
-  return {1 + below(8), one_in(4) ? below(8 * kGiB) : 20 * kGiB + below(100 * kGiB),
-          one_in(4) ? 0 : some_time(4000)};
 }
 
 // Often on the very edge of what a GPU has, which is where mistakes are.
@@ -319,6 +280,14 @@ void Episode::run() {
                                  {"a recall that is ignored", 60, &Episode::ignore_a_recall},
                                  {"a successor", 30, &Episode::come_back}});
   }
+  if (has_time_limits_) {
+    events.push_back({"a request to stop", 10, &Episode::ask_to_stop});
+  }
+  if (has_fair_share_) {
+    rig_.set_fair_share(true);
+    events.insert(events.end(), {{"fair share going on or off", 4, &Episode::switch_fair_share},
+                                 {"days passing", 4, &Episode::pass_days}});
+  }
   // Each episode has its own mix, so that some have late samples, or no strangers, or a long queue.
   std::vector<const Event*> urn;
   for (const Event& event : events) {
@@ -344,6 +313,11 @@ void Episode::run() {
   run_jobs();
   doing_ = "the end of everything";
   empty_out();
+  if (has_fair_share_) {
+    doing_ = "ever new users";
+    crowd_out();
+    empty_out();
+  }
 }
 
 }  // namespace gpuadmit::simulation

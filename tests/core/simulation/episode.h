@@ -36,9 +36,11 @@ class Episode {
   Id some_process();
   Id some_grant();
 
+  audit::Ask make_ask();
+
+  // host.cc
   std::vector<core::Record> make_gpus();
   audit::Bounds make_bounds();
-  audit::Ask make_ask();
 
   void ask();
   void ask_again();
@@ -68,7 +70,13 @@ class Episode {
   void answer_a_recall();
   void ignore_a_recall();
   void come_back();
+  void ask_to_stop();
   void requeue_for_ever();
+
+  // fairness.cc
+  void switch_fair_share();
+  void pass_days();
+  void crowd_out();
 
   // calm.cc: what follows the storm.
   void sample_all();
@@ -87,6 +95,8 @@ class Episode {
   Rig rig_{records_, bounds_, machine_, tally_};
   // The others are judged more strictly, as no plan is ever in a request's way.
   bool has_recalls_ = one_in(2);
+  bool has_fair_share_ = one_in(3);
+  bool has_time_limits_ = has_recalls_ && one_in(2);
   std::vector<audit::Ask> asked_;  // those with a request id
   std::uint64_t steps_ = 0;
   std::string_view doing_;

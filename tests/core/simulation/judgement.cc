@@ -27,9 +27,8 @@ std::pair<GpuSet, std::optional<Reason>> Auditor::with_slots(const Ask& ask, Byt
 bool Auditor::may_pass(const Waiter& waiter, const Addition& passer,
                        const std::vector<Addition>& planned) const {
   const Ask& ask = waiter.ask;
-  if (waiter.stepped_aside || waiter.is_arriving || ask.dry_run || is_moot(ask) ||
-      (ask.grows != 0 && !waiter.is_patient()) || (could_ever_hold(ask) & passer.gpus) == 0 ||
-      !quota_allows(ask)) {
+  if (waiter.stepped_aside || waiter.is_arriving || is_moot(ask) ||
+      (could_ever_hold(ask) & passer.gpus) == 0) {
     return true;
   }
   const std::vector<Id> passers = passers_of(waiter);
@@ -40,8 +39,7 @@ bool Auditor::may_pass(const Waiter& waiter, const Addition& passer,
   std::vector<Addition> counted;
   std::ranges::copy_if(planned, std::back_inserter(counted), counts);
   return !counts(passer) || count(fitting(ask, passers, kAnyGpu, &passer, counted)) >= ask.gpus ||
-         count(fitting(ask, own_grants(addition_of(ask, 0, 0)))) < ask.gpus ||
-         waits_for(waiter, passer);
+         !holds(waiter) || waits_for(waiter, passer);
 }
 
 // A plan that has been made may be held back only by a higher priority.
@@ -138,7 +136,9 @@ void Auditor::judge_refused_growth(Place place, const Call& call, Reason reason)
   const bool is_final =
       right == Reason::kEnded ||
       !could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)), {ask.grows});
-  if (reason == Reason::kDeadlock) {
+  if (must_end(ask.grows) && !is_moot(ask) && ask.least > grants_.at(ask.grows).shown.bytes) {
+    require(reason == Reason::kQueuedAhead, "a growth hides that its grant must end");
+  } else if (reason == Reason::kDeadlock) {
     require(call.waits && is_deadlocked_growth(*place), "a deadlock is none");
   } else if (reason == Reason::kQueueFull) {
     require(queue_.size() > bounds_.waiters * (call.waits ? 1 : 2), "the queue is not full");
@@ -264,6 +264,7 @@ void Auditor::check_state(const std::vector<Shown>& grants, std::size_t waiters)
   for (const Waiter& waiter : queue_) {
     const Ask& ask = waiter.ask;
     require(!is_moot(ask), "the growth of a grant that has ended waits");
+    require(waiter.calls.empty() || !must_end(ask.grows), "a grant that must end waits to grow");
     require(could_ever_fit(addition_of(ask, ask.least, could_ever_hold(ask)),
                            ask.grows == 0 ? std::vector<Id>() : std::vector{ask.grows}),
             "a hopeless request waits");

@@ -68,6 +68,9 @@ class Machine {
     memories_[gpu].taken_at_admission = taken_at_sample;
   }
 
+  // What a holder has allocated since the sample may be overrun once it adopts more processes.
+  void adopted_beside(std::size_t gpu, Bytes allowance) { memories_[gpu].taken += allowance; }
+
   // How much more the process may allocate and stay within its holder's grants.
   Bytes room(Id process, std::size_t gpu, const Book& book) {
     const Id holder = book.holder_of({process, lineage(process)});

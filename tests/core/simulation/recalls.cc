@@ -32,6 +32,33 @@ std::vector<Yields> lesser_sets(const Yields& yields) {
 
 }  // namespace
 
+// A holder that was asked only to shrink gets its whole grace to stop.
+void Auditor::recall_for_good(Id grant) {
+  Grant& own = grants_.at(grant);
+  if (!own.recall || own.recall->keep > 0) {
+    own.recall = Recall{.deadline = now_ + own.ask.grace};
+    own.late_at = own.recall->deadline + kLateAfter;
+    own.shown.late = false;
+  }
+  own.recall = Recall{0, 0, own.recall->deadline, true};
+  own.shown.recalled = true;
+  if (own.shown.lingers) {
+    end(grant, End::kExited);
+  }
+}
+
+bool Auditor::apply_time_limits() {
+  bool any = false;
+  for (auto next = grants_.begin(); next != grants_.end();) {
+    const Grant& grant = (next++)->second;
+    if (grant.ask.max_time > 0 && grant.created + grant.ask.max_time <= now_ && !grant.must_end()) {
+      recall_for_good(grant.shown.id);
+      any = true;
+    }
+  }
+  return any;
+}
+
 Auditor::Place Auditor::place_of(Id waiter) const {
   return std::ranges::find(queue_, waiter, &Waiter::id);
 }
@@ -61,6 +88,9 @@ bool Auditor::offers(const Grant& grant, Bytes keep, const Ask& to) {
       (grant.ask.process == to.process || std::ranges::count(to.ancestors, grant.ask.process) > 0);
   if (grant.shown.id == to.grows || is_its_run || keep >= grant.shown.bytes) {
     return false;
+  }
+  if (grant.must_end()) {
+    return keep == 0;
   }
   if (grant.ask.preemptible && own < to.priority && keep == 0) {
     return true;
@@ -183,12 +213,12 @@ void Auditor::judge_plan(const Plan& plan, bool is_new) const {
   }
 }
 
-// For the only plan, made while no grant was recalled: nothing better than its worst yield would
-// do.
+// For the only plan, made while no grant was recalled for a waiter: nothing better than its worst
+// yield would do.
 void Auditor::judge_preference(const Plan& plan) const {
   const auto rank = [](const Grant& grant, Bytes keep) {
-    return std::tuple(keep == 0, !grant.idle, grant.ask.priority, grant.idle.value_or(Idle{}).worth,
-                      ~grant.first);
+    return std::tuple(!grant.must_end(), keep == 0, !grant.idle, grant.ask.priority,
+                      grant.idle.value_or(Idle{}).worth, ~grant.first);
   };
   const Place place = place_of(plan.waiter);
   const Yields better = all_offers(place, {}, [&](const Grant& grant, Bytes keep) {
@@ -217,9 +247,10 @@ void Auditor::judge_lack_of_plan(Place place) const {
 
 void Auditor::check_recalls() {
   std::map<Id, std::pair<Id, Bytes>> planned;  // by grant: its waiter, and what it is to keep
-  const bool was_calm = !std::exchange(
-      had_recalls_,
-      std::ranges::any_of(grants_, [](const auto& one) { return one.second.shown.recalled; }));
+  const bool was_calm =
+      !std::exchange(had_recalls_, std::ranges::any_of(grants_, [](const auto& one) {
+                       return one.second.recall && !one.second.must_end();
+                     }));
   for (const Plan& plan : plans_) {
     for (const auto& [id, keep] : plan.yields) {
       require(planned.try_emplace(id, plan.waiter, keep).second, "a grant is recalled twice");
@@ -239,7 +270,7 @@ void Auditor::check_recalls() {
   judged_plans_ = plans_;
   recalled_a_lingerer_ = false;
   for (const auto& [id, grant] : grants_) {
-    if (const auto& recall = grant.recall) {
+    if (const auto& recall = grant.recall; recall && !grant.must_end()) {
       const Place place = place_of(recall->waiter);
       require(place != queue_.end() && offers(grant, recall->keep, place->ask),
               "a recall outlived its waiter or its offer");

@@ -88,7 +88,8 @@ core::Request Rig::request_of(const audit::Ask& ask) {
       .preemptible = ask.preemptible,
       .grace_ms = ask.grace,
       .linger_ms = static_cast<std::uint64_t>(ask.linger),
-      .requeues = ask.requeues == 0 ? "" : core::format_grant_id(core::GrantId{ask.requeues})};
+      .requeues = ask.requeues == 0 ? "" : core::format_grant_id(core::GrantId{ask.requeues}),
+      .max_time_ms = ask.max_time == 0 ? std::nullopt : std::optional<std::uint64_t>(ask.max_time)};
   for (const Id ancestor : ask.ancestors) {
     if (ancestor != 0) {
       request.ancestors.push_back(identity(ancestor));
@@ -110,6 +111,11 @@ void Rig::take_call(const std::function<Status(core::CallId)>& ask_ledger) {
     return std::ranges::none_of(
         ledger_->queue(), [&](const auto& waiter) { return waiter.first.arrival == one.first; });
   });
+  // A waiter at the front hides the turn that the next of its line will follow. After a pass the
+  // auditor can tell it from its own sums.
+  if (auditor.has_waiter_at_front()) {
+    ledger_->set_limits(limits_);
+  }
   // The one error that a sound request can meet is the bound on the calls of one waiter.
   if (const Status asked = ask_ledger(core::CallId{last_call_}); !asked) {
     require(asked.error().code == ErrorCode::kLimitReached, "a sound request met an error");
@@ -118,6 +124,7 @@ void Rig::take_call(const std::function<Status(core::CallId)>& ask_ledger) {
   for (const auto& [rank, waiter] : ledger_->queue()) {
     first_calls_.try_emplace(rank.arrival, last_call_);
   }
+  report_holds();
   auditor.arrived();
 }
 
@@ -171,6 +178,17 @@ void Rig::set_idle(Id grant, std::optional<audit::Idle> idle) {
                          : std::nullopt);
 }
 
+void Rig::recall(Id grant) {
+  auditor.recall_for_good(grant);
+  ledger_->recall(core::GrantId{grant}, "root", now());
+}
+
+void Rig::set_fair_share(bool on) {
+  auditor.set_fair_share(on);
+  limits_.fair_share = on;
+  ledger_->set_limits(limits_);
+}
+
 void Rig::renew(Id grant) {
   auditor.renew(grant);
   ledger_->renew(core::GrantId{grant}, std::nullopt, now());
@@ -204,39 +222,6 @@ void Rig::stall(audit::Time length) {
       queued(waiter);
     }
   }
-}
-
-void Rig::report_holds() {
-  std::map<core::Rank, audit::Plan> plans;
-  for (const auto& [rank, waiter] : ledger_->queue()) {
-    const Id id = first_calls_.at(rank.arrival);
-    auditor.hold_is(id, waiter.hold.stepped_aside, waiter.hold.doublings);
-    if (const auto& plan = waiter.plan) {
-      audit::Plan& told = plans[{rank.priority, core::Arrival{plan->number}}] = {id, plan->number};
-      for (const core::DeviceId& gpu : plan->devices) {
-        told.gpus |= 1U << std::stoul(gpu);
-      }
-      for (const core::Yield& yield : plan->yields) {
-        told.yields[static_cast<Id>(yield.grant)] = yield.keep_bytes;
-      }
-    }
-  }
-  std::vector<audit::Plan> in_order;
-  in_order.reserve(plans.size());
-  for (const auto& [place, plan] : plans) {
-    in_order.push_back(plan);
-  }
-  auditor.plans_are(std::move(in_order));
-}
-
-std::set<core::GrantId> Rig::recalls_that_are_stored() const {
-  std::set<core::GrantId> found;
-  for (const auto& [id, grant] : ledger_->grants()) {
-    if (grant.recall && waiters_.contains(grant.recall->waiter_arrival)) {
-      found.insert(id);
-    }
-  }
-  return found;
 }
 
 void Rig::set_health(std::size_t gpu, Health health) {
@@ -292,42 +277,13 @@ void Rig::deliver(std::size_t gpu) {
   check_status(gpu);
 }
 
-void Rig::restart(bool cleanly, audit::Time downtime, Id dying) {
-  const std::set<core::GrantId> recalled = recalls_that_are_stored();
-  if (cleanly) {
-    auditor.close();
-    ledger_->close();
-  }
-  now_ += downtime;
-  auditor.restart(now_);
-  start();
-  for (const core::EndedGrant& ended : ended_) {
-    ledger_->restore(ended);
-  }
-  for (const auto& [id, grant] : grants_) {
-    ledger_->restore(grant);
-  }
-  for (std::size_t gpu = 0; gpu < probes.size(); ++gpu) {
-    ledger_->restore(cat(gpu), attributions_[gpu].second);
-    attributions_[gpu].first = 0;
-    probes[gpu] = {probes[gpu].lists_sizes};
-  }
-  for (const auto& [arrival, waiter] : std::map(waiters_)) {
-    ledger_->restore(waiter);
-  }
-  if (dying != 0) {
-    kill(dying);
-  }
-  auditor.serving_again();
-  ledger_->restart_clocks(now());
-  pass(0);
-  check();
-  require(dying != 0 || recalls_that_are_stored() == recalled, "a restart changed the recalls");
-  tally_["recalls that survived a restart"] += recalls_that_are_stored().size();
-}
-
 void Rig::check() {
-  ledger_->advance(now());
+  // A successor can be over its time limit as soon as it is granted.
+  do {
+    auditor.apply_time_limits();
+    ledger_->advance(now());
+  } while (ledger_->next_time_limit() <= now());
+  require(!auditor.apply_time_limits(), "a grant outlasts its time limit");
   require(ledger_->next_deadline() > now(), "the timer would spin");
   report_holds();
   std::vector<audit::Shown> all;
@@ -336,6 +292,7 @@ void Rig::check() {
     all.push_back(shown(grant));
   }
   auditor.check_state(all, ledger_->queue().size());
+  auditor.check_turns(turns(), true);
   audit::GpuSet sampling = 0;
   for (std::size_t gpu = 0; gpu < probes.size(); ++gpu) {
     sampling |= probes[gpu].wanted || probes[gpu].serial != 0 ? 1U << gpu : 0;

@@ -37,6 +37,8 @@ class Rig : private core::LedgerListener {
   void end(Id grant, audit::End why);
   void leave(Id grant);
   void set_idle(Id grant, std::optional<audit::Idle> idle);
+  void recall(Id grant);
+  void set_fair_share(bool on);
   void renew(Id grant);
   void mark_ready(Id grant);
   void kill(Id process);
@@ -62,6 +64,8 @@ class Rig : private core::LedgerListener {
 
  private:
   // listener.cc
+  [[nodiscard]] std::map<Id, double> turns() const;
+  void report_holds();
   Status store(const core::Grant& grant, bool is_new) override;
   void changed(const core::Grant& grant, core::Change change) override;
   void forgotten(core::GrantId id) override;
@@ -82,7 +86,6 @@ class Rig : private core::LedgerListener {
   [[nodiscard]] core::Request request_of(const audit::Ask& ask);
   void start();
   void take_call(const std::function<Status(core::CallId)>& ask_ledger);
-  void report_holds();
   [[nodiscard]] std::set<core::GrantId> recalls_that_are_stored() const;
   void deliver(std::size_t gpu);
 
@@ -92,6 +95,7 @@ class Rig : private core::LedgerListener {
   std::vector<std::shared_ptr<const core::Record>> records_;
   std::unique_ptr<core::Ledger> ledger_;
   audit::Time now_ = 0;
+  bool is_recovering_ = false;
   std::uint64_t backend_generation_ = 0;
   Id last_call_ = 0;
   core::GrantId last_grant_{};

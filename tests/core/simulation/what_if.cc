@@ -82,17 +82,6 @@ bool Auditor::is_moot(const Ask& ask) const {
   return ask.grows != 0 && (!grants_.contains(ask.grows) || grants_.at(ask.grows).shown.lingers);
 }
 
-std::vector<Id> Auditor::passers_of(const Waiter& waiter) const {
-  std::vector<Id> found = waiter.later;
-  std::erase_if(found, [&](Id id) {
-    const auto grant = grants_.find(id);
-    return grant == grants_.end() || waiter.could_preempt(grant->second.ask) ||
-           std::pair(-grant->second.ask.priority, grant->second.order) <
-               std::pair(-waiter.ask.priority, waiter.order);
-  });
-  return found;
-}
-
 GpuSet Auditor::where(GpuSet among, const std::function<bool(const Book&)>& test) const {
   GpuSet found = 0;
   for (std::size_t gpu = 0; gpu < books_.size(); ++gpu) {

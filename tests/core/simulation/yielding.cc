@@ -9,6 +9,7 @@ void Episode::make_recallable(audit::Ask& ask) {
   ask.grace = some_time(2000) - 1;
   ask.label = one_in(2) ? 1 + below(2) : 0;
   ask.linger = ask.label != 0 && ask.process != 0 && one_in(2) ? some_time(10'000) : 0;
+  ask.max_time = has_time_limits_ && one_in(3) ? some_time(20'000) : 0;
 }
 
 void Episode::fall_idle() {
@@ -82,6 +83,12 @@ void Episode::come_back() {
       again.request_id = again.requeues = 0;
       return rig_.ask(again, one_in(2) ? 0 : some_time(5000));
     }
+  }
+}
+
+void Episode::ask_to_stop() {
+  if (const Id grant = some_grant(); grant != 0) {
+    rig_.recall(grant);
   }
 }
 
