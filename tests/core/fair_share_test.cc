@@ -110,7 +110,7 @@ TEST_F(FairQueue, CountsTheFirstMinuteInFullAfterALongAbsence) {
   hold_for(kAlice, 0s);
   pass(kShareHalfLife);
   job(kAlice);
-  EXPECT_NEAR(granted_lately(kAlice), 3600 / 2 + 3600, 1e-6);
+  EXPECT_NEAR(granted_lately(kAlice), 1800 + 3600, 1e-6);
 }
 
 TEST_F(FairQueue, ServesFirstWhoWasGrantedLeast) {

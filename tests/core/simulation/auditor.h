@@ -245,6 +245,7 @@ class Auditor {
   std::vector<Freeing> freeing_;
   bool had_recalls_ = false;          // at the last check
   bool recalled_a_lingerer_ = false;  // which ends it, so that its plan cannot be judged as new
+  bool was_reordered_ = false;  // since the last check, so a new plan may be of the order before
   Id taken_over_ = 0;  // the lingering grant that has ended for the one about to be answered
   Id last_grant_ = 0;
   // What the ledger must say before the present event is over.

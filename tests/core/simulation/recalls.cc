@@ -261,14 +261,15 @@ void Auditor::check_recalls() {
       return old.number == plan.number && old.waiter == plan.waiter;
     });
     if (!place_of(plan.waiter)->calls.empty()) {
-      judge_plan(plan, is_new && !recalled_a_lingerer_);
+      judge_plan(plan, is_new && !recalled_a_lingerer_ && !was_reordered_);
     }
-    if (is_new && was_calm && !recalled_a_lingerer_ && plans_.size() == 1 && !plan.yields.empty()) {
+    if (is_new && was_calm && !recalled_a_lingerer_ && !was_reordered_ && plans_.size() == 1 &&
+        !plan.yields.empty()) {
       judge_preference(plan);
     }
   }
   judged_plans_ = plans_;
-  recalled_a_lingerer_ = false;
+  recalled_a_lingerer_ = was_reordered_ = false;
   for (const auto& [id, grant] : grants_) {
     if (const auto& recall = grant.recall; recall && !grant.must_end()) {
       const Place place = place_of(recall->waiter);

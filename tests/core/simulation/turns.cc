@@ -89,10 +89,12 @@ void Auditor::turns_are(const std::map<Id, double>& turns) {
       waiter.turn = fair_share_ ? turn_of_arrival(waiter) : 0;
     }
   }
-  queue_.sort([](const Waiter& a, const Waiter& b) {
+  const auto goes_before = [](const Waiter& a, const Waiter& b) {
     return std::tuple(-a.ask.priority, a.turn, a.order) <
            std::tuple(-b.ask.priority, b.turn, b.order);
-  });
+  };
+  was_reordered_ = was_reordered_ || (have_changed && !std::ranges::is_sorted(queue_, goes_before));
+  queue_.sort(goes_before);
   // A waiter that is owed a refusal still counts in the ledger's line.
   if (have_changed && owed_refusals_.empty()) {
     check_turns(turns, false);
