@@ -10,6 +10,7 @@ import queues
 import replay
 import request_traces
 import serving
+import sharing
 import speed
 import traces
 from servers import quiet_host
@@ -19,6 +20,7 @@ PARTS = {
     "calls": speed.calls,
     "ledger": speed.ledger,
     "queues": queues.queues,
+    "sharing": sharing.costs,
     "handover": speed.handover,
     "restart": speed.restart,
     "run": speed.run,

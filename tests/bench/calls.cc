@@ -204,6 +204,7 @@ Figures time_calls(const std::string& kind, const std::string& address, int clie
   });
   return {{"acquire_median", percentile(all.takes, 50)},
           {"acquire_p99", percentile(all.takes, 99)},
+          {"acquire_longest", std::ranges::max(all.takes)},
           {"release_median", percentile(all.returns, 50)},
           {"release_p99", percentile(all.returns, 99)},
           {"per_second", 2e6 * clients * pairs / elapsed}};

@@ -22,6 +22,15 @@ Figures measure(const std::vector<std::string>& words) {
   if (what == "queue") {
     return time_queue(words.at(1), number(2));
   }
+  if (what == "sharing") {
+    return time_sharing(words.at(1) == "fair", number(2), number(3));
+  }
+  if (what == "backlog") {
+    return play_backlog(words.at(1) == "fair");
+  }
+  if (what == "usage") {
+    return write_usage(words.at(1), number(2));
+  }
   if (what == "jobs") {
     return replay_jobs(std::cin, words.at(1));
   }

@@ -36,6 +36,17 @@ Figures time_reservations(const std::string& socket, int threads);
 // The arrival of all the waiters, one event with them in the queue, and their leaving at once.
 Figures time_queue(const std::string& shape, int waiters);
 
+// sharing.cc
+inline constexpr std::uint32_t kUsers = 200;
+// With so many waiters of those users: a grant at once, an arrival, and a grant from the queue.
+Figures time_sharing(bool fair_share, int waiters, int rounds);
+// How many jobs start until a user's 5 have, which were queued after another's 500.
+Figures play_backlog(bool fair_share);
+
+// usage.cc
+// So many hours, up to the present one.
+Figures write_usage(const std::string& state_dir, int hours);
+
 // trace.cc
 // A line has a job's arrival and length in ms, its GPUs, its thousandths of each, and its priority.
 // `policy` is default, forever (for the hold) or preemptible. Waits are in hours.
