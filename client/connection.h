@@ -59,7 +59,7 @@ class Connection {
   // The daemon may be away for the rest of the wait, and the growth keeps its place meanwhile.
   Result<v1::ResizeResponse> call(v1::ResizeRequest request, const CallOptions& options = {});
   Result<v1::ReleaseResponse> release(const std::string& grant_id, const CallOptions& options = {},
-                                      bool may_linger = false);
+                                      bool may_linger = false, bool failed = false);
   // Returns the grant's first state that has ended or satisfies `until`. It outlasts any absence of
   // the daemon.
   Result<v1::Grant> watch(const std::string& grant_id, const std::stop_token& stop,

@@ -181,9 +181,11 @@ Result<v1::ResizeResponse> Connection::call(v1::ResizeRequest request, const Cal
 }
 
 Result<v1::ReleaseResponse> Connection::release(const std::string& grant_id,
-                                                const CallOptions& options, bool may_linger) {
+                                                const CallOptions& options, bool may_linger,
+                                                bool failed) {
   v1::ReleaseRequest request;
   request.set_linger(may_linger);
+  request.set_failed(failed);
   request.set_grant_id(grant_id);
   auto response = call(request, options);
   if (!response && response.error().code == ErrorCode::kNoDaemon) {

@@ -218,9 +218,9 @@ std::set<ProcessId> Ledger::processes() const {
   return all;
 }
 
-std::optional<Instant> Ledger::used_at(const Grant& grant) const {
-  return grants_.watched_since(grant) == kNever ? std::nullopt
-                                                : std::optional(grant.activity.used_at);
+std::optional<Instant> Ledger::used_at(const Grant& grant, Instant now) const {
+  return grants_.watched_since(grant, now) == kNever ? std::nullopt
+                                                     : std::optional(grant.activity.used_at);
 }
 
 DeviceStatus Ledger::status(const Device& device, std::size_t most_uses) {

@@ -60,6 +60,8 @@ class Ledger {
   void recall(GrantId id, const std::string& user, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now) { grants_.renew(id, ttl, now); }
   void mark_ready(GrantId id) { grants_.mark_ready(id); }
+  // Just before it is released. No decision rests on it.
+  void mark_failed(GrantId id) { grants_.mark_failed(id); }
   void report_limit(GrantId id, ReportedLimit limit, Bytes refused_bytes = 0) {
     grants_.report_limit(id, limit, refused_bytes);
   }
@@ -100,8 +102,9 @@ class Ledger {
   [[nodiscard]] const Waiter* waiter(Arrival id) const { return scheduler_.queue().find(id); }
   // It is kept whether or not fair share is on.
   FairShare& shares() { return grants_.shares(); }
+  [[nodiscard]] const FairShare& shares() const { return grants_.shares(); }
   // When its holder last used its GPUs. Nothing where the driver cannot tell.
-  [[nodiscard]] std::optional<Instant> used_at(const Grant& grant) const;
+  [[nodiscard]] std::optional<Instant> used_at(const Grant& grant, Instant now) const;
   // The processes to which grants and waiters are bound.
   [[nodiscard]] std::set<ProcessId> processes() const;
   // Whether a grant with this id was ever made, by this daemon or perhaps by an earlier one.

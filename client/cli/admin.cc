@@ -59,7 +59,7 @@ Result<int> reload(const Arguments& /*arguments*/, Console& console) {
                          ? "there is no config file, so the defaults apply\n"
                          : cat("reloaded ", printable(response.config_file()), "\n");
   for (const std::string& change : response.awaiting_restart()) {
-    text += cat("waits for a restart, as it is frozen in the record: ", printable(change), "\n");
+    text += cat("waits for a restart of the daemon: ", printable(change), "\n");
   }
   for (const std::string& warning : response.warnings()) {
     text += cat("warning: ", printable(warning), "\n");

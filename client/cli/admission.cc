@@ -203,23 +203,41 @@ Result<int> busy(const Arguments& arguments, Console& console) {
 Result<int> recall(const Arguments& arguments, Console& console) {
   v1::RecallGrantRequest request;
   request.set_grant_id(arguments.grant_id);
-  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
-  console.show(response, response.has_grant() ? cat("grant ", response.grant().id(), ": ",
-                                                    summary_of(response.grant()), "\n")
-                                              : printable(response.refusal().message()) + "\n");
+  const auto response = console.daemon.call(request);
+  if (!response) {
+    return with_flag(response.error());
+  }
+  const v1::Grant& grant = response->grant();
+  console.show(*response, response->has_grant()
+                              ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
+                                    task_of(grant.recall()), "\n")
+                              : printable(response->refusal().message()) + "\n");
   return kDone;
 }
 
 Result<int> cancel(const Arguments& arguments, Console& console) {
-  v1::CancelWaiterRequest request;
-  request.set_waiter_id(arguments.grant_id);
-  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
-  // It may have been granted meanwhile, so a script must not take its job for stopped.
-  if (!response.cancelled()) {
-    return failure(ErrorCode::kNotFound, "there is no waiter ", printable(arguments.grant_id),
+  std::vector<std::string> gone;
+  for (const std::string& id : arguments.waiter_ids) {
+    v1::CancelWaiterRequest request;
+    request.set_waiter_id(printable(id));
+    const auto response = console.daemon.call(request);
+    if (!response) {
+      return with_flag(response.error());
+    }
+    if (!response->cancelled()) {
+      gone.push_back(printable(id));
+    } else if (!console.json) {
+      print(cat("waiter ", printable(id), " is cancelled\n"));
+    }
+  }
+  // One may have been granted meanwhile, so a script must not take its job for stopped.
+  if (!gone.empty()) {
+    return failure(ErrorCode::kNotFound, "there is no waiter ", join(gone, ", "),
                    " in the queue; see `gpuadmit grants`");
   }
-  console.show(response, cat("waiter ", printable(arguments.grant_id), " is cancelled\n"));
+  v1::CancelWaiterResponse all;
+  all.set_cancelled(true);
+  console.show(all, "");
   return kDone;
 }
 

@@ -189,8 +189,10 @@ void add_grant_commands(CLI::App& app, Arguments& arguments) {
   };
   on_grant("release", release, "End a grant");
   on_grant("recall", recall, "Ask a grant's holder to stop within its grace");
-  Subcommand(app, arguments, "cancel", cancel, "Take a waiter from the queue")
-      .value("ID", "", arguments.grant_id, parse_text, "The waiter, such as w3-17")
+  Subcommand(app, arguments, "cancel", cancel, "Take waiters from the queue")
+      .app()
+      .add_option("ID", arguments.waiter_ids, "Each waiter, such as w3-17")
+      ->type_name("")
       ->required();
   on_grant("renew", renew, "Start a grant's lease again")
       .value("--ttl", "TIME", arguments.ttl, parse_span, "A new length for the lease");

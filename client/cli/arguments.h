@@ -19,6 +19,7 @@ struct Arguments {
 
   std::string device;
   std::string grant_id;
+  std::vector<std::string> waiter_ids;
   Bytes size = 0;
   std::optional<Duration> ttl;
   std::optional<Duration> wait;

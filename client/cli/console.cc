@@ -63,7 +63,7 @@ int Console::refuse(const google::protobuf::Message& response, const v1::Refusal
   if (!json) {
     const std::string text =
         cat("refused: ", printable(refusal.message()), refusal.waiting_can_help() ? hint : "", "\n",
-            refusal.arithmetic());
+            refusal.reason() == v1::Refusal::QUOTA ? "" : refusal.arithmetic());
     say(trim(text));
   }
   if (refusal.waiting_can_help()) {

@@ -1,5 +1,7 @@
 #include "client/cli/layout.h"
 
+#include <sys/ioctl.h>
+#include <unistd.h>
 #include <utf8cpp/utf8.h>
 
 #include <algorithm>
@@ -33,6 +35,12 @@ std::string_view start_of(std::string_view text, std::size_t columns) {
 }
 
 }  // namespace
+
+std::size_t terminal_columns() {
+  winsize size{};
+  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 ? std::max<std::size_t>(kColumns, size.ws_col)
+                                                      : kColumns;
+}
 
 std::string fit(std::string_view text, std::size_t columns) {
   const std::string shown = printable(text);

@@ -8,6 +8,8 @@ namespace gpuadmit::cli {
 
 inline constexpr std::size_t kColumns = 80;
 
+// Those of stdout if it is a wider terminal, and otherwise kColumns.
+std::size_t terminal_columns();
 // Makes the text printable, and ends it with "..." if it is wider than `columns`.
 std::string fit(std::string_view text, std::size_t columns = kColumns);
 // Makes the text printable, and breaks it into lines that each begin with `indent`.

@@ -71,7 +71,7 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
                      grant.has_idle_for_ms() ? idle_time_of(grant) : "-", notes_on(grant)},
                     grant));
   }
-  return rows.size() == 1 ? "no grants\n" : table(rows, kColumns);
+  return rows.size() == 1 ? "no grants\n" : table(rows, terminal_columns());
 }
 
 std::string waiters_table(const v1::ListGrantsResponse& list) {
@@ -83,7 +83,7 @@ std::string waiters_table(const v1::ListGrantsResponse& list) {
                      whole_seconds(waiter.waited_ms()), state_of(waiter)},
                     waiter));
   }
-  return rows.size() == 1 ? "" : "\n" + table(rows, kColumns);
+  return rows.size() == 1 ? "" : "\n" + table(rows, terminal_columns());
 }
 
 std::string lines_of(const v1::ListEventsResponse& list) {

@@ -40,6 +40,18 @@ std::string size_of(const v1::Waiter& waiter) {
                  : "");
 }
 
+std::string place_of(const v1::Waiter& waiter, const v1::GetStatusResponse& status) {
+  std::vector<std::string> ordinals;
+  for (const v1::DeviceStatus& device : status.devices()) {
+    if (std::ranges::count(waiter.device_uuids(), device.uuid()) > 0) {
+      ordinals.push_back(cat(device.device_ordinal()));
+    }
+  }
+  return ordinals.empty() || std::ssize(ordinals) == status.devices_size()
+             ? ""
+             : " on GPU " + join(ordinals, ",");
+}
+
 std::string state_of(const v1::Waiter& waiter) {
   if (waiter.state() == v1::Waiter::HOLDING && waiter.has_steps_aside_in_ms()) {
     return cat("holding ", whole_seconds(waiter.steps_aside_in_ms()), " more");
@@ -107,6 +119,8 @@ Error with_flag(Error error) {
        {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
         {"linger_ms:", "--linger:"},
         {"keep_bytes:", "--keep:"},
+        {"grant_id: ", ""},
+        {"waiter_id: ", ""},
         {"max_time_ms:", "--max-time:"},
         {"yield_when_idle_ms:", "--yield-when-idle:"},
         {"share_ppm:", "--mem:"},

@@ -19,6 +19,8 @@ const v1::DeviceStatus* parent_of(const v1::GetStatusResponse& status,
                                   const v1::DeviceStatus& device);
 // "20.0 GiB", "10.0 GiB..20.0 GiB", "2 x 20.0 GiB", or for growth "3-17 to 20.0 GiB"
 std::string size_of(const v1::Waiter& waiter);
+// " on GPU 1,3", or empty if it may use every device.
+std::string place_of(const v1::Waiter& waiter, const v1::GetStatusResponse& status);
 // "holding 29m50s more" or "stepped aside"
 std::string state_of(const v1::Waiter& waiter);
 // "grant 3-17 of llama-70b (alice, pid 4121)"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <map>
 #include <numeric>
 
@@ -163,6 +164,9 @@ Lines lines_of_users(const v1::GetStatusResponse& status) {
     line += user.ungranted_bytes() > 0
                 ? cat(", ", format_size(user.ungranted_bytes()), " without a grant")
                 : "";
+    if (user.has_granted_lately_gib_hours()) {
+      line += cat("; ", std::llround(user.granted_lately_gib_hours()), " GiB-hours lately");
+    }
     lines.push_back(std::move(line));
   }
   return lines;
@@ -211,8 +215,9 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
   Lines queue;
   for (const v1::Waiter& waiter : list.waiters()) {
     queue.push_back(cat(waiter.position(), ". ", waiter.id(), waiter.id().empty() ? "" : "  ",
-                        size_of(waiter), " for ", whole_seconds(waiter.waited_ms()), ", ",
-                        state_of(waiter), "  ", holder_of(waiter)));
+                        size_of(waiter), place_of(waiter, status), " for ", fit(waiter.user(), 12),
+                        ": waited ", whole_seconds(waiter.waited_ms()), ", ", state_of(waiter),
+                        "  ", name_of(waiter)));
   }
   Lines stuck;
   for (const v1::Use& use : status.waiting_for_each_other()) {

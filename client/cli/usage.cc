@@ -53,8 +53,9 @@ std::string csv_of(const v1::GetUsageResponse& report, const std::string& by) {
   return text;
 }
 
-std::string rounded(double gib_hours) {
-  return gib_hours == 0 ? "0" : decimal(gib_hours, gib_hours < 1 ? 3 : gib_hours < 100 ? 1 : 0);
+// With what it used beyond its grants, or without one.
+double taken_by(const v1::Usage& row) {
+  return std::max(row.granted_gib_hours(), row.used_gib_hours()) + row.ungranted_gib_hours();
 }
 
 // The marks are those of `gpuadmit status`.
@@ -64,9 +65,8 @@ std::string bar(const v1::Usage& row, double longest) {
   };
   const std::size_t granted = cells(row.granted_gib_hours());
   const std::size_t used = std::min(granted, cells(row.used_gib_hours()));
-  const std::size_t all = cells(row.granted_gib_hours() + row.ungranted_gib_hours());
   return std::string(used, '#') + std::string(granted - used, '=') +
-         std::string(all - granted, 'x');
+         std::string(cells(taken_by(row)) - granted, 'x');
 }
 
 std::string table_of(const v1::GetUsageResponse& report, const std::string& by,
@@ -76,12 +76,15 @@ std::string table_of(const v1::GetUsageResponse& report, const std::string& by,
   }
   double longest = 0;
   for (const v1::Usage& row : report.usage()) {
-    longest = std::max(longest, row.granted_gib_hours() + row.ungranted_gib_hours());
+    longest = std::max(longest, taken_by(row));
   }
+  const auto rounded = [&](double hours) {
+    return decimal(hours, longest < 10 ? 3 : longest < 1000 ? 1 : 0);
+  };
   std::vector<std::vector<std::string>> rows = {{by == "user"    ? "USER"
                                                  : by == "label" ? "LABEL"
                                                                  : "DEVICE",
-                                                 ">GRANTED", ">USED", ">", ">NO GRANT", ">WAITED",
+                                                 ">GRANTED", ">USED", ">%", ">NO GRANT", ">WAITED",
                                                  ""}};
   for (const v1::Usage& row : report.usage()) {
     std::string name = row.has_device() && row.device().empty() ? "(any)" : name_of(row);
@@ -97,7 +100,7 @@ std::string table_of(const v1::GetUsageResponse& report, const std::string& by,
   }
   return cat("GiB-hours since ", local_time(report.since_unix_ms()),
              status.simulated() ? "  SIMULATED" : "", "\n", table(rows, SIZE_MAX),
-             "# granted, used  = granted, unused  x used without a grant\n");
+             "# granted, used  = granted, unused  x used beyond a grant, or without one\n");
 }
 
 }  // namespace

@@ -38,6 +38,10 @@ Status parse_memory(const std::string& text, AcquireRequest& request) {
   if (const std::string least = text.substr(0, dots); is_share(least)) {
     GPUADMIT_ASSIGN(request.share_ppm, share_in(least));
   } else {
+    if (const Result<Bytes> size = parse_size(least); !size) {
+      return invalid(size.error().message,
+                     ". Or write a share such as 50%, all, or 8GiB.. for at least that");
+    }
     GPUADMIT_ASSIGN(request.bytes, parse_request_size(least));
   }
   if (dots == std::string::npos) {

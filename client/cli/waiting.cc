@@ -40,6 +40,18 @@ std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& stat
   if (waiter.state() == v1::Waiter::RECALLING) {
     return "memory is being recalled for it";
   }
+  for (const v1::UserStatus& user : status.users()) {
+    const Bytes with_it =
+        user.granted_bytes() + user.ungranted_bytes() + waiter.bytes() * waiter.gpu_count();
+    if (waiter.state() == v1::Waiter::NOT_HOLDING && user.user() == waiter.user() &&
+        user.has_quota_bytes() && with_it > user.quota_bytes()) {
+      return cat("your quota is ", format_size(user.quota_bytes()), ", and you have ",
+                 format_size(user.granted_bytes()), " granted",
+                 user.ungranted_bytes() > 0
+                     ? cat(" and ", format_size(user.ungranted_bytes()), " without a grant")
+                     : "");
+    }
+  }
   std::vector<Bytes> available;
   bool is_exclusive = true;
   for (const v1::DeviceStatus& device : status.devices()) {
@@ -74,8 +86,8 @@ Result<std::string> situation(Console& console, const std::string& request_id,
   for (const v1::Waiter& waiter : list.waiters()) {
     if (waiter.request_id() == request_id) {
       GPUADMIT_ASSIGN(const auto status, console.daemon.call(v1::GetStatusRequest(), options));
-      return cat("waiting for ", size_of(waiter), ", place ", waiter.position(), " of ",
-                 list.waiters_size(), "; ", obstacle(waiter, status));
+      return cat("waiting for ", size_of(waiter), place_of(waiter, status), ", place ",
+                 waiter.position(), " of ", list.waiters_size(), "; ", obstacle(waiter, status));
     }
   }
   for (const v1::Grant& grant : list.grants()) {

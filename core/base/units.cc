@@ -143,7 +143,7 @@ Result<Duration> parse_duration(std::string_view text) {
         unit == kTimeUnits.end() ? std::nullopt
                                  : scaled(number, static_cast<std::uint64_t>(unit->milliseconds));
     if (!part) {
-      return invalid(quote(text), " is not a duration; give a unit, like 500ms, 30s, 5m or 1h");
+      return invalid(quote(text), " is not a duration; give a unit, like 500ms, 30s, 5m, 8h or 7d");
     }
     total += *part;
   } while (!rest.empty());

@@ -26,7 +26,8 @@ struct XidClasses {
 
 struct Condition {
   Health health = Health::kUnknown;
-  std::string cause;  // empty when healthy
+  std::string cause;      // empty when healthy
+  bool is_stale = false;  // its last sample is too old to tell who uses it
   friend bool operator==(const Condition&, const Condition&) = default;
 };
 

@@ -27,7 +27,11 @@ GrantDevice& Device::part_of(Grant& grant) const {
 void Device::add(Grant& grant) {
   const Request& request = grant.request;
   GrantDevice& part = part_of(grant);
-  holders[grant.holder()].push_back(&grant);
+  std::vector<Grant*>& of_holder = holders[grant.holder()];
+  of_holder.push_back(&grant);
+  if (of_holder.size() > 1) {
+    of_holder.front()->shared_its_holder = grant.shared_its_holder = true;
+  }
   lanes.take(part.lane);
   ++attempts;
   streams += request.streams;

@@ -84,7 +84,9 @@ Result<GrantId> parse_grant_id(std::string_view text) {
       return GrantId{(*generation << kCounterBits) | *counter};
     }
   }
-  return invalid(quote(text), " is not a grant id, which looks like 3-17");
+  return invalid(
+      quote(text), " is not a grant id, which looks like 3-17",
+      id.starts_with('w') ? "; to take a waiter from the queue, use `gpuadmit cancel`" : "");
 }
 
 std::string format_waiter_id(Arrival arrival) {
@@ -98,7 +100,7 @@ Result<Arrival> parse_waiter_id(std::string_view text) {
     return static_cast<Arrival>(*number);
   }
   return invalid(quote(text), " is not a waiter's id, which looks like w3-17",
-                 parse_grant_id(text) ? "; a grant is recalled or released" : "");
+                 parse_grant_id(text) ? "; to stop a grant's job, use `gpuadmit recall`" : "");
 }
 
 std::optional<GrantState> next_state(GrantState state, GrantEvent event) {

@@ -132,6 +132,8 @@ struct Grant {
   double turn = 0;                // of the waiter that it was
   Bytes refused_bytes = 0;        // the most that its limit has kept it from having
   Activity activity;
+  bool failed = false;             // its job has, as its holder says
+  bool shared_its_holder = false;  // with another grant on a device, so its peak is not its own
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival, turn}; }
   [[nodiscard]] Holder holder() const { return holder_of(request, id); }

@@ -71,12 +71,17 @@ Result<const Grant*> GrantTable::open(Grant draft, const Grant* predecessor) {
   if (predecessor != nullptr) {
     end(predecessor->id,
         {EndReason::kProcessExited, cat("grant ", format_grant_id(draft.id), " took it over")});
-    return &insert(std::move(draft));
   }
   const Grant& opened = insert(std::move(draft));
-  // First, or the charge would fade by the time since its user's last change.
-  shares_.advance(opened.created);
-  shares_.charge_start(opened.request.owner.uid, opened.bytes * opened.devices.size());
+  if (!opened.origin) {
+    // First, or the charge would fade by the time since its user's last change.
+    shares_.advance(opened.created);
+    shares_.charge_start(opened.request.owner.uid, opened.bytes * opened.devices.size());
+  }
+  // What it adopts is a peak, and no later sample may show a higher one.
+  if (std::ranges::any_of(opened.devices, [](const auto& part) { return part.peak_bytes > 0; })) {
+    listener_.changed(opened, Change::kPeak);
+  }
   return &opened;
 }
 
@@ -230,6 +235,12 @@ void GrantTable::leave_all_of(ProcessId process, Instant now) {
 void GrantTable::mark_ready(GrantId id) {
   if (Grant* grant = live(id)) {
     transition(*grant, GrantEvent::kMarkedReady);
+  }
+}
+
+void GrantTable::mark_failed(GrantId id) {
+  if (Grant* grant = live(id)) {
+    grant->failed = true;
   }
 }
 

@@ -59,6 +59,7 @@ class GrantTable {
   void leave(GrantId id, const EndCause& cause, Instant now);
   void renew(GrantId id, std::optional<Duration> ttl, Instant now);
   void mark_ready(GrantId id);
+  void mark_failed(GrantId id);
   void report_limit(GrantId id, ReportedLimit limit, Bytes refused_bytes);
   void set_pods(GrantId id, std::vector<std::string> pods);
   void see_cgroup(GrantId id, std::uint64_t inode);
@@ -94,8 +95,9 @@ class GrantTable {
   [[nodiscard]] std::vector<const Grant*> all_of(ProcessId process) const;
   [[nodiscard]] const YieldIndex& yielding() const { return yielding_; }
   // Since when all its devices have told whether it is used. kNever where one does not.
-  [[nodiscard]] Instant watched_since(const Grant& grant) const;
+  [[nodiscard]] Instant watched_since(const Grant& grant, Instant now) const;
   FairShare& shares() { return shares_; }
+  [[nodiscard]] const FairShare& shares() const { return shares_; }
 
  private:
   Grant* live(GrantId id);

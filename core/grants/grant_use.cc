@@ -31,10 +31,11 @@ void GrantTable::raise_peak(const Device& device, Grant& grant, Bytes bytes) {
   }
 }
 
-Instant GrantTable::watched_since(const Grant& grant) const {
+Instant GrantTable::watched_since(const Grant& grant, Instant now) const {
   Instant since = std::holds_alternative<Lease>(grant.holder()) ? kNever : Instant();
   for (const GrantDevice& part : grant.devices) {
-    since = std::max(since, device_at(devices_, part.device).watched_since);
+    const Device& device = device_at(devices_, part.device);
+    since = std::max(since, device.sampled_at < now - kLongestGap ? kNever : device.watched_since);
   }
   return since;
 }
@@ -42,7 +43,12 @@ Instant GrantTable::watched_since(const Grant& grant) const {
 // Returns whether the grant has become idle or busy.
 bool GrantTable::note_activity(Grant& grant, bool may_work, Instant now) {
   Activity& activity = grant.activity;
-  may_work = may_work || grant.state == GrantState::kAtGate;
+  // Its work may be on another of its devices, so nothing is known past their oldest sample.
+  Instant known_until = now;
+  for (std::size_t i = 0; grant.devices.size() > 1 && i < grant.devices.size(); ++i) {
+    known_until = std::min(known_until, device_at(devices_, grant.devices[i].device).sampled_at);
+  }
+  may_work = may_work || grant.state == GrantState::kAtGate || known_until < now - kLongestGap;
   activity.used_at = may_work ? now : std::min(activity.used_at, now);
   if (const bool rests = now - activity.used_at >= kRestsAfter;
       std::exchange(activity.rests, rests) != rests) {
@@ -57,7 +63,7 @@ bool GrantTable::note_activity(Grant& grant, bool may_work, Instant now) {
     return activity.made_idle && set_idle(grant.id, std::nullopt);
   }
   if (grant.idle ||
-      std::max(activity.used_at, watched_since(grant)) > now - clamp_span(*patience)) {
+      std::max(activity.used_at, watched_since(grant, now)) > known_until - clamp_span(*patience)) {
     return false;
   }
   return set_idle(grant.id, Idle{}, true);

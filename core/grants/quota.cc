@@ -34,7 +34,7 @@ Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays
 void Quota::count_strangers(const Devices& devices) {
   for (const auto& device : devices) {
     for (const auto& [pid, entry] : device->account.processes().by_pid()) {
-      strangers_ += stranger_bytes(entry, uid_);
+      strangers_ += device->condition.is_stale ? 0 : stranger_bytes(entry, uid_);
     }
   }
   used_ += strangers_;

@@ -168,6 +168,9 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
     GPUADMIT_TRY(caller.may_change(*grant));
     const bool by_owner = grant->request.owner.uid == caller.owner.uid;
     const core::EndCause cause{EndReason::kReleased, by_owner ? "" : "by " + caller.owner.user};
+    if (in.failed()) {
+      ledger_.mark_failed(grant->id);
+    }
     out.set_released(!in.linger() || !grant->lingers());
     in.linger() ? ledger_.leave(grant->id, cause, now()) : ledger_.end(grant->id, cause);
   }

@@ -118,6 +118,7 @@ core::Condition HealthMonitor::condition(const Gpu& gpu) const {
 void HealthMonitor::apply_condition(const Gpu& gpu) {
   const core::Device* device = ledger_.device(gpu.id);
   core::Condition next = condition(gpu);
+  next.is_stale = !gpu.sampled_at;
   if (device == nullptr || device->condition == next) {
     return;
   }

@@ -120,7 +120,7 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
   }
   out.set_enforced(grant.limit.attached);
   fill_yielding(grant, out);
-  if (const std::optional<core::Instant> used_at = ledger.used_at(grant)) {
+  if (const std::optional<core::Instant> used_at = ledger.used_at(grant, now())) {
     out.set_idle_for_ms(whole_ms(now() - std::min(*used_at, now())));
   }
   if (grant.ended()) {

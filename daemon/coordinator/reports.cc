@@ -40,7 +40,7 @@ Result<PageStart> parse_token(const std::string& token) {
   return store::bad_page_token(token);
 }
 
-void fill_recalls(const core::Ledger& ledger, v1::GetStatusResponse& out) {
+void fill_recalls(const core::Ledger& ledger, const core::Owner* only, v1::GetStatusResponse& out) {
   std::vector<const core::Grant*> recalled;
   for (const auto& [id, grant] : ledger.recallable()) {
     out.set_idle_count(out.idle_count() + (grant->idle ? 1 : 0));
@@ -50,6 +50,9 @@ void fill_recalls(const core::Ledger& ledger, v1::GetStatusResponse& out) {
     }
   }
   out.set_recalled_count(static_cast<std::uint32_t>(recalled.size()));
+  std::erase_if(recalled, [&](const core::Grant* grant) {
+    return only != nullptr && grant->request.owner.uid != only->uid;
+  });
   std::ranges::stable_sort(recalled, std::greater<>(), &core::Grant::late);
   recalled.resize(std::min(recalled.size(), kUsesPerStatus));
   for (const core::Grant* grant : recalled) {
@@ -79,22 +82,15 @@ void fill_findings(const core::Device& device, v1::DeviceStatus& out) {
   }
 }
 
-void keep_only_those_of(const std::string& user, v1::GetStatusResponse& out) {
-  const auto keep = [&](auto& list) {
-    const auto is_others = [&](const auto& one) { return one.user() != user; };
-    list.erase(std::remove_if(list.begin(), list.end(), is_others), list.end());
-  };
-  for (v1::DeviceStatus& device : *out.mutable_devices()) {
-    keep(*device.mutable_uses());
-  }
-  keep(*out.mutable_users());
-  keep(*out.mutable_recalled_grants());
-}
-
 }  // namespace
 
-v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device) {
-  DeviceStatus status = core::Ledger::status(device, kUsesPerStatus);
+v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device,
+                           const core::Owner* only) {
+  DeviceStatus status = core::Ledger::status(device, only != nullptr ? SIZE_MAX : kUsesPerStatus);
+  if (only != nullptr) {
+    std::erase_if(status.uses, [&](const Use& use) { return use.user != only->user; });
+    core::keep_largest(status.uses, kUsesPerStatus);
+  }
   status.blocked_bytes = status.available_bytes - ledger.within_reach(status);
   status.available_bytes -= status.blocked_bytes;
   v1::DeviceStatus out = to_api(status);
@@ -117,9 +113,9 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   return out;
 }
 
-void Reports::fill_status(v1::GetStatusResponse& out) const {
+void Reports::fill_status(v1::GetStatusResponse& out, const core::Owner* only) const {
   for (const auto& device : ledger_.devices()) {
-    *out.add_devices() = status_of(ledger_, *device);
+    *out.add_devices() = status_of(ledger_, *device, only);
   }
   std::vector<Use> stuck;
   for (const core::Grant* grant : ledger_.waiting_for_each_other()) {
@@ -129,7 +125,7 @@ void Reports::fill_status(v1::GetStatusResponse& out) const {
   for (const Use& use : stuck) {
     *out.add_waiting_for_each_other() = to_api(use);
   }
-  fill_recalls(ledger_, out);
+  fill_recalls(ledger_, only, out);
   out.set_simulated(simulated_);
   out.set_detached(registry_.daemon_state().is_detached());
   out.set_backend_health_generation(registry_.daemon_state().backend_generation);
@@ -177,10 +173,12 @@ Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse
       [this, round] { return sampler_.sampled(round, kFreshSampleTimeout); },
       [this, round, &in, &out, call] {
         const core::Owner& owner = call->caller().owner;
-        fill_status(out);
-        fill_users(in.mine() ? SIZE_MAX : kUsesPerStatus, out);
-        if (in.mine()) {
-          keep_only_those_of(owner.user, out);
+        fill_status(out, in.mine() ? &owner : nullptr);
+        for (v1::UserStatus& user :
+             status_of_users(ledger_, in.mine() ? SIZE_MAX : kUsesPerStatus)) {
+          if (!in.mine() || user.user() == owner.user) {
+            *out.add_users() = std::move(user);
+          }
         }
         for (v1::DeviceStatus& device : *out.mutable_devices()) {
           device.set_open_to_caller(ledger_.device(device.uuid())->users.include(owner));

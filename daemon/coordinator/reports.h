@@ -7,7 +7,9 @@
 
 namespace gpuadmit::daemon {
 
-v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device);
+// With `only`, it lists just that user's uses.
+v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& device,
+                           const core::Owner* only = nullptr);
 
 class Reports {
  public:
@@ -30,7 +32,7 @@ class Reports {
                      const CallPtr& call);
 
   // All but the users.
-  void fill_status(v1::GetStatusResponse& out) const;
+  void fill_status(v1::GetStatusResponse& out, const core::Owner* only = nullptr) const;
   void fill_users(std::size_t most, v1::GetStatusResponse& out) const;
   // One line, for systemd.
   [[nodiscard]] std::string summary() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "daemon/base/loop.h"
 #include "daemon/usage/hours.h"
 
 namespace gpuadmit::daemon {
@@ -36,7 +37,8 @@ std::map<std::string, Sums> sums_by_name(const core::Ledger& ledger) {
       of(grants.front()->request.owner).used += device->account.measured(holder);
     }
     for (const auto& [pid, entry] : device->account.processes().by_pid()) {
-      if (const core::GpuProcess& process = entry.process; !entry.holder && process.bytes > 0) {
+      if (const core::GpuProcess& process = entry.process;
+          !entry.holder && process.bytes > 0 && !device->condition.is_stale) {
         Sums& sums = users[process.user.empty() ? usage::kUnknownUser : process.user];
         sums.uid = process.uid;
         sums.ungranted += process.bytes;
@@ -68,6 +70,10 @@ std::vector<v1::UserStatus> status_of_users(const core::Ledger& ledger, std::siz
       shown.emplace_back().set_user(name);
       if (const auto quota = sums.uid ? ledger.limits().quota_of(*sums.uid) : std::nullopt) {
         shown.back().set_quota_bytes(*quota);
+      }
+      if (sums.uid && ledger.limits().fair_share) {
+        shown.back().set_granted_lately_gib_hours(ledger.shares().granted_lately(*sums.uid, now()) /
+                                                  3600);
       }
     } else if (shown.size() == most) {
       shown.emplace_back().set_user(usage::kOthers);

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "os/procfs.h"
+
 namespace gpuadmit::probe {
 namespace {
 
@@ -38,7 +40,7 @@ bool is_busy(const os::Library& nvml, nvmlDevice_t device) {
 
 // A holder may be stopped for being idle, so any doubt means that the driver cannot tell.
 void ActivityReader::read(const os::Library& nvml, nvmlDevice_t device, Reading& reading) {
-  if (is_supported_ && reading.processes().empty()) {
+  if (is_supported_ && reading.processes().empty() && !is_busy(nvml, device)) {
     reading.set_tells_activity(true);
     return;
   }
@@ -57,13 +59,20 @@ void ActivityReader::read(const os::Library& nvml, nvmlDevice_t device, Reading&
   // The GPU's own figure lags, so it proves something only the second time.
   const bool is_unexplained = is_supported_ && samples.empty() && is_busy(nvml, device);
   const bool hides_work = std::exchange(was_unexplained_, is_unexplained) && is_unexplained;
-  // Under MPS all work is the server's, and a process that /proc lacks may be any holder's.
-  const auto is_nameless = [&](const Process& one) {
-    return one.start_ticks(0) == 0 && std::ranges::count(reading.active_pids(), one.pids(0)) > 0;
+  // Under MPS all work is the server's. A process that /proc or the driver's list lacks may be any
+  // holder's, unless it has just exited.
+  const auto is_nameless = [&](std::uint32_t pid) {
+    const auto listed =
+        std::ranges::find(reading.processes(), pid, [](const Process& one) { return one.pids(0); });
+    if (listed != reading.processes().end()) {
+      return listed->start_ticks(0) == 0;
+    }
+    const Result<os::ProcessStat> stat = os::read_stat(pid);
+    return stat && !stat->has_exited;
   };
   reading.set_tells_activity(is_supported_ && !hides_work && !was_set_back &&
                              !reading.mps_serves() &&
-                             std::ranges::none_of(reading.processes(), is_nameless));
+                             std::ranges::none_of(reading.active_pids(), is_nameless));
 }
 
 }  // namespace gpuadmit::probe

@@ -61,7 +61,7 @@ Result<Options, int> parse_options(int argc, char** argv) {
   path("--state-dir", options.state_dir, "DIR",
        cat("Default: ", os::kDefaultStateDir, "; with --simulate, simulated/ in it"));
   path("--simulate", options.machine, "MACHINE",
-       "Serve a simulated machine: a TOML file, or h100, 8xh100, workstation or gb10");
+       "Serve a simulated machine: a TOML file, or h100, 8xh100, workstation, gb10 or mig");
   app.add_flag("--user", options.is_users_own,
                "Serve only this user, without root: the defaults are in the XDG folders");
   CLI::Option* check = app.add_flag("--check-config", options.check_config,

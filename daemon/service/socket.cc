@@ -45,7 +45,8 @@ Result<ServiceSocket> ServiceSocket::open(const std::string& path) {
   if (!lock) {
     return lock.error().code == ErrorCode::kFailedPrecondition
                ? taken(path)
-               : prefixed("cannot make the socket (see --socket)", lock.error());
+               : prefixed("cannot make the socket (see --socket, or without root --user)",
+                          lock.error());
   }
   GPUADMIT_TRY(clear_stale_socket(path));
   GPUADMIT_ASSIGN(os::Fd socket, os::listen_on(path));

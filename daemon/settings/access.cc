@@ -59,7 +59,8 @@ void read_quotas(const TomlTable& quotas, Settings& settings) {
     const Bytes bytes = read_size(quotas, user).value_or(0);
     if (!uid) {
       warn(settings, "access.quotas", quotas.line(user),
-           cat("there is no user ", quote(user), ", so this quota is not used"));
+           cat("there is no user ", quote(user), ", so this quota is not used",
+               user.starts_with('@') ? "; a quota is one user's, and never a group's" : ""));
     } else if (!settings.limits.quota_bytes.emplace(*uid, bytes).second) {
       quotas.fail(user, cat("is a second quota for uid ", *uid));
     }

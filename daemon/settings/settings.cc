@@ -276,7 +276,10 @@ core::Users Settings::users_of(const core::DeviceId& id, const core::Record& rec
   if (rule && *rule != nullptr && (*rule)->users.names.empty() && facts.mig_instance) {
     rule = rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")});
   }
-  return rule && *rule != nullptr ? (*rule)->users : core::Users();
+  if (!rule) {
+    return {.names = {"nobody, while it has two [[device]] tables"}};
+  }
+  return *rule != nullptr ? (*rule)->users : core::Users();
 }
 
 Result<core::Record> Settings::record_for(const core::DeviceId& id,

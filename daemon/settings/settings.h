@@ -61,7 +61,6 @@ struct Settings {
 
   // The user's own, else the highest of the user's groups, else priority_ceiling.
   [[nodiscard]] std::int32_t ceiling_of(const core::Owner& owner) const;
-  // Everyone where no table, or more than one, is the device's.
   [[nodiscard]] core::Users users_of(const core::DeviceId& id, const core::Record& record) const;
   // The keys that would give the device another record than `before` does.
   [[nodiscard]] Result<std::vector<std::string>> frozen_changes(

@@ -212,6 +212,8 @@ void take(std::int64_t key, const state::Grant& in, State& state) {
   out.limit = {in.limit_bytes(), in.enforced()};
   out.origin = id_of(in.origin());
   out.turn = in.turn();
+  out.failed = in.failed();
+  out.shared_its_holder = in.shared_its_holder();
   out.refused_bytes = in.refused_bytes();
   get_yielding(in, out);
   for (const state::Grant::GrantDevice& part : in.devices()) {
@@ -322,6 +324,8 @@ Row row_of(const core::Grant& grant) {
     out.set_enforced(grant.limit.attached);
     out.set_origin(number_of(grant.origin));
     out.set_turn(grant.turn);
+    out.set_failed(grant.failed);
+    out.set_shared_its_holder(grant.shared_its_holder);
     out.set_refused_bytes(grant.refused_bytes);
     put_yielding(grant, out);
     out.set_gate(static_cast<std::uint32_t>(grant.state));

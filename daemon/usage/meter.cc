@@ -93,8 +93,7 @@ void Meter::count_use(Moment now) {
     count_used(grant, from, now);
   }
   for (const auto& device : ledger_.devices()) {
-    // The last sample of a device that has none any more may be of long ago.
-    if (device->condition.health == Health::kUnknown) {
+    if (device->condition.is_stale) {
       continue;
     }
     for (const auto& [pid, entry] : device->account.processes().by_pid()) {

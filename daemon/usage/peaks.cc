@@ -20,11 +20,13 @@ Bytes needed_by(const core::Grant& grant) {
              : std::max(with_margin(std::max(peak, grant.refused_bytes)), grant.bytes / 2 * 3);
 }
 
+// Some jobs always end at their time limit, or when they are idle, and those must teach too.
 bool was_cut_short(const core::Grant& grant) {
   const EndReason reason = grant.end_cause.reason;
-  return (grant.recall && grant.recall->cause == core::RecallCause::kWaiter && !grant.idle) ||
-         reason == EndReason::kDeviceFaulted || reason == EndReason::kDeviceReset ||
-         reason == EndReason::kRebooted;
+  const bool was_stopped =
+      grant.recall && grant.recall->cause != core::RecallCause::kTimeLimit && !grant.idle;
+  return was_stopped || grant.failed || reason == EndReason::kDeviceFaulted ||
+         reason == EndReason::kDeviceReset || reason == EndReason::kRebooted;
 }
 
 }  // namespace
@@ -60,11 +62,11 @@ void PeakHistory::learn(const core::Grant& grant, std::vector<store::Row>& rows)
   const std::uint32_t uid = grant.request.owner.uid;
   const std::string& label = grant.request.label;
   const Bytes needed = needed_by(grant);
-  if (label.empty() || needed == 0 || !grant.request.pods.empty()) {
+  if (label.empty() || needed == 0 || !grant.request.pods.empty() || grant.shared_its_holder) {
     return;
   }
   const std::optional<Bytes> known = size_for(uid, label);
-  // A run that was stopped may not have come to its peak, so it can only raise the size.
+  // A run that failed or was stopped may not have come to its peak, so it can only raise the size.
   if (was_cut_short(grant) && needed <= known.value_or(grant.bytes)) {
     return;
   }

@@ -39,9 +39,12 @@ void fill(Sums sums, By by, v1::GetUsageResponse& out) {
     others = node.mapped();
   }
   std::vector<std::pair<std::string, Amounts>> rows(sums.begin(), sums.end());
-  std::ranges::sort(rows, [](const auto& a, const auto& b) {
-    return std::tie(b.second.granted, b.second.ungranted, a.first) <
-           std::tie(a.second.granted, a.second.ungranted, b.first);
+  const auto taken = [](const Amounts& one) {
+    return std::max(one.granted, one.used) + one.ungranted;
+  };
+  std::ranges::sort(rows, [&](const auto& a, const auto& b) {
+    return taken(a.second) != taken(b.second) ? taken(a.second) > taken(b.second)
+                                              : a.first < b.first;
   });
   // A cgroup's path can be four times as long as a label.
   std::size_t bytes = 0;

@@ -56,7 +56,7 @@ Figures time_sharing(bool fair_share, int waiters, int rounds) {
   std::map<std::string, std::vector<double>> times;
   const auto ask = [&](const std::string& what, Bytes bytes) {
     rig.now += std::chrono::seconds(1);
-    core::Request request = host.request_of(random() % kUsers, bytes);
+    core::Request request = host.request_of(static_cast<std::uint32_t>(random() % kUsers), bytes);
     std::optional<core::GrantId> id;
     times[what].push_back(microseconds_of([&] { id = rig.acquire(std::move(request), kForever); }));
     return id;

@@ -218,7 +218,7 @@ TEST(ParseWaiterId, ReadsWhatIsShown) {
 }
 
 TEST(ParseWaiterId, TellsAGrantsIdFromNonsense) {
-  EXPECT_TRUE(mentions(error_of(parse_waiter_id("3-17")), "a grant is recalled or released"));
+  EXPECT_TRUE(mentions(error_of(parse_waiter_id("3-17")), "use `gpuadmit recall`"));
   for (const char* text : {"", "w", "w3", "ww3-17", "w3-", "w-3-17"}) {
     EXPECT_TRUE(error_of(parse_waiter_id(text)).ends_with("looks like w3-17")) << text;
   }

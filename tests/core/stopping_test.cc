@@ -218,7 +218,7 @@ TEST_F(LackOfWork, MakesAGrantIdleAndWorkMakesItBusyAgain) {
   EXPECT_FALSE(notebook().idle);
   watch(1s, Pids{9});
   EXPECT_TRUE(notebook().idle);
-  EXPECT_EQ(ledger->used_at(notebook()), last_work);
+  EXPECT_EQ(ledger->used_at(notebook(), now), last_work);
   watch(1s, Pids{2});
   EXPECT_FALSE(notebook().idle);
 }
@@ -240,7 +240,7 @@ TEST_F(LackOfWork, IsEndedByAnAllocation) {
 
 TEST_F(LackOfWork, IsNotAssumedWhereTheDriverCannotTell) {
   watch(1min, std::nullopt);
-  EXPECT_FALSE(notebook().idle || ledger->used_at(notebook()));
+  EXPECT_FALSE(notebook().idle || ledger->used_at(notebook(), now));
 }
 
 TEST_F(LackOfWork, IsNotAssumedOfAGapBetweenSamples) {
@@ -273,7 +273,7 @@ TEST_F(LackOfWork, MakesNoGrantIdleThatDidNotAskOrHasNoProcess) {
   const Instant granted = now;
   watch(1min);
   EXPECT_FALSE(current(plain).idle || current(lease).idle);
-  EXPECT_EQ(ledger->used_at(current(plain)), granted);
+  EXPECT_EQ(ledger->used_at(current(plain), now), granted);
 }
 
 TEST_F(LackOfWork, OnOneGpuIsNotEnough) {
@@ -301,7 +301,7 @@ TEST_F(LackOfWork, IsRememberedThroughARestart) {
   restart();
   watch(2s);
   EXPECT_TRUE(notebook().idle);
-  EXPECT_EQ(ledger->used_at(notebook()), last_work);
+  EXPECT_EQ(ledger->used_at(notebook(), now), last_work);
   watch(1s, Pids{2});
   EXPECT_FALSE(notebook().idle);
 }

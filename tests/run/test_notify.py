@@ -125,6 +125,16 @@ def test_after_the_gate_timeout_systemd_decides_and_a_late_answer_counts(h100, i
     inbox.expect("READY=1")
 
 
+def test_a_stop_is_not_put_off_though_the_command_ignores_it(h100, inbox):
+    script = "trap 'echo ignored' TERM; echo up; while :; do sleep 0.1; done"
+    job = run(h100, "--gate", "--", "sh", "-c", script, env=inbox.env)
+    job.line()
+    inbox.expect("STATUS=Starting")
+    job.terminate()
+    assert job.line() == "ignored"
+    eventually(inbox.falls_silent)
+
+
 def test_any_other_command_is_ready_at_once_however_short_it_is(h100, inbox):
     run(h100, "--", "true", env=inbox.env).finish()
     inbox.expect("READY=1")

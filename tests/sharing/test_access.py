@@ -84,6 +84,19 @@ def test_count_foreign_charges_a_user_for_use_without_a_grant(shared, counts):
     assert shared.grant("20GiB", holder=stranger, **as_user(ALICE))["bytes"] == 20 * GiB
 
 
+def test_a_waiter_over_its_quota_is_told_so_and_a_lost_gpu_charges_nobody(shared):
+    shared.start(TWO, '[access]\ndefault_quota = "20GiB"\ncount_foreign = true')
+    shared.gpu_process("15GiB", **as_user(ALICE))
+    job = run(shared, "--device", 1, "--", "true", mem="10GiB", **as_user(ALICE))
+    said = job.line(job.stderr)
+    assert "for 10.0 GiB on GPU 1" in said
+    assert "your quota is 20.0 GiB, and you have 0 B granted and 15.0 GiB without" in said
+    shared.sim("lose", 0)
+    assert job.finish().returncode == 0
+    assert shared.json("status")["users"] == []
+    assert shared.json("usage") == shared.json("usage")
+
+
 def test_placement_is_the_default_that_a_request_can_override(host):
     host.start(TWO, '[queue]\nplacement = "pack"')
     places = [
@@ -110,6 +123,10 @@ def test_who_was_granted_least_lately_goes_first_also_after_a_restart(shared):
     assert order() == [ALICE, BOB, CAROL]
     shared.configure(config="[queue]\nfair_share = true").cli("reload")
     assert order() == [CAROL, BOB, ALICE]
+    lately = {
+        user["user"]: user["granted_lately_gib_hours"] for user in shared.json("status")["users"]
+    }
+    assert lately[str(ALICE)] > lately[str(BOB)] > lately[str(CAROL)] == 0
     paged, token = [], ""
     while token is not None:
         page = shared.api.ListGrants(page_size=1, page_token=token)

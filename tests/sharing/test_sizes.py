@@ -111,6 +111,28 @@ def test_auto_learns_from_a_run_that_ended_while_the_daemon_was_away(h100):
     assert auto(h100.start()) == 5500 * MiB
 
 
+def test_a_run_that_fails_early_does_not_shrink_the_next(h100):
+    def run_with_status(status):
+        script = f"gpuadmit-sim use 0 1000MiB </dev/null & read x; kill $!; wait; exit {status}"
+        job = run(h100, "--label", "train", "--", "sh", "-c", script, mem="auto:20GiB")
+        assert job.line().startswith("ok")
+        assert h100.grants()[0]["devices"][0]["peak_bytes"] == 1000 * MiB
+        assert job.finish().returncode == status
+        eventually(lambda: not h100.grants())
+        return auto(h100, "auto:20GiB")
+
+    assert [run_with_status(status) for status in (1, 0)] == [20 * GiB, 1100 * MiB]
+
+
+def test_grants_that_share_a_holder_do_not_each_learn_its_peak(h100):
+    process = h100.gpu_process("21GiB")
+    for label, size in (("large", "20GiB"), ("small", "2GiB")):
+        h100.grant(size, "--label", label, holder=process)
+    h100.end(process)
+    eventually(lambda: not h100.grants())
+    assert [auto(h100, "auto:3GiB", label) for label in ("large", "small")] == [3 * GiB] * 2
+
+
 def test_auto_learns_only_from_ones_own_runs(shared):
     shared.start("h100")
     use_and_end(shared, "5000MiB", **as_user(ALICE))

@@ -89,8 +89,18 @@ def test_cancel_takes_a_waiter_from_the_queue_and_tells_it_who_did(h100):
     assert done.returncode == 125
     assert f"waiter {waiter['id']} was cancelled by {held['user']}" in done.stderr
     assert "there is no waiter" in h100.cli("cancel", waiter["id"], status=1).stderr
-    assert "a grant is recalled or released" in h100.cli("cancel", held["id"], status=2).stderr
+    assert "use `gpuadmit recall`" in h100.cli("cancel", held["id"], status=2).stderr
+    assert "use `gpuadmit cancel`" in h100.cli("recall", waiter["id"], status=2).stderr
     assert h100.grant_ids() == [held["id"]]
+
+
+def test_cancel_takes_many_and_goes_on_past_one_that_has_gone(h100):
+    h100.grant("70GiB")
+    for _ in range(3):
+        h100.waiter("70GiB")
+    first, second, third = (waiter["id"] for waiter in h100.waiters())
+    assert h100.cli("cancel", first, "w9-9", third, status=1).stdout.count("cancelled") == 2
+    assert [waiter["id"] for waiter in h100.waiters()] == [second]
 
 
 def test_a_cancelled_growth_keeps_its_grant(h100):
@@ -141,14 +151,31 @@ def test_an_idle_notebook_is_offered_while_it_rests_and_stopped_for_a_waiter(h10
     assert process.finish().returncode == 75
 
 
-@pytest.mark.parametrize("answer", ["error", "nothing"])
-def test_a_holder_at_work_is_never_idle_for_a_driver_that_hides_its_work(h100, answer):
+@pytest.mark.parametrize(
+    ("function", "answer"),
+    [
+        ("ProcessUtilization", "error"),
+        ("ProcessUtilization", "nothing"),
+        ("ComputeRunningProcesses", "no-permission"),
+    ],
+)
+def test_a_holder_at_work_is_never_idle_for_a_driver_that_hides_its_work(h100, function, answer):
     process = notebook(h100, "2s")
     process.ask("busy")
-    h100.sim("answer", 0, "nvmlDeviceGetProcessUtilization", answer)
+    h100.sim("answer", 0, f"nvmlDeviceGet{function}", answer)
     eventually(lambda: only(h100)["idle_for_ms"] is None)
     assert h100.refusal("60GiB", "--wait", "4s")["reason"] == "WAIT_ELAPSED"
     assert h100.events("RECALLED") == []
+
+
+def test_a_holder_is_not_idle_while_the_samples_of_one_of_its_gpus_fail(host):
+    process = host.start(machine(gpu(), gpu())).gpu_process("1GiB", gpu=1)
+    process.ask("busy")
+    host.grant("2GiB", "--gpus", 2, "--yield-when-idle", "1s", holder=process)
+    host.sim("answer", 1, "nvmlDeviceGetMemoryInfo", "error")
+    states = []
+    eventually(lambda: states.append(only(host)) or states[-1]["idle_for_ms"] is None)
+    assert [state for state in states if state["idle"]] == []
 
 
 def test_under_mig_run_says_that_it_cannot_tell(host):

@@ -164,8 +164,8 @@ def test_use_is_shown_by_user_and_mine_shows_only_ones_own(shared):
     eventually(shared.waiters)
     users = [tuple(user.values()) for user in shared.json("status")["users"]]
     assert users == [
-        (str(ALICE), 20 * GiB, 4 * GiB, 0, 1, 0, 75 * GiB),
-        (str(BOB), 0, 0, 6 * GiB, 0, 1, None),
+        (str(ALICE), 20 * GiB, 4 * GiB, 0, 1, 0, 75 * GiB, None),
+        (str(BOB), 0, 0, 6 * GiB, 0, 1, None, None),
     ]
     assert f"{BOB}: 0 B granted, 0 B used, 6.0 GiB without a grant" in shared.cli("status").stdout
     assert eventually(lambda: usage(shared, by="user")[str(BOB)]["ungranted_gib_hours"]) > 0

@@ -80,7 +80,9 @@ class Doctor : public Findings {
       }
     }
     for (const std::string& warning : status.warnings()) {
-      warn("config", warning, "`gpuadmit records` shows each GPU's UUID and class.");
+      warn("config", warning,
+           "After a change to the config, run `gpuadmit reload`. `gpuadmit records` shows "
+           "each GPU's UUID and class.");
     }
   }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <thread>
 
+#include "client/cli/run/service_notifier.h"
 #include "client/cli/signals.h"
 
 namespace gpuadmit::cli {
@@ -68,6 +69,9 @@ void forward_to_keeper(const sigset_t& signals, int channel, pid_t keeper) {
   handle_signals(signals, [channel, keeper](const siginfo_t& about) {
     if (about.si_signo == SIGCONT && about.si_pid == keeper) {
       return;  // the keeper sends this when the command has been continued already
+    }
+    if (about.si_signo == SIGTERM || about.si_signo == SIGINT || about.si_signo == SIGQUIT) {
+      stop_extending_timeout();
     }
     // A terminal sends its hang-up only to the session's leader, so the command has not got that.
     if (!is_from_terminal(about) || (about.si_signo == SIGHUP && getsid(0) == getpid())) {

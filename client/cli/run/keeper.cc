@@ -142,8 +142,9 @@ Result<int> Keeper::start() {
   if (const auto url = parse_url(launch.ready_url);
       url && arguments_.ready_url.empty() && answers_ok(*url)) {
     say(cat("gpuadmit: another server answers at ", launch.ready_url,
-            ", so the start gate will wait for ",
-            "its timeout; give this one its own --port, or use --ready-url"));
+            ", so the start gate will wait for its timeout",
+            arguments_.notify_socket.empty() ? "" : ", and systemd cannot be told when it is ready",
+            "; give this one its own --port, or use --ready-url"));
     launch.ready_url.clear();
   }
   if (const Status started = tree_.start(launch.command); !started) {
@@ -171,7 +172,7 @@ void Keeper::release(bool may_linger) {
   if (!grant_id_.empty()) {
     std::ignore = console_.daemon.release(
         grant_id_, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)},
-        may_linger);
+        may_linger, has_failed_);
   }
 }
 
@@ -197,6 +198,8 @@ void Keeper::give_up(const Result<int>& outcome, const Report& report) {
 }
 
 void Keeper::finish(int status, const Report& report) {
+  // A signal is how servers and notebooks usually end, and a shell reports one as 128 or more.
+  has_failed_ = WIFEXITED(status) && WEXITSTATUS(status) > 0 && WEXITSTATUS(status) < 128;
   if (tree_.reap_descendants(false)) {
     detach_from_stdio();
     report(status);

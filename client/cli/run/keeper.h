@@ -45,6 +45,7 @@ class Keeper {
   Launcher launcher_{arguments_, console_, tree_.start_cancelled()};
   std::string grant_id_;
   std::uint64_t starts_ = 0;
+  bool has_failed_ = false;
   std::optional<Eviction> eviction_;
   std::optional<Monitor> monitor_;  // its threads use the eviction
 };

@@ -71,6 +71,7 @@ Result<Launch> plan(const Arguments& arguments, const Approach& approach, const 
     if (!launch.ready_url.empty() &&
         (!parse_url(launch.ready_url) || contains(launch.ready_url, "$"))) {
       launch.warnings.push_back(cat(quote(launch.ready_url), " cannot be asked, so the start gate ",
+                                    arguments.notify_socket.empty() ? "" : "and systemd ",
                                     "will wait for its timeout; use --ready-url"));
     }
   }

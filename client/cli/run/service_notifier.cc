@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <array>
+#include <atomic>
 #include <thread>
 
 #include "core/base/text.h"
@@ -17,6 +18,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int kExtensionIntervalMs = 1000;
 constexpr std::chrono::microseconds kExtension = std::chrono::seconds(30);
 
+std::atomic<bool> is_stopping = false;
+
 // systemd's socket is full while it is too busy to read.
 void deliver(const std::string& notify_socket, std::string_view state,
              const std::stop_token& stop) {
@@ -30,7 +33,7 @@ void deliver(const std::string& notify_socket, std::string_view state,
 void relay(int channel, const std::string& notify_socket, const std::stop_token& stop) {
   bool is_ready = false;
   for (Clock::time_point patient_until;;) {
-    const bool extends = !is_ready && Clock::now() < patient_until;
+    const bool extends = !is_ready && !is_stopping && Clock::now() < patient_until;
     if (extends) {
       deliver(notify_socket, cat("EXTEND_TIMEOUT_USEC=", kExtension.count()), stop);
     }
@@ -59,6 +62,8 @@ void ServiceNotifier::send(Duration patience, const std::string& state) const {
     ::send(channel_.get(), message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   }
 }
+
+void stop_extending_timeout() { is_stopping = true; }
 
 std::jthread relay_to_systemd(int channel, const std::string& notify_socket) {
   return std::jthread([=](const std::stop_token& stop) {

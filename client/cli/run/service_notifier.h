@@ -33,5 +33,7 @@ class ServiceNotifier {
 // The wrapper's side, on a thread of its own. `channel` is the other end of a SOCK_SEQPACKET pair.
 // Joining the thread passes on what has come by then, so that a short command is not missed.
 std::jthread relay_to_systemd(int channel, const std::string& notify_socket);
+// For a unit that is being stopped, whose TimeoutStopSec an extension would put off.
+void stop_extending_timeout();
 
 }  // namespace gpuadmit::cli

@@ -118,8 +118,10 @@ void read_command(const TomlTable& table, Start& start) {
 
 void read_request(const TomlTable& table, Start& start) {
   AcquireRequest request;
-  if (const Status read = cli::parse_memory(table.word("mem").value_or(""), request); !read) {
-    table.fail("mem", read.error().message);
+  const std::string text = table.word("mem").value_or("");
+  if (const Status read = cli::parse_memory(text, request); !read) {
+    const Result<Bytes> size = parse_size(text.substr(0, text.find("..")));
+    table.fail("mem", (size ? read.error() : size.error()).message);
   } else if (request.auto_size || request.share_ppm > 0) {
     table.fail("mem", R"(must be a size or a range of sizes here, such as "20GiB")");
   }

@@ -135,7 +135,7 @@ def _text_ms(text: str) -> int:
     for number, unit in _TIME_PART.findall(rest)[:-1] or [("", "")]:
         part = _scaled(number, _TIME_UNITS.get(unit))
         if part is None:
-            raise _invalid(text, "is not a duration; give a unit, like 500ms, 30s, 5m or 1h")
+            raise _invalid(text, "is not a duration; give a unit, like 500ms, 30s, 5m, 8h or 7d")
         total += part
     if total > FOREVER_MS:
         raise _invalid(text, "is too long: the most is 3650d")
