@@ -165,7 +165,9 @@ Lines lines_of_users(const v1::GetStatusResponse& status) {
                 ? cat(", ", format_size(user.ungranted_bytes()), " without a grant")
                 : "";
     if (user.has_granted_lately_gib_hours()) {
-      line += cat("; ", std::llround(user.granted_lately_gib_hours()), " GiB-hours lately");
+      const std::string lately =
+          cat(std::llround(user.granted_lately_gib_hours()), " GiB-hours lately");
+      line += (line.size() + lately.size() + 4 > kColumns ? "\n" : "; ") + lately;
     }
     lines.push_back(std::move(line));
   }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpuadmit._api import Message, field
 from gpuadmit._background import call_back
-from gpuadmit._values import Recall
+from gpuadmit._values import Recall, RecallCause
 
 
 class Recalls:
@@ -33,7 +33,7 @@ class Recalls:
                 return
             asked = grant.recall
             deadline = time.monotonic() + asked.deadline_in_ms / 1000
-            cause = field(asked, "cause") if asked.cause else "WAITER"
+            cause: RecallCause = field(asked, "cause") if asked.cause else "WAITER"
             waiter = field(asked, "waiter")
             recall = Recall(asked.keep_bytes, deadline, waiter, asked.preempts, cause)
             self.standing, callbacks = recall, list(self._callbacks)

@@ -5,6 +5,7 @@ from typing import Literal
 
 Health = Literal["HEALTHY", "DRAINING", "UNKNOWN", "FAULTED"]
 UseKind = Literal["GRANTED", "OVERRUN", "ORPHAN", "FOREIGN"]
+RecallCause = Literal["WAITER", "TIME_LIMIT", "ASKED"]
 Reason = Literal[
     "INSUFFICIENT_MEMORY",
     "NEVER_FITS",
@@ -75,7 +76,7 @@ class Recall:
     deadline: float  # on the clock of time.monotonic()
     waiter: Use  # whom it is for, or else the cause in words
     preempts: bool  # otherwise set_busy() declines it
-    cause: Literal["WAITER", "TIME_LIMIT", "ASKED"] = "WAITER"
+    cause: RecallCause = "WAITER"
 
 
 @dataclass(frozen=True)
