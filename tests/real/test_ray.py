@@ -94,7 +94,7 @@ def test_the_resources_are_each_reachable_gpus_mib(nodes):
 
 
 def test_the_docs_example_runs(drive):
-    (script,) = examples("clusters")["Ray", "python"]
+    (script,) = examples("ray")["Tasks and actors", "python"]
     assert drive(script, start="") == [19 * GiB, (1, 9 * GiB), (2, 3 * GiB)]
 
 

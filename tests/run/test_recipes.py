@@ -91,7 +91,7 @@ def test_the_slurm_job_takes_its_shards_on_the_gpu_that_it_is_given(host):
     host.start("8xh100")
     folder = program(host, "python", "#!/bin/sh\necho $GPUADMIT_MIB $GPUADMIT_DEVICES\n").parent
     env = {"SLURM_SHARDS_ON_NODE": "77", "CUDA_VISIBLE_DEVICES": "1"}
-    (script,) = examples("clusters")["Slurm", "sh"]
+    (script,) = examples("slurm")["The job", "sh"]
     done = host.run("sh", "-c", script, env=env | {"PATH": f"{folder}:{host.env['PATH']}"})
     assert done.stdout == f"{76 * 1024} {host.device(1)['uuid']}\n"
 

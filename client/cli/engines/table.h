@@ -11,7 +11,7 @@
 
 namespace gpuadmit::cli {
 
-// The members are the file's keys, which docs/reference.md describes.
+// The members are the file's keys, which docs/engines.md describes.
 struct Engine {
   struct Warning {
     Argv when;

@@ -1,4 +1,4 @@
-"""The Helm chart, and the manifests of docs/clusters.md."""
+"""The Helm chart, and the manifests of docs/kubernetes.md."""
 
 import contextlib
 import json
@@ -76,7 +76,7 @@ def test_the_docs_deployment_runs_with_the_daemon_in_the_pod_and_outlasts_an_upg
         daemon = {"socketDir": str(node.socket.parent), "runtimeClassName": ""}
         daemon["extraArgs"] = ["--simulate=h100"]
         cluster.install(daemon=daemon, enforce=True)
-        (manifest,) = examples("clusters")["A vLLM Deployment", "yaml"]
+        (manifest,) = examples("kubernetes")["A vLLM Deployment", "yaml"]
         # The engine's place is taken by a program that needs no GPU.
         command = f'image: {IMAGE}\n\\1command: [sh, -c, "sleep infinity | cuda-worker 1GiB"]'
         manifest = re.sub(r"image: .*\n( +)", command + "\n\\1", manifest)
