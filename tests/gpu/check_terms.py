@@ -6,15 +6,24 @@ Exit status: 0 passed, 1 failed, 77 skipped.
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 
-import check
-from check import FAILED, PASSED, SKIPPED, output_of
+from real_host import (
+    FAILED,
+    PASSED,
+    SIMULATED,
+    SKIPPED,
+    Gpus,
+    RealHost,
+    Verdict,
+    command_line,
+    conclude,
+    output_of,
+)
 
 
-def compare(host: check.Check, uuid: str) -> None:
+def compare(host: RealHost, uuid: str) -> None:
     command = [f"{host.programs}/gpuadmit", "calibrate", "--json", "--wait=10s", uuid]
     output = json.loads(output_of(*command, env=host.env))
     print(output["text"])
@@ -28,18 +37,16 @@ def compare(host: check.Check, uuid: str) -> None:
         host.report.expect(seen <= terms[key], f"{key}: {seen} measured, {terms[key]} in {name}")
 
 
-def verdict(host: check.Check, gpus: check.Gpus) -> check.Verdict:
-    if not (idle := [uuid for uuid in gpus if not check.processes_on(uuid)]):
+def verdict(host: RealHost, gpus: Gpus) -> Verdict:
+    if not (uuid := host.first_idle(gpus)):
         return SKIPPED, "skipped: no GPU is idle"
-    with host.daemon(None):
-        compare(host, idle[0])
+    with host.daemon():
+        compare(host, uuid)
     if host.report.failed:
         return FAILED, "failed: the class's terms are too small"
-    return (SKIPPED, "skipped: no real GPU was measured") if check.SIMULATED else (PASSED, "passed")
+    return (SKIPPED, "skipped: no real GPU was measured") if SIMULATED else (PASSED, "passed")
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    ).parse_args()
-    sys.exit(check.conclude(check.Check, verdict))
+    command_line(__doc__).parse_args()
+    sys.exit(conclude(verdict))
