@@ -3,6 +3,7 @@
 
 It prints one line of JSON and keeps the memory until its input ends. Status 77 means that this
 Python has no such CUDA runtime or PyTorch. With "time" it prints the time of cuMemAlloc instead.
+With "obey" it only makes a context, and runs kernels from each line "work" until a line "rest".
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import ctypes
 import ctypes.util
 import json
 import os
+import select
 import statistics
 import sys
 import time
@@ -26,6 +28,13 @@ TORCH_ALLOCATORS = {
 }
 WAYS = ["driver", "driver-async", "runtime", "runtime-async", *TORCH_ALLOCATORS]
 
+# The driver compiles this itself, for any GPU since Maxwell.
+KERNEL = b"""
+.version 5.0
+.target sm_50
+.address_size 64
+.visible .entry nothing() { ret; }
+"""
 # The total that it is shown, and a function that takes one step or says that memory has run out.
 Way = tuple[int, Callable[[], bool]]
 
@@ -110,7 +119,23 @@ def time_allocations() -> float:
     return statistics.median(times)
 
 
+def obey() -> None:
+    """Prints each order as it takes it."""
+    driver, module, kernel = start_driver(), ctypes.c_void_p(), ctypes.c_void_p()
+    check(driver.cuModuleLoadData(ctypes.byref(module), KERNEL))
+    check(driver.cuModuleGetFunction(ctypes.byref(kernel), module, b"nothing"))
+    while order := sys.stdin.readline().strip():
+        print(order, flush=True)
+        while order == "work" and not select.select([sys.stdin], [], [], 0.01)[0]:
+            for _ in range(100):
+                check(driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None))
+            check(driver.cuCtxSynchronize())
+
+
 def main(way: str) -> None:
+    if way == "obey":
+        obey()
+        return
     if way == "time":
         print(time_allocations())
         return

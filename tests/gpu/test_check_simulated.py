@@ -10,6 +10,7 @@ import pytest
 
 from harness import BIN, BUILD, H100_GRANTABLE, H100_UUID, ROOT, MiB, gpu, machine
 from harness.commands import program
+from harness.limit import needs_plain_build
 from harness.paths import SANITIZED
 
 CHECK = ROOT / "tests/gpu/check.py"
@@ -142,9 +143,15 @@ def test_the_packed_folder_is_small_and_needs_only_the_hosts_c_and_cxx_runtimes(
     script = folder.rename(h100.folder / "without-a-space") / "check_limit.py"
     printed = check(h100, status=SKIPPED, script=script, env={"BUILD_DIR": "/nowhere"})
     assert "skipped: 10 checks held, without runtime, " in printed
+    script = script.with_name("check_idle.py")
+    printed = check(h100, status=SKIPPED, script=script, env={"BUILD_DIR": "/nowhere"})
+    assert re.findall(r"ok +the holder that (\w+) is shown as (.*)", printed) == 2 * [
+        ("works", "busy"),
+        ("rests", "idle"),
+    ]
 
 
-@pytest.mark.skipif(SANITIZED, reason="Python cannot load a sanitized stand-in")
+@needs_plain_build
 def test_the_limits_check_fails_where_nothing_is_enforced(h100):
     text = f'#!/bin/bash\nexec "{BIN}/gpuadmit" "${{@/--enforce/--no-enforce}}"\n'
     programs = program(h100, "gpuadmit", text).parent
@@ -162,3 +169,18 @@ def test_the_check_of_the_terms_fails_where_they_are_too_small(host):
     host.start(machine(gpu(per_mille=20)))
     printed = check(host, status=FAILED, script=CHECK.with_name("check_terms.py"))
     assert failures(printed) == ["driver_budget_per_mille: 20.0 measured, 16 in hopper"]
+
+
+def test_the_check_of_the_terms_measures_no_gpu_that_is_hidden_from_it(h100):
+    script, env = CHECK.with_name("check_terms.py"), {"CUDA_VISIBLE_DEVICES": ""}
+    assert "driver_fixed_bytes" not in check(h100, status=SKIPPED, script=script, env=env)
+
+
+@needs_plain_build
+@pytest.mark.parametrize(
+    ("answer", "wrong"), [("nothing", "works .*idle"), ("error", "rests .*unknown")]
+)
+def test_the_check_of_idleness_fails_where_the_driver_does_not_tell_who_works(h100, answer, wrong):
+    h100.sim("answer", 0, "nvmlDeviceGetProcessUtilization", answer)
+    printed = check(h100, status=FAILED, script=CHECK.with_name("check_idle.py"))
+    assert any(re.search(wrong, line) for line in failures(printed)), printed
