@@ -8,6 +8,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 pytest.register_assert_rewrite("harness")
 
 from harness import Host  # noqa: E402
+from harness.users import share_programs  # noqa: E402
 
 
 def pytest_configure():
@@ -33,3 +34,11 @@ def host():
 def h100(host):
     """A host with one idle H100, whose daemon runs with the defaults."""
     return host.start("h100")
+
+
+@pytest.fixture
+def shared(host):
+    """A host whose programs every user can run."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    return share_programs(host)

@@ -5,12 +5,8 @@ import signal
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, eventually
-from harness.workers import WORKERS
-
-
-def grant_id(answer):
-    assert answer.startswith("ok "), answer
-    return answer.split()[1]
+from harness.commands import is_silent
+from harness.workers import WORKERS, grant_id
 
 
 def test_a_grant_is_bound_to_its_process_and_ends_with_its_scope(h100, worker):
@@ -89,12 +85,11 @@ def test_the_second_at_the_gate_starts_when_the_first_is_ready(h100, worker, sta
     grant_id(worker.ask("acquire 10GiB gate=1"))
     second = start_worker()
     second.tell("acquire 10GiB gate=1 lease_only=1 ttl=1h")
-    eventually(lambda: [grant["gate"] for grant in h100.grants()] == ["STARTING", "WAITING"])
-    with pytest.raises(AssertionError, match="is silent"):
-        second.line(timeout=0.2)
+    eventually(lambda: h100.gates() == ["STARTING", "WAITING"])
+    assert is_silent(second, for_seconds=0.2)
     assert worker.ask("ready") == "ok"
     grant_id(second.line())
-    assert [grant["gate"] for grant in h100.grants()] == ["READY", "STARTING"]
+    assert h100.gates() == ["READY", "STARTING"]
 
 
 def test_cancelling_at_the_gate_gives_the_grant_back(h100, worker):

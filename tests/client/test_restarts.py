@@ -8,6 +8,7 @@ import time
 import pytest
 
 from harness import GiB, eventually
+from harness.commands import is_silent
 from harness.workers import LossyLink
 
 
@@ -37,8 +38,7 @@ def test_a_full_backlog_is_a_busy_daemon_and_not_a_missing_one(h100, start_worke
         listener.listen(0)
         first.connect(str(path))
         worker.tell("status")
-        with pytest.raises(AssertionError, match="is silent"):
-            worker.line(timeout=0.3)
+        assert is_silent(worker, for_seconds=0.3)
         h100.socket.replace(path)
     assert worker.line().startswith("ok")
 
@@ -135,8 +135,7 @@ def test_a_resize_that_a_stopping_daemon_turns_away_is_repeated(host, start_work
     host.api.Release(grant_id=other.id)
     # The released bytes are held back until a sample, so the growth waits for one.
     worker.tell("resize 70GiB")
-    with pytest.raises(AssertionError, match="is silent"):
-        worker.line(timeout=0.3)
+    assert is_silent(worker, for_seconds=0.3)
     host.stop()
     host.sim("unhang", 0)
     host.start()

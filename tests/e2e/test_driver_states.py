@@ -1,6 +1,5 @@
 """Compute modes, and ordinary states of drivers and hosts that must cost no job its memory."""
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, H100_GRANTABLE, H100_VISIBLE, GiB, eventually, gpu, machine
+from harness.commands import granted
 
 WSL = machine(gpu(), driver={"wsl": True})
 COUNTED = "[defaults]\ncount_unattributed = true"
@@ -54,7 +54,7 @@ def test_exclusive_mode_has_one_holder_and_the_next_waits_for_it(exclusive):
     waiter = exclusive.waiter("1GiB")
     assert "exclusive-process" in waiter.line(waiter.stderr)
     first.die()
-    assert json.loads(waiter.finish().stdout)["grant"]["bytes"] == GiB
+    assert granted(waiter)["bytes"] == GiB
 
 
 def test_exclusive_mode_never_fits_two_contexts(exclusive):

@@ -4,7 +4,7 @@ import json
 import time
 
 from harness import Api, GiB, eventually
-from harness.commands import run
+from harness.commands import granted, run
 
 LEASE = {"lease_only": True, "ttl_ms": 3_600_000}
 
@@ -39,7 +39,7 @@ def test_a_waiter_behind_a_server_steps_aside_and_is_served_in_the_end(host):
     host.cli("release", server["id"])
     assert host.refusal("10GiB")["waiter_ahead"]["steps_aside_in_ms"] > 110 * 60_000
     host.cli("release", later["id"])
-    assert len(json.loads(wide.finish().stdout)["grant"]["devices"]) == 8
+    assert len(granted(wide)["devices"]) == 8
 
 
 def test_with_a_hold_of_forever_no_waiter_steps_aside(host):

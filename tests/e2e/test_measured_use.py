@@ -89,7 +89,7 @@ def test_a_reused_pid_is_a_new_process_even_at_the_same_size(host):
     # Only in a namespace of its own may a test choose the next pid.
     shell = host.configure(config="", interval="10m").spawn(*own_pids("--mount-proc"), "bash")
     shell.tell(shlex.join(map(str, host.daemon_command())) + " &")
-    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    host.await_serving()
     pid = allocate_in_child(shell, "5GiB")
     shell.ask("gpuadmit acquire --mem 10GiB")
     become_familiar(host, granted_bytes=10 * GiB, foreign_bytes=5 * GiB)

@@ -27,10 +27,6 @@ def await_instances(host, *uuids):
     eventually(lambda: granting() == set(uuids) and len(host.devices()) == len(uuids) + 1)
 
 
-def ending_of(host, grant):
-    return host.json("renew", grant["id"], status=None)["refusal"]["ending"]
-
-
 def test_each_gpu_instance_has_a_whole_record_and_its_parent_grants_nothing(host):
     whole, second, third, *instances = host.start("mig").records()
     assert [one["device_ordinal"] for one in host.records()] == list(range(13))
@@ -120,7 +116,7 @@ def test_an_xid_that_names_an_instance_touches_only_that_one(mig):
     kept, lost = (mig.grant("1GiB", "--device", uuid) for uuid in (LARGE, SMALL))
     mig.sim("xid", SMALL, 95)
     mig.await_device(2, health="FAULTED")
-    assert ending_of(mig, lost)["reason"] == "DEVICE_FAULTED"
+    assert mig.ending_of(lost)["reason"] == "DEVICE_FAULTED"
     mig.restart()
     assert states(mig) == [("HEALTHY", 1), ("HEALTHY", 1), ("FAULTED", 1)]
     mig.cli("resume", SMALL, "--clear-fault")
@@ -176,7 +172,7 @@ def test_mig_that_is_turned_on_and_off_is_noticed(host):
     host.sim("mig", 0, "3g.40gb,1g.10gb")
     assert host.device()["available_bytes"] == 0
     await_instances(host, LARGE, SMALL)
-    assert "MIG mode changed" in ending_of(host, grant)["message"]
+    assert "MIG mode changed" in host.ending_of(grant)["message"]
     assert host.grant("30GiB")["devices"][0]["uuid"] == LARGE
     host.sim("mig", 0, "off")
     await_instances(host)
@@ -195,7 +191,7 @@ def test_a_new_layout_brings_new_records_and_spares_the_instance_that_stays(mig,
         mig.start()
     await_instances(mig, LARGE, THIRD)
     assert mig.grant_ids() == [kept["id"]]
-    assert ending_of(mig, lost)["reason"] == "DEVICE_RESET"
+    assert mig.ending_of(lost)["reason"] == "DEVICE_RESET"
     assert mig.records(LARGE)[0]["device_ordinal"] == 1
     mig.sim("mig", 0, "3g.40gb,1g.10gb")
     await_instances(mig, LARGE, SMALL)
@@ -210,7 +206,7 @@ def test_an_instance_that_comes_back_smaller_never_grants_its_old_size(mig, when
     mig.refusal("15GiB", status=None)
     mig.await_device(1, cause="", device_health_generation=2)
     assert mig.records(LARGE)[0]["physical_total_bytes"] == 9984 * MiB
-    assert ending_of(mig, old)["reason"] == "DEVICE_RESET"
+    assert mig.ending_of(old)["reason"] == "DEVICE_RESET"
     assert states(mig)[2] == ("HEALTHY", 1)
 
 

@@ -1,14 +1,7 @@
 """The queue and the start gate."""
 
-import json
-
 from harness import H100_GRANTABLE, GiB, eventually
-
-
-def granted(waiter):
-    done = waiter.finish()
-    assert done.returncode == 0, done
-    return json.loads(done.stdout)["grant"]
+from harness.commands import granted
 
 
 def test_small_jobs_use_the_gaps_and_do_not_starve_a_large_one(h100):
@@ -95,27 +88,15 @@ def test_waiters_keep_their_order_through_a_restart(h100):
         assert held["label"] == str(index)
 
 
-def test_a_stopping_daemon_tells_its_waiters(h100):
-    h100.grant("70GiB")
-    waiter = h100.api.future("Acquire", bytes=20 * GiB, wait_ms=60_000)
-    eventually(h100.waiters)
-    h100.stop()
-    refusal = waiter.result().refusal
-    assert refusal.reason == refusal.CLOSING
-
-
 def test_one_gated_grant_starts_at_a_time_through_a_restart(h100):
-    def gates():
-        return [grant["gate"] for grant in h100.grants()]
-
     first, second, _ = (h100.api.Acquire(bytes=GiB, gate=True).grant for _ in range(3))
     h100.grant("1GiB")
     h100.restart()
-    assert gates() == ["STARTING", "WAITING", "WAITING", "NONE"]
+    assert h100.gates() == ["STARTING", "WAITING", "WAITING", "NONE"]
     h100.cli("ready", first.id)
-    assert gates() == ["READY", "STARTING", "WAITING", "NONE"]
+    assert h100.gates() == ["READY", "STARTING", "WAITING", "NONE"]
     h100.cli("release", second.id)
-    assert gates() == ["READY", "STARTING", "NONE"]
+    assert h100.gates() == ["READY", "STARTING", "NONE"]
 
 
 def test_a_grant_that_times_out_at_the_gate_keeps_its_bytes(h100):

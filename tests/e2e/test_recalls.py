@@ -1,6 +1,5 @@
 """Recalls, growth that waits and lingering, through the command line and the API."""
 
-import json
 import re
 import time
 
@@ -8,6 +7,7 @@ import pytest
 
 from harness import GiB, eventually
 from harness.api import rpc_error
+from harness.commands import granted
 
 
 def grant_of(host, grant):
@@ -39,7 +39,7 @@ def test_an_idle_holder_is_asked_to_shrink_and_the_waiter_gets_only_free_bytes(h
     assert h100.device()["overrun_bytes"] > 50 * GiB
     assert waiter.poll() is None
     assert model.ask("2GiB") == "ok"
-    assert json.loads(waiter.finish().stdout)["grant"]["bytes"] == 40 * GiB
+    assert granted(waiter)["bytes"] == 40 * GiB
     [event] = h100.events("RECALLED")
     assert (event["subject"]["name"], event["waiter"]["name"]) == ("model", "urgent")
 
@@ -97,7 +97,7 @@ def test_growth_waits_recalls_and_keeps_its_recall_through_a_restart(h100):
     assert abs(after["recall"]["deadline_unix_ms"] - before["deadline_unix_ms"]) < 100
     assert after["recall_count"] == 1
     h100.cli("release", other["id"])
-    assert json.loads(growth.finish().stdout)["grant"]["bytes"] == 40 * GiB
+    assert granted(growth)["bytes"] == 40 * GiB
 
 
 def test_the_later_of_two_growths_that_need_each_others_end_is_refused(h100):

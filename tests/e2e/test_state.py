@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import GiB, eventually, rpc_error
+from harness.compare import differences
 from harness.namespaces import with_boot_id, with_mount
 
 FIXTURES = Path(__file__).with_name("stored")
@@ -81,15 +82,6 @@ def test_a_lower_limit_after_a_restart_keeps_grants_and_stops_new_ones(h100):
     h100.start(config='[defaults]\nlimit = "40GiB"')
     assert h100.grant_ids() == [grant["id"]]
     h100.refusal("1GiB")
-
-
-def test_the_history_is_bounded(host):
-    host.start("h100", "[limits]\nevents = 100")
-    for _ in range(300):
-        host.api.Release(grant_id=host.api.Acquire(bytes=1).grant.id)
-    sequences = [event["sequence"] for event in host.events()]
-    assert 100 <= len(sequences) <= 200
-    assert sequences[-1] > 600
 
 
 def test_a_full_disk_refuses_new_grants_and_nothing_else(host):
@@ -264,25 +256,19 @@ def test_a_newer_schema_is_refused_and_left_alone(h100):
     assert database.read_bytes() == before
 
 
-def contains(actual, expected):
-    """Whether `actual` is `expected`, perhaps with more keys."""
-    if isinstance(expected, dict):
-        return all(contains(actual[key], value) for key, value in expected.items())
-    if isinstance(expected, list):
-        return len(actual) == len(expected) and all(map(contains, actual, expected))
-    return actual == expected
-
-
 @pytest.mark.parametrize("schema", ["schema-1"])
 def test_state_that_a_release_stored_opens_whole(host, schema):
     """stored/write.py made each of these folders, with the release that began its schema."""
     shutil.copytree(FIXTURES / schema, host.state)
     stored = json.loads((host.state / "expected.json").read_text())
     host.start("workstation", prefix=with_boot_id(host, "fixture"))
-    assert contains(host.records("--all")[: len(stored["records"])], stored["records"])
-    assert contains(host.events()[: len(stored["events"])], stored["events"])
-    assert contains(host.grants(), stored["grants"])
-    assert contains(host.devices(), stored["devices"])
+    now = {
+        "records": host.records("--all")[: len(stored["records"])],
+        "events": host.events()[: len(stored["events"])],
+        "grants": host.grants(),
+        "devices": host.devices(),
+    }
+    assert differences(stored, now) == {}
     refusal = host.api.Acquire(
         bytes=GiB, lease_only=True, ttl_ms=3_600_000, request_id="ended"
     ).refusal

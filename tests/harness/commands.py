@@ -1,6 +1,7 @@
 """Commands to put under `gpuadmit run`: stand-in engines, their health routes, and a terminal."""
 
 import http.server
+import json
 import os
 import select
 import socket
@@ -46,6 +47,22 @@ def refused(host, *words, mem="8GiB", **options):
     return done.stderr
 
 
+def refusal_of_run(host, *words, mem="8GiB", **options):
+    return host.json("run", "--mem", mem, *words, status=125, **options)["refusal"]
+
+
+def granted(process):
+    """The grant that a command with --json ends with."""
+    done = process.finish()
+    assert done.returncode == 0, done
+    return json.loads(done.stdout)["grant"]
+
+
+def names(message, *parts):
+    """Whether a message has each of these names and figures, in whatever words."""
+    return all(str(part) in message for part in parts)
+
+
 def program(host, name, text=ENGINE):
     path = host.write(f"bin/{name}", text)
     path.chmod(0o755)
@@ -65,8 +82,8 @@ def state_of(pid):
     return None if letter == "Z" else letter
 
 
-def is_silent(process):
-    return not select.select([process.stdout], [], [], 0)[0]
+def is_silent(process, for_seconds=0):
+    return not select.select([process.stdout], [], [], for_seconds)[0]
 
 
 class Health(http.server.HTTPServer):

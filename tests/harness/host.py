@@ -65,9 +65,17 @@ class Host:
         return self
 
     def stop(self):
+        self.daemon.terminate()
+        assert self.await_exit() == 0, self.log()
+
+    def await_exit(self):
+        """The exit status of a daemon that is about to end."""
         daemon, self.daemon = self.daemon, None
-        daemon.terminate()
-        assert daemon.wait(PATIENCE_S) == 0, self.log()
+        return daemon.wait(PATIENCE_S)
+
+    def await_serving(self, *words):
+        """For a daemon that `start` did not start, or that turns callers away for now."""
+        eventually(lambda: self.cli("status", *words, status=None).returncode == 0)
 
     def crash(self):
         daemon, self.daemon = self.daemon, None
@@ -203,6 +211,21 @@ class Host:
 
     def grant_ids(self):
         return [grant["id"] for grant in self.grants()]
+
+    def gates(self):
+        return [grant["gate"] for grant in self.grants()]
+
+    def ending_of(self, grant):
+        refusal = self.json("renew", grant["id"], status=1)["refusal"]
+        assert refusal["reason"] == "GRANT_ENDED"
+        return refusal["ending"]
+
+    def findings(self, check, *words, level="WARNING", **options):
+        """What `doctor` says under this check and level, each with its advice."""
+        found = self.json("doctor", *words, **options)["findings"]
+        assert all(one["advice"] for one in found if one["level"] != "OK")
+        chosen = [one for one in found if (one["check"], one["level"]) == (check, level)]
+        return [f"{one['message']} {one['advice']}" for one in chosen]
 
     def waiters(self):
         return self.json("grants")["waiters"]

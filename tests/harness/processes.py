@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 PATIENCE_S = 30
 
@@ -25,6 +26,23 @@ def eventually(condition, timeout=PATIENCE_S):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def children_of(pid):
+    """Those that its main thread has started."""
+    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def pids_with(variable):
+    """The processes that were started with this NAME=VALUE."""
+
+    def has_it(folder):
+        try:
+            return variable.encode() in (folder / "environ").read_bytes().split(b"\0")
+        except OSError:
+            return False
+
+    return [int(folder.name) for folder in Path("/proc").glob("[0-9]*") if has_it(folder)]
 
 
 class Process(subprocess.Popen):

@@ -15,13 +15,9 @@ import pytest
 from harness.cgroups import Cgroup, hierarchies
 from harness.host import Host
 from harness.namespaces import unshare
-from harness.processes import Process
+from harness.processes import Process, children_of
 
 SPACES = ["--pid", "--mount", "--net", "--uts", "--ipc", "--cgroup"]
-
-
-def children_of(pid):
-    return [int(word) for word in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 class Inside(Process):

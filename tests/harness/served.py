@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.commands import program
-from harness.processes import PATIENCE_S, eventually, free_port
+from harness.processes import PATIENCE_S, eventually, free_port, pids_with
 
 STAND_IN = Path(__file__).with_name("model_server.py")
 COMMANDS = {"plain": [], "vllm": ["serve", "weights"], "sglang": ["serve"]}
@@ -114,17 +114,7 @@ class Served:
 
     def engines(self):
         """The pids of the keepers and of all below them."""
-
-        def is_ours(process):
-            try:
-                return (
-                    f"\0FOLDER={self.host.folder}\0".encode()
-                    in b"\0" + (process / "environ").read_bytes()
-                )
-            except OSError:
-                return False
-
-        return [int(one.name) for one in Path("/proc").glob("[0-9]*") if is_ours(one)]
+        return pids_with(f"FOLDER={self.host.folder}")
 
     def log(self):
         return self.log_file.read_text()

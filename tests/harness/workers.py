@@ -20,17 +20,48 @@ SIGINT cancels an acquire, or a resize that waits.
 """
 
 import contextlib
+import re
 import select
 import socket
 import sys
 import threading
 
+from harness.api import methods
 from harness.paths import BUILD, ROOT
 
 WORKERS = {
     "cpp": [BUILD / "tests/client/client-worker"],
     "python": [sys.executable, ROOT / "tests/client/worker.py"],
 }
+
+
+def _name_of_reason(message, number):
+    types = methods()["Acquire"].output_type.fields_by_name["refusal"].message_type.file
+    return types.message_types_by_name[message].enum_types[0].values_by_number[int(number)].name
+
+
+def grant_id(answer):
+    assert answer.startswith("ok "), answer
+    return answer.split()[1]
+
+
+def kind_of(answer):
+    """Either "ok" or the kind of the error."""
+    return answer.partition(" ")[0]
+
+
+def refusal_in(answer):
+    """The name of its reason, and whether waiting can help."""
+    found = re.fullmatch(r"Refused .*\|reason=(\d+) (can|cannot)_wait.*", answer)
+    assert found, answer
+    return _name_of_reason("Refusal", found[1]), found[2] == "can"
+
+
+def ending_in(line):
+    """The name of the reason in a line "revoked ..."."""
+    word, number, *_ = line.split()
+    assert word == "revoked", line
+    return _name_of_reason("Ending", number)
 
 
 class LossyLink:

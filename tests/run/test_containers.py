@@ -4,13 +4,13 @@ import json
 import os
 import shlex
 import signal
-from pathlib import Path
 
 import pytest
 
 from harness import BIN, H100_UUID, eventually
 from harness.commands import Health, dry_run, refused
 from harness.namespaces import in_container
+from harness.processes import children_of
 
 COMMAND = ["--", "/bin/sh", "-c", "echo $PPID $CUDA_VISIBLE_DEVICES; read line; exit 5"]
 
@@ -57,7 +57,7 @@ def test_the_one_file_is_an_entry_point_in_a_root_without_a_c_library(h100):
 def test_stopping_the_container_ends_the_command_and_the_grant(h100, number):
     process = start_inside(h100, *COMMAND)
     process.line()
-    first = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+    (first,) = children_of(process.pid)
     os.kill(first, number)
     status = process.wait(30)
     assert number == signal.SIGKILL or status == 128 + signal.SIGTERM
@@ -88,9 +88,7 @@ def second_daemon(host):
         folder / "state",
     ]
     host.spawn("gpuadmit-sim", "exec", "gpuadmitd", *places)
-    eventually(
-        lambda: host.cli("status", "--socket", folder / "socket", status=None).returncode == 0
-    )
+    host.await_serving("--socket", folder / "socket")
     return folder
 
 

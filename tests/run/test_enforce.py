@@ -23,10 +23,6 @@ from harness.limit import (
 BY_DEFAULT = "[run]\nenforce = true\n"
 
 
-def findings(host, check):
-    return [one["message"] for one in host.json("doctor")["findings"] if one["check"] == check]
-
-
 def copy_of_cli(host, folder):
     (host.folder / folder).mkdir()
     return shutil.copy(BIN / "gpuadmit", host.folder / folder)
@@ -53,7 +49,7 @@ def test_a_grant_is_enforced_once_a_process_starts_cuda_and_stays_so_after_a_res
     for command in ("status", "grants"):
         (line,) = (line for line in h100.cli(command).stdout.splitlines() if "enforced" in line)
         assert job.id in line
-    assert findings(h100, "limit") == []
+    assert h100.findings("limit") == []
     os.kill(job.keeper(), signal.SIGCONT)
 
 
@@ -77,7 +73,7 @@ def test_a_resize_has_moved_the_limit_when_it_returns(h100):
         assert job.first("info()") == ((size - 8) * GiB, size * GiB)
     h100.cli("resize", job.id, "4GiB")
     assert job.first("info(), cu.MemAlloc_v2(out(), 1)") == ((0, 4 * GiB), 2)
-    assert "is enforced, but overruns" in findings(h100, "limit")[0]
+    assert "is enforced, but overruns" in h100.findings("limit")[0]
     assert job.first("cu.MemFree_v2(a), cu.MemAlloc_v2(out(), 4 * GiB)") == (0, 0)
 
     os.kill(job.keeper(), signal.SIGSTOP)
@@ -111,10 +107,10 @@ def test_a_neighbours_exit_gives_an_engine_nothing_or_else_its_user_is_told(h100
 def test_a_command_that_escapes_the_limit_is_flagged_by_run_and_by_doctor(h100):
     # Nothing can be preloaded into a static program.
     cuda = Cuda(h100.spawn(*enforced("busybox", "env", "-u", "LD_PRELOAD", *PROGRAM)))
-    assert (cuda("1"), findings(h100, "limit")) == (1, [])
+    assert (cuda("1"), h100.findings("limit")) == (1, [])
     cuda("use(0)")
     assert "uses GPU 0 without the limit of grant 1-1" in cuda.process.line(cuda.process.stderr)
-    (finding,) = findings(h100, "limit")
+    (finding,) = h100.findings("limit")
     assert finding.startswith("grant 1-1 of ")
     assert finding.endswith("asked for a limit, and uses the GPU without it")
     assert h100.grants()[0]["enforced"] is False

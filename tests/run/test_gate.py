@@ -8,16 +8,6 @@ from harness import GiB, eventually, gpu, machine
 from harness.commands import Health, dry_run, is_silent, program, refused, run
 
 
-def gates(host):
-    return [grant["gate"] for grant in host.grants()]
-
-
-@pytest.fixture
-def health():
-    with Health() as server:
-        yield server
-
-
 @pytest.mark.parametrize("ending", ["ready", "dead", "timed out"])
 def test_the_second_of_two_vllm_servers_starts_only_after_the_first(host, health, ending):
     host.start(machine(gpu("4090")))
@@ -32,7 +22,7 @@ def test_the_second_of_two_vllm_servers_starts_only_after_the_first(host, health
         assert first.line().endswith("--gpu-memory-utilization 0.4677")
         if ending != "timed out":
             assert "at the start gate for grant 1-1 vllm serve" in second.line(second.stderr)
-            assert gates(host) == ["STARTING", "WAITING"]
+            assert host.gates() == ["STARTING", "WAITING"]
             assert host.device()["granted_bytes"] == 17 * GiB
             assert is_silent(second)
         if ending == "ready":
@@ -41,7 +31,7 @@ def test_the_second_of_two_vllm_servers_starts_only_after_the_first(host, health
             first.end()
         assert second.line().endswith("--gpu-memory-utilization 0.2551")
         before = {"ready": ["READY"], "dead": [], "timed out": ["TIMED_OUT"]}[ending]
-        assert gates(host) == [*before, "STARTING"]
+        assert host.gates() == [*before, "STARTING"]
         assert set(health.paths) == {"/health"}
 
 
@@ -68,14 +58,14 @@ def test_acquire_passes_a_gate_that_opens_within_its_wait_or_has_no_limit(h100, 
     assert "at the start gate" in second.line(second.stderr)
     h100.cli("ready", first["id"])
     assert second.line() == "1-2"
-    assert gates(h100) == ["READY", "STARTING"]
+    assert h100.gates() == ["READY", "STARTING"]
 
 
 def test_a_repeat_that_gives_up_at_the_gate_leaves_the_first_runs_grant(h100):
     h100.grant("1GiB", "--gate")
     words = ("--gate", "--request-id", "job", "--", "true")
     run(h100, *words)
-    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    eventually(lambda: h100.gates() == ["STARTING", "WAITING"])
     assert "start gate" in refused(h100, "--wait", "0", *words, mem="1GiB")
 
 
@@ -83,7 +73,7 @@ def test_status_shows_who_is_starting_and_who_waits_at_the_gate(h100):
     assert "Start gate" not in h100.cli("status").stdout
     h100.grant("1GiB", "--gate", "--label", "slow")
     run(h100, "--gate", "--label", "next", "--", "true")
-    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    eventually(lambda: h100.gates() == ["STARTING", "WAITING"])
     lines = h100.cli("status").stdout.partition("Start gate\n")[2].splitlines()
     assert [line.split()[:5] for line in lines[:2]] == [
         ["starting", "1-1", "GPU", "0", "slow"],
@@ -111,9 +101,9 @@ def test_a_ready_url_gates_any_command_until_it_answers(h100, address, name):
     with server:
         run(h100, "--ready-url", f"http://{name}:{server.port}/up?lane={{lane}}", "--", "cat")
         eventually(lambda: len(server.paths) > 1)
-        assert gates(h100) == ["STARTING"]
+        assert h100.gates() == ["STARTING"]
         server.status = 200
-        eventually(lambda: gates(h100) == ["READY"])
+        eventually(lambda: h100.gates() == ["READY"])
         assert set(server.paths) == {"/up?lane=0"}
 
 
@@ -126,13 +116,13 @@ def test_a_server_that_is_not_listening_yet_or_talks_nonsense_is_not_ready(h100)
         server.listen()
         for answer in (b"", b"200 OK\r\n\r\n", b"HTTP/1.1 302 Found\r\n\r\n", b"x" * 20000):
             with server.accept()[0] as connection:
-                assert gates(h100) == ["STARTING"]
+                assert h100.gates() == ["STARTING"]
                 assert connection.recv(4096).startswith(b"GET / HTTP/1.1\r\n")
                 connection.sendall(answer)
         with server.accept()[0] as connection:
-            assert gates(h100) == ["STARTING"]
+            assert h100.gates() == ["STARTING"]
             connection.sendall(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-            eventually(lambda: gates(h100) == ["READY"])
+            eventually(lambda: h100.gates() == ["READY"])
 
 
 def test_a_bad_ready_url_is_refused_before_the_wait(h100):
@@ -146,13 +136,13 @@ def test_another_servers_answer_does_not_open_the_gate(h100, health):
     process = run(h100, "--", program(h100, "vllm"), "serve", "--port", health.port)
     assert "another server answers" in process.line(process.stderr)
     process.line()
-    assert (gates(h100), len(health.paths)) == (["STARTING"], 1)
+    assert (h100.gates(), len(health.paths)) == (["STARTING"], 1)
 
 
 def test_readiness_that_comes_while_the_daemon_is_away_is_reported_later(h100, health):
     run(h100, "--", program(h100, "sglang"), "--port", health.port).line()
     second = run(h100, "--gate", "--", "echo", "ran")
-    eventually(lambda: gates(h100) == ["STARTING", "WAITING"])
+    eventually(lambda: h100.gates() == ["STARTING", "WAITING"])
     h100.crash()
     asked = len(health.paths)
     health.status = 200
@@ -164,4 +154,4 @@ def test_readiness_that_comes_while_the_daemon_is_away_is_reported_later(h100, h
 def test_a_command_can_report_ready_itself(h100):
     script = "gpuadmit ready $GPUADMIT_GRANT_ID; exec cat"
     run(h100, "--gate", "--", "sh", "-c", script).line()
-    assert gates(h100) == ["READY"]
+    assert h100.gates() == ["READY"]

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness import eventually
-from harness.commands import Health, program, run
+from harness.commands import program, run
 from harness.processes import PATIENCE_S
 
 EXTEND = "EXTEND_TIMEOUT_USEC="
@@ -58,12 +58,6 @@ def inbox(host, request):
     inbox.socket.close()
 
 
-@pytest.fixture
-def health():
-    with Health() as route:
-        yield route
-
-
 @pytest.mark.parametrize("inbox", ["", "@"], ids=["path", "abstract"], indirect=True)
 def test_the_main_process_reports_the_wait_the_start_and_readiness(h100, inbox, health):
     blocker = h100.grant("70GiB")
@@ -99,7 +93,7 @@ def test_an_enforced_engine_skips_the_gate_and_is_still_awaited(h100, inbox, hea
     engine = (program(h100, "vllm"), "serve", "model", "--port", health.port)
     run(h100, "--enforce", "--", *engine, mem="8GiB", env=inbox.env).line()
     inbox.expect_patience()
-    assert [grant["gate"] for grant in h100.grants()] == ["NONE"]
+    assert h100.gates() == ["NONE"]
     health.status = 200
     inbox.expect("READY=1")
 

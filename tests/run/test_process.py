@@ -9,6 +9,7 @@ import pytest
 
 from harness import eventually
 from harness.commands import Terminal, listener, program, refused, run, state_of
+from harness.processes import children_of
 
 
 def test_the_command_has_the_callers_streams_and_gives_its_exit_status(h100):
@@ -182,10 +183,6 @@ def test_a_shell_that_suspends_itself_gives_the_terminal_back_until_fg(h100):
             eventually(lambda: os.tcgetpgrp(terminal.fd) in children_of(h100.grants()[0]["pid"]))
         terminal.type("exit 9\n")
         terminal.expect("status 9")
-
-
-def children_of(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 @pytest.mark.parametrize("ending", ["continue the command", "continue the wrapper", "kill"])

@@ -2,11 +2,11 @@
 
 import re
 import signal
-from pathlib import Path
 
 import pytest
 
 from harness import H100_UUID, ROOT, eventually, gpu, machine
+from harness.processes import pids_with
 
 QUICKSTART = ROOT / "scripts/quickstart"
 
@@ -18,17 +18,7 @@ def env(host):
     scratch.mkdir()
     yield {"TMPDIR": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
     assert list(scratch.iterdir()) == []
-    eventually(lambda: not any(map(has(f"TMPDIR={scratch}"), Path("/proc").glob("[0-9]*"))))
-
-
-def has(variable):
-    def is_in(process):
-        try:
-            return variable.encode() in (process / "environ").read_bytes()
-        except OSError:
-            return False
-
-    return is_in
+    eventually(lambda: not pids_with(f"TMPDIR={scratch}"))
 
 
 def test_without_a_gpu_it_simulates_one_and_shows_grants_a_refusal_and_the_status(host, env):

@@ -1,11 +1,10 @@
 """Which models are loaded, and when one gives way to another or to some other job."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import GiB, eventually, gpu, machine
-from harness.commands import is_silent
+from harness.commands import granted, is_silent
 from harness.machines import instance_uuid
 
 ONE_AT_A_TIME = dict.fromkeys("abc", "50GiB")
@@ -60,7 +59,7 @@ def test_another_job_waits_for_a_model_to_fall_idle_however_short_the_turn(host,
     assert is_silent(job)
     served.touch("go")
     assert held.reply().status == 200
-    assert "grant" in json.loads(job.finish().stdout)
+    assert granted(job)["bytes"] == 60 * GiB
     assert served.journal() == ["a started", "a holds", "a stopped"]
 
 

@@ -1,7 +1,6 @@
 import pytest
 
 from harness.manager import Manager
-from harness.users import share_programs
 
 
 @pytest.fixture
@@ -10,9 +9,3 @@ def systemd(host):
     manager = Manager(host.configure("h100", "", "200ms"))
     yield manager
     manager.close()
-
-
-@pytest.fixture
-def shared(host):
-    """A host whose programs every user can run."""
-    return share_programs(host)

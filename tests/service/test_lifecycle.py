@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
+from harness.processes import children_of
 
 
 def another(host, path, state):
@@ -66,10 +67,8 @@ def test_a_signal_stops_it_cleanly_and_keeps_the_grants(h100, number):
     waiting = h100.api.future("Acquire", bytes=grant["bytes"], wait_ms=60_000)
     eventually(h100.waiters)
     probes = h100.probes()
-    daemon, h100.daemon = h100.daemon, None
-
-    daemon.send_signal(number)
-    assert daemon.finish().returncode == 0
+    h100.daemon.send_signal(number)
+    assert h100.await_exit() == 0
     refusal = waiting.result().refusal
     assert refusal.reason == refusal.CLOSING
     assert not h100.socket.exists()
@@ -84,8 +83,7 @@ def test_sigterm_stops_a_daemon_that_still_waits_for_the_driver(host, systemd):
     host.configure(config="", interval="1m")
     host.sim("driver", "hung")
     systemd.launch()
-    children = Path(f"/proc/{host.daemon.pid}/task/{host.daemon.pid}/children")
-    eventually(children.read_text)
+    eventually(lambda: children_of(host.daemon.pid))
     host.stop()
     assert "READY=1" not in systemd.unread()
 

@@ -39,7 +39,7 @@ def test_a_user_past_the_connection_limit_is_told_so_until_one_closes(host, conn
     held = [connect() for _ in range(3)]
     assert "limit of 3 connections for one user" in host.cli("status", status=1).stderr
     held[0].close()
-    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    host.await_serving()
 
 
 def test_connections_that_have_closed_do_not_count(host):
@@ -48,7 +48,6 @@ def test_connections_that_have_closed_do_not_count(host):
         host.cli("grants")
 
 
-@needs_root
 def test_the_total_of_connections_does_not_shut_out_an_admin(shared):
     host = shared.start(config="[limits]\nconnections = 2")
     for _ in range(2):
@@ -79,7 +78,6 @@ def test_past_the_limit_of_grants_one_must_end_first(host, key):
     host.grant("1GiB")
 
 
-@needs_root
 def test_one_users_limits_leave_room_for_another(shared):
     host = shared.start(config="[limits]\ngrants_per_user = 1\nconnections_per_user = 2")
     lease(host, **as_user(ALICE))
@@ -133,7 +131,8 @@ def test_only_the_newest_events_are_kept(host):
         last = host.api.Acquire(bytes=MiB).grant.id
         host.api.Release(grant_id=last)
     eventually(lambda: len(host.events()) == 10)
-    assert host.events()[-1]["subject"]["grant_id"] == last
+    newest = host.events()[-1]
+    assert (newest["subject"]["grant_id"], newest["sequence"] > 60) == (last, True)
 
 
 @pytest.mark.parametrize(("field", "most"), [("label", 256), ("request_id", 128)])
@@ -210,10 +209,9 @@ def test_more_connections_than_descriptors_stop_nobody_who_is_connected(host, co
     assert host.api.Acquire(bytes=GiB, pid=host.idler().pid).grant.bytes == GiB
     for connection in crowd:
         connection.close()
-    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    host.await_serving()
 
 
-@needs_root
 def test_a_user_who_reconnects_in_a_loop_does_not_keep_others_in_the_backlog(shared):
     # Served in turn, these connections would need each descriptor number fifty times over.
     host = shared.start(prefix=("prlimit", "--nofile=128"))

@@ -11,7 +11,7 @@ import pytest
 from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB, eventually
 from harness.namespaces import loopback_only
 from harness.promtool import promtool
-from harness.users import ALICE, BOB, CAROL, as_user, needs_root
+from harness.users import ALICE, BOB, CAROL, as_user
 
 RULES = ROOT / "config/alerts/gpuadmit.yml"
 
@@ -159,7 +159,6 @@ def test_a_silent_connection_to_the_metrics_stalls_no_scrape_grant_or_stop(host,
         host.stop()
 
 
-@needs_root
 def test_the_largest_users_have_series_of_their_own_and_the_rest_are_summed_up(shared, port):
     shared.start("h100", listen(port) + 'most_users = 1\n[access]\ndefault_quota = "50GiB"')
     for uid, size in ((ALICE, "30GiB"), (BOB, "2GiB"), (CAROL, "3GiB")):

@@ -1,9 +1,7 @@
 """Whom a grant counts against, and what a small quota leaves for the others."""
 
 from harness import GiB
-from harness.users import ALICE, BOB, as_user, call_as, needs_root
-
-pytestmark = needs_root
+from harness.users import ALICE, BOB, as_user, call_as
 
 
 def test_a_small_quota_locks_nobody_out(shared):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, ROOT, GiB, MiB, eventually
+from harness.commands import granted
 
 UNITS = ROOT / "systemd"
 WATCHDOG = {"WATCHDOG_USEC": "150000"}
@@ -55,7 +56,7 @@ def test_a_client_waits_on_the_socket_through_a_restart(host, systemd):
     client = host.spawn("gpuadmit", "acquire", "--json", "--mem", "10GiB", "--ttl", "1h")
     eventually(lambda: select.select([systemd.listener], [], [], 0)[0])
     systemd.start()
-    after = json.loads(client.finish().stdout)["grant"]
+    after = granted(client)
     assert host.grant_ids() == [before["id"], after["id"]]
     assert host.socket.stat().st_ino == inode
 
@@ -63,8 +64,7 @@ def test_a_client_waits_on_the_socket_through_a_restart(host, systemd):
 def test_activation_takes_only_a_listening_unix_socket(host, systemd):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as wrong:
         systemd.launch(stdin=wrong)
-    daemon, host.daemon = host.daemon, None
-    assert daemon.finish().returncode == 1
+    assert host.await_exit() == 1
     assert "must pass one listening Unix stream socket" in host.log()
 
 
@@ -108,8 +108,7 @@ def test_the_status_line_follows_the_ledger_and_stopping_is_announced(host, syst
     systemd.unread()
     host.daemon.terminate()
     systemd.expect("STOPPING=1")
-    daemon, host.daemon = host.daemon, None
-    assert daemon.finish().returncode == 0
+    assert host.await_exit() == 0
 
 
 def test_the_watchdog_goes_unfed_while_the_ledger_hangs(host, systemd):
@@ -165,8 +164,7 @@ def test_the_reason_for_not_starting_is_an_error_in_the_journal(host, systemd):
     host.configure(config="mistake = 1")
     stream = host.log_file.stat()
     systemd.launch(env={"JOURNAL_STREAM": f"{stream.st_dev}:{stream.st_ino}"})
-    daemon, host.daemon = host.daemon, None
-    assert daemon.finish().returncode == 1
+    assert host.await_exit() == 1
     assert host.log().startswith(f"<3>gpuadmitd: {host.config}:3: daemon.mistake")
 
 

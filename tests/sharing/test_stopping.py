@@ -1,13 +1,12 @@
 """Time limits, `recall`, `cancel`, and holders that do not use their GPU."""
 
-import json
 import queue
 
 import pytest
 
 import gpuadmit
 from harness import GiB, eventually, gpu, machine
-from harness.commands import listener, refused, run
+from harness.commands import granted, listener, refused, run
 from harness.users import ALICE, BOB, as_user
 
 
@@ -55,7 +54,7 @@ def test_a_job_that_is_requeued_at_its_time_limit_lets_the_waiter_go_first(h100)
     job = run(h100, "--max-time", "3s", "--requeue", "--", "sleep", "infinity", mem="60GiB")
     eventually(h100.grants)
     waiter = h100.waiter("60GiB", "--max-time", "1h")
-    h100.cli("release", json.loads(waiter.finish().stdout)["grant"]["id"])
+    h100.cli("release", granted(waiter)["id"])
     eventually(lambda: "restart 1" in job.line(job.stderr))
 
 
