@@ -26,5 +26,5 @@ def test_a_python_example_prints_what_it_says(h100, example):
 
 def test_the_cpp_example_serves_or_says_why_not(host):
     example = BUILD / "tests/client/client-example"
-    assert f"no daemon at {host.socket}" in host.run(example, status=1).stderr
+    assert str(host.socket) in host.run(example, status=1).stderr
     assert host.start("h100").run(example).stdout == "serving on GPU 0\n"

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, H100_VISIBLE, GiB, eventually
-from harness.commands import is_silent
-from harness.workers import WORKERS, grant_id
+from harness.commands import is_silent, names
+from harness.workers import WORKERS, ending_in, grant_id, kind_of, refusal_in
 
 
 def test_a_grant_is_bound_to_its_process_and_ends_with_its_scope(h100, worker):
@@ -37,23 +37,23 @@ def test_a_request_stays_within_the_visible_devices(host, start_worker):
     host.start("workstation")
     assert "GPU-409021e8" in start_worker(CUDA_VISIBLE_DEVICES="2,1").ask("acquire 1GiB")
     on_t4 = start_worker(CUDA_VISIBLE_DEVICES="GPU-74b2,junk,0")
-    assert "reason=2 cannot_wait" in on_t4.ask("acquire 20GiB")
+    assert refusal_in(on_t4.ask("acquire 20GiB")) == ("NEVER_FITS", False)
     assert "GPU-a10051e0" in on_t4.ask("acquire 20GiB devices=0")
     assert "GPU-a10051e0" in on_t4.ask("acquire 20GiB lease_only=1 ttl=1m")
     answer = start_worker(CUDA_VISIBLE_DEVICES="").ask("acquire 1GiB")
-    assert answer == 'InvalidArgument CUDA_VISIBLE_DEVICES="" shows no GPU'
+    assert answer.startswith('InvalidArgument CUDA_VISIBLE_DEVICES=""')
 
 
 def test_a_refusal_carries_the_arithmetic(h100, worker):
     h100.grant("60GiB", "--label", "llama-70b")
     available = H100_GRANTABLE - 61 * GiB
     answer = worker.ask("acquire 40GiB")
-    assert answer.startswith("Refused ")
-    assert "60.0 GiB  granted   llama-70b" in answer
-    assert answer.endswith(f"15.1 GiB  available|reason=1 can_wait available={available}")
-    assert "reason=7 can_wait" in worker.ask("acquire 40GiB wait=20ms")
-    assert "reason=2 cannot_wait" in worker.ask("acquire 100GiB wait=1h")
-    assert worker.ask("acquire 1GiB devices=7").startswith('InvalidArgument devices: "7" names no')
+    assert refusal_in(answer) == ("INSUFFICIENT_MEMORY", True)
+    assert names(answer, "60.0 GiB", "llama-70b", "15.1 GiB")
+    assert answer.endswith(f" available={available}")
+    assert refusal_in(worker.ask("acquire 40GiB wait=20ms")) == ("WAIT_ELAPSED", True)
+    assert refusal_in(worker.ask("acquire 100GiB wait=1h")) == ("NEVER_FITS", False)
+    assert worker.ask("acquire 1GiB devices=7").startswith('InvalidArgument devices: "7"')
 
 
 def test_a_waiter_is_granted_when_the_memory_is_free(h100, worker):
@@ -107,8 +107,8 @@ def test_a_grant_that_ends_at_the_gate_is_a_refusal(h100, worker):
     waiting = eventually(lambda: h100.grant_ids()[1:])
     h100.cli("release", *waiting)
     answer = worker.line()
-    assert f"grant {waiting[0]} ended at the start gate" in answer
-    assert "reason=10" in answer
+    assert names(answer, waiting[0], "start gate")
+    assert refusal_in(answer)[0] == "GRANT_ENDED"
 
 
 def test_a_lease_is_renewed_while_the_worker_does_nothing(h100, worker):
@@ -135,7 +135,7 @@ def test_a_fault_is_reported_to_every_callback(h100, worker):
     assert worker.ask("watch") == worker.ask("watch releasing") == "ok"
     h100.sim("xid", 0, 119)
     told = worker.line(worker.stderr)
-    assert told.startswith("revoked 4 its GPU faulted")
+    assert ending_in(told) == "DEVICE_FAULTED"
     assert "Xid 119" in told
     assert worker.line(worker.stderr) == f"{told}; ok"
     assert worker.ask("reserve 1B") == "none"
@@ -149,15 +149,15 @@ def test_releasing_is_not_a_revocation_and_twice_is_harmless(h100, worker):
     assert h100.grants() == []
     assert worker.ask("watch") == "ok"
     assert worker.ask("reserve 1B") == "none"
-    assert "reason=10" in worker.ask("resize 1GiB")
+    assert refusal_in(worker.ask("resize 1GiB"))[0] == "GRANT_ENDED"
 
 
 @pytest.mark.parametrize("call", ["ready", "resize 5GiB"])
 def test_nothing_is_reserved_once_a_call_has_found_the_grant_ended(h100, worker, call):
     h100.cli("release", grant_id(worker.ask("acquire 10GiB")))
-    assert "reason=10" in worker.ask(call)
+    assert refusal_in(worker.ask(call))[0] == "GRANT_ENDED"
     assert worker.ask("watch") == "ok"
-    assert worker.line(worker.stderr) == "revoked 1 it was released"
+    assert ending_in(worker.line(worker.stderr)) == "RELEASED"
     assert worker.ask("reserve 1B") == "none"
 
 
@@ -165,7 +165,7 @@ def test_an_engine_sleeps_and_wakes(h100, worker):
     grant_id(worker.ask("acquire 60GiB"))
     assert worker.ask("resize 1GiB") == "ok"
     other = h100.grant("60GiB")
-    assert "reason=1 can_wait" in worker.ask("resize 60GiB")
+    assert refusal_in(worker.ask("resize 60GiB")) == ("INSUFFICIENT_MEMORY", True)
     assert worker.ask("bytes") == f"ok {GiB}"
     assert worker.ask(f"reserve {GiB + 1}") == "none"
     h100.cli("release", other["id"])
@@ -186,7 +186,7 @@ def test_reservations_add_up_to_the_grant_with_no_daemon(h100, worker):
 def test_a_grant_does_not_shrink_below_its_reservations(h100, worker):
     grant_id(worker.ask("acquire 10GiB"))
     assert worker.ask("reserve 6GiB") == "ok"
-    assert worker.ask("resize 5GiB").startswith("FailedPrecondition more than 5")
+    assert kind_of(worker.ask("resize 5GiB")) == "FailedPrecondition"
     assert worker.ask("resize 0B").startswith(("FailedPrecondition", "InvalidArgument"))
     assert worker.ask("resize 7GiB") == worker.ask("reserve 1GiB") == "ok"
     assert worker.ask("reserve 1B") == "none"
@@ -212,11 +212,12 @@ def test_a_forked_child_leaves_its_parents_grant_alone(h100, worker):
     for line in ("release", "drop", "reserve 1GiB"):
         assert in_a_child(worker, line) == "ok"
     for line in ("resize 1GiB", "ready", "acquire 1GiB", "status"):
-        assert in_a_child(worker, line).startswith("FailedPrecondition gRPC cannot be used in a f")
+        answer = in_a_child(worker, line)
+        assert (kind_of(answer), "fork" in answer) == ("FailedPrecondition", True)
     assert [(grant["id"], grant["bytes"]) for grant in h100.grants()] == [(ours, 10 * GiB)]
     assert worker.ask("resize 5GiB") == "ok"
     h100.cli("release", ours)
-    assert worker.line(worker.stderr).startswith("revoked ")
+    assert ending_in(worker.line(worker.stderr)) == "RELEASED"
 
 
 def test_a_forked_child_is_told_of_no_revocation_that_did_not_happen(worker):

@@ -142,7 +142,7 @@ def test_a_callback_that_raises_does_not_silence_the_next(local, caplog):
         grant.on_revoked(lambda why: 1 / 0)
         grant.on_revoked(told.append)
         local.cli("release", grant.id)
-        assert eventually(lambda: told) == [gpuadmit.Ending("RELEASED", "it was released")]
+        assert [why.reason for why in eventually(lambda: told)] == ["RELEASED"]
     assert "ZeroDivisionError" in caplog.text
 
 
@@ -333,6 +333,7 @@ def test_a_revocation_reaches_functions_and_coroutines_on_the_loop(local):
             grant.on_revoked(told.put)
             local.sim("xid", 0, 119)
             assert await told.get() is asyncio.get_running_loop()
-            assert "Xid 119" in (await told.get()).message
+            why = await told.get()
+            assert (why.reason, "Xid 119" in why.message) == ("DEVICE_FAULTED", True)
 
     asyncio.run(listen())

@@ -8,7 +8,9 @@ import pytest
 
 import gpuadmit
 from harness import GiB, eventually
+from harness.commands import names
 from harness.stand_in_daemon import StandInDaemon
+from harness.workers import refusal_in
 
 ALICE = {"user": "alice", "pid": 4121}
 SERVER = {"kind": "GRANTED", "bytes": 8 * GiB, "name": "server", "grant_id": "1-1", **ALICE}
@@ -62,7 +64,7 @@ def test_a_holders_use_and_peak_are_shown_once(host):
 
 def test_a_deadlock_is_a_reason_in_both_libraries(host, start_worker):
     with StandInDaemon(host, Acquire={"refusal": {"reason": "WOULD_DEADLOCK"}}):
-        assert "reason=12" in start_worker().ask("acquire 1GiB")
+        assert refusal_in(start_worker().ask("acquire 1GiB"))[0] == "WOULD_DEADLOCK"
 
 
 def test_run_says_what_to_do_about_a_deadlock(host):
@@ -115,14 +117,14 @@ def self_waits(host):
 def test_a_command_says_when_it_waits_for_its_own_holder(host, self_waits, words):
     process = host.spawn("gpuadmit", words[0], "--mem", "40GiB", "--wait", "1h", *words[1:])
     line = process.line(process.stderr)
-    assert line == "gpuadmit: waiting for 40.0 GiB, place 1 of 1; its own holder has the memory"
+    assert names(line, "40.0 GiB", "1 of 1", "own holder")
 
 
 def test_a_notebook_cell_that_is_run_again_is_told_once(host, self_waits):
     cell = 'grant = gpuadmit.acquire("40GiB"{})\n'
     program = "import gpuadmit\n" + cell.format("") + cell.format(', wait="1h"')
     process = host.spawn(sys.executable, "-c", program)
-    assert process.line(process.stderr).endswith("this process's own grants; release 7-7")
+    assert names(process.line(process.stderr), "own grants", "release 7-7")
     self_waits.over.set()
     assert "own grants" not in process.finish().stderr
     assert len(self_waits.requests["ListGrants"]) == 1

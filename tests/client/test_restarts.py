@@ -1,5 +1,7 @@
 """What both libraries do with a daemon that is absent, stops or hangs."""
 
+import errno
+import os
 import shutil
 import signal
 import socket
@@ -8,8 +10,8 @@ import time
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import is_silent
-from harness.workers import LossyLink
+from harness.commands import is_silent, names
+from harness.workers import LossyLink, ending_in, kind_of
 
 
 @pytest.fixture
@@ -21,10 +23,13 @@ def link(h100):
 
 def test_with_no_daemon_a_call_fails_at_once_and_names_the_socket(host, start_worker):
     worker = start_worker(patience="1h")
-    missing = f"NoDaemon no daemon at {host.socket}: No such file or directory; start gpuadmitd"
-    assert worker.ask("acquire 1GiB wait=1h").startswith(missing)
+    answer = worker.ask("acquire 1GiB wait=1h")
+    assert kind_of(answer) == "NoDaemon"
+    assert names(answer, host.socket, os.strerror(errno.ENOENT), "gpuadmitd")
     host.start().crash()
-    assert worker.ask("status").startswith(f"NoDaemon no daemon at {host.socket}: Connection ref")
+    answer = worker.ask("status")
+    assert kind_of(answer) == "NoDaemon"
+    assert names(answer, host.socket, os.strerror(errno.ECONNREFUSED))
     host.start()
     assert worker.ask("acquire 1GiB").startswith("ok")
 
@@ -48,7 +53,7 @@ def test_a_socket_path_may_be_odd_but_not_too_long(h100, start_worker):
     odd.symlink_to(h100.socket)
     assert start_worker(GPUADMIT_SOCKET=str(odd)).ask("status").startswith("ok")
     answer = start_worker(GPUADMIT_SOCKET=str(h100.folder / ("x" * 108))).ask("status")
-    assert answer.startswith("InvalidArgument the socket path")
+    assert (kind_of(answer), "socket path" in answer) == ("InvalidArgument", True)
 
 
 @pytest.mark.parametrize("leave", ["crash", "stop"])
@@ -108,7 +113,8 @@ def test_a_daemon_that_stays_away_does_not_lengthen_a_wait(h100, start_worker):
     eventually(lambda: any(waiter.waited_ms > 3000 for waiter in h100.api.ListGrants().waiters))
     h100.crash()
     crashed = time.monotonic()
-    assert worker.line().startswith(f"NoDaemon no daemon at {h100.socket}")
+    answer = worker.line()
+    assert (kind_of(answer), str(h100.socket) in answer) == ("NoDaemon", True)
     assert time.monotonic() - crashed < 4.5
 
 
@@ -123,7 +129,7 @@ def test_a_grant_is_renewed_watched_and_resized_through_a_restart(h100, worker):
     eventually(lambda: len(h100.grants()) < 2)
     assert [(grant["id"], grant["bytes"]) for grant in h100.grants()] == [(ours, 20 * GiB)]
     h100.sim("xid", 0, 119)
-    assert worker.line(worker.stderr).startswith("revoked ")
+    assert ending_in(worker.line(worker.stderr)) == "DEVICE_FAULTED"
 
 
 def test_a_resize_that_a_stopping_daemon_turns_away_is_repeated(host, start_worker):
@@ -190,4 +196,5 @@ def test_a_lease_that_a_new_ledger_has_never_heard_of_has_ended(h100, worker):
 
     eventually(closed)
     assert worker.ask("watch") == "ok"
-    assert worker.line(worker.stderr).startswith("revoked 0 grant_id: there has never been a grant")
+    told = worker.line(worker.stderr)
+    assert (ending_in(told), "grant_id" in told) == ("REASON_UNSPECIFIED", True)

@@ -8,6 +8,7 @@ import pytest
 
 import gpuadmit
 from harness import ROOT, GiB, gpu, machine
+from harness.commands import names
 from harness.limit import needs_plain_build
 from harness.machines import instance_uuid
 from harness.torch_stand_in import Cuda
@@ -65,7 +66,7 @@ def test_a_gpu_that_cuda_can_no_longer_see_is_an_error(cuda):
         assert second.devices[0].uuid == T4
     with (
         gpuadmit.acquire("1GiB", devices=RTX) as third,
-        pytest.raises(gpuadmit.FailedPrecondition, match=f"does not see the granted GPU 1 .{RTX}"),
+        pytest.raises(gpuadmit.FailedPrecondition, match=f"GPU 1 .{RTX}"),
     ):
         third.limit_torch()
 
@@ -103,4 +104,5 @@ def test_the_driver_tells_which_mig_instance_pytorch_has(host):
     command = ("exec", sys.executable, "-c", ON_AN_INSTANCE, second)
     env = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
     assert host.sim(*command, "late", env=env).stdout == f"{second}\n"
-    assert "does not see" in host.sim(*command, "early", env=env, status=1).stderr
+    error = host.sim(*command, "early", env=env, status=1).stderr.splitlines()[-1]
+    assert names(error, "FailedPrecondition", second)

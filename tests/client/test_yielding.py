@@ -9,6 +9,8 @@ import pytest
 
 import gpuadmit
 from harness import ROOT, GiB, eventually
+from harness.commands import names
+from harness.workers import refusal_in
 
 [SLEEPER] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recalls.md").read_text(), re.DOTALL)
 # The model is a child that uses the simulated GPU, and fails if the memory is not there.
@@ -91,7 +93,7 @@ def test_a_worker_declines(h100, worker, line):
 def test_a_growth_that_is_cancelled_or_runs_out_leaves_the_queue(h100, worker):
     h100.grant("60GiB")
     assert worker.ask("acquire 10GiB").startswith("ok")
-    assert "reason=7 can_wait" in worker.ask("resize 40GiB 100ms")
+    assert refusal_in(worker.ask("resize 40GiB 100ms")) == ("WAIT_ELAPSED", True)
     worker.tell("resize 40GiB 1h")
     eventually(h100.waiters)
     worker.send_signal(signal.SIGINT)
@@ -108,7 +110,8 @@ def test_a_worker_that_yields_gives_up_the_growth_that_it_waits_for(h100, worker
     eventually(h100.waiters)
     h100.cli("idle", grant, "--keep", "1GiB")
     h100.grant("30GiB", "--wait", "20s", "--priority", "1")
-    assert re.search("took the place.*reason=7", worker.line())
+    answer = worker.line()
+    assert (refusal_in(answer)[0], "another resize" in answer) == ("WAIT_ELAPSED", True)
     assert worker.line(worker.stderr).endswith("; ok")
 
 
@@ -117,7 +120,9 @@ def test_a_grant_that_is_recalled_at_the_gate_is_given_back(h100, worker):
     worker.tell("acquire 60GiB preemptible=1 gate=1")
     eventually(lambda: len(h100.grants()) == 2)
     h100.grant("40GiB", "--wait", "20s", "--label", "urgent")
-    assert re.search("recalled for urgent.*reason=10 can_wait", worker.line())
+    answer = worker.line()
+    assert refusal_in(answer) == ("GRANT_ENDED", True)
+    assert names(answer, "recalled", "urgent")
 
 
 @pytest.mark.parametrize(("line", "lingers"), [("drop", [True]), ("release", [])])

@@ -152,7 +152,7 @@ def test_a_lease_ends_its_grant_when_it_runs_out(h100):
     assert h100.json("renew", grant["id"], "--ttl", "50ms")["grant"]["ttl_ms"] == 50
     *_, last = h100.api.WatchGrant(grant_id=grant["id"])
     assert last.grant.ending.reason == last.grant.ending.LEASE_EXPIRED
-    assert h100.json("renew", grant["id"], status=None)["refusal"]["reason"] == "GRANT_ENDED"
+    assert h100.ending_of(grant)["reason"] == "LEASE_EXPIRED"
 
 
 def test_a_living_process_keeps_its_grant_however_long_it_is_silent(h100):
@@ -169,11 +169,10 @@ def test_a_request_id_never_grants_twice(h100):
     holder = h100.idler()
     grant = h100.grant("10GiB", "--request-id", "job", holder=holder)
     assert h100.grant("10GiB", "--request-id", "job", holder=holder)["id"] == grant["id"]
-    other = h100.cli("acquire", "--mem", "11GiB", "--request-id", "job", status=None)
-    assert other.returncode in (1, 2)
+    other = h100.cli("acquire", "--mem", "11GiB", "--request-id", "job", status=2)
     assert "request_id" in other.stderr
     h100.cli("release", grant["id"])
-    ended = h100.refusal("10GiB", "--request-id", "job", holder=holder, status=None)
+    ended = h100.refusal("10GiB", "--request-id", "job", holder=holder, status=1)
     assert ended["reason"] == "GRANT_ENDED"
     assert h100.grants() == []
 

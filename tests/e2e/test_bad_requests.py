@@ -41,17 +41,20 @@ def host(running):
         ("acquire --mem 1GiB --colour", "--colour"),
         ("aquire", "acquire"),
         ("release banana", "banana"),
-        ("release 1-999", "1-999"),
         ("resize 1-1 0", "SIZE"),
         ("records GPU-ffff", "GPU-ffff"),
         ("drain 9", '"9"'),
     ],
 )
 def test_the_cli_names_what_is_wrong(host, words, cause):
-    done = host.cli(*words.split(), status=None)
-    assert done.returncode in (1, 2)
+    done = host.cli(*words.split(), status=2)
     assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
     assert cause in done.stderr
+
+
+def test_a_grant_that_never_was_is_an_error_and_no_mistake_of_usage(host):
+    done = host.cli("release", "1-999", status=1)
+    assert (done.stdout, len(done.stderr.splitlines()), "1-999" in done.stderr) == ("", 1, True)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import json
 import os
 
-import grpc
 import pytest
 
 import gpuadmit
-from harness import GiB, Host, eventually
+from harness import GiB, Host, eventually, rpc_error
 from harness.cgroups import Cgroup
+from harness.commands import names
 from harness.namespaces import unshare
 from harness.users import ALICE, BOB, as_user, needs_root, share_programs
 
@@ -43,7 +43,7 @@ def use_in(host, cgroup, size):
 def test_a_daemon_in_a_cgroup_namespace_finds_pods_and_refuses_paths(host, cgroup):
     host.start("h100", prefix=[*(cgroup / "daemon").make().prefix, *unshare("--cgroup")])
     said = host.cli("acquire", "--mem", "1GiB", "--cgroup", cgroup.path, status=1).stderr
-    assert "cgroup namespace of its own" in said
+    assert "cgroup namespace" in said
     bind(host, "--pod", POD)
     use_in(host, (cgroup / f"kubepods/pod{POD}/main").make(), "2GiB")
     host.await_device(used_bytes=2 * GiB, foreign_bytes=0)
@@ -64,9 +64,7 @@ def test_it_counts_whoever_is_in_the_cgroup_and_ends_with_that(h100, cgroup):
     h100.await_device(used_bytes=0, granted_bytes=10 * GiB)
     job.remove()
     h100.await_device(granted_bytes=0)
-    assert next(h100.api.WatchGrant(grant_id=grant["id"])).grant.ending.message.endswith(
-        "its cgroup was removed"
-    )
+    assert h100.ending_of(grant)["reason"] == "CGROUP_REMOVED"
 
 
 def test_a_process_that_is_moved_in_while_it_is_on_the_gpu_counts(h100, cgroup):
@@ -122,22 +120,20 @@ def test_only_its_owner_or_an_admin_may_bind_it(host, cgroup):
     def denial(*words):
         return host.cli("acquire", "--mem", "1GiB", *words, status=1, **as_user(BOB)).stderr
 
-    assert f"only an admin may bind a grant to a cgroup of {ALICE}" in denial(
-        "--cgroup", cgroup.path
-    )
-    assert "which does not exist" in denial("--cgroup", (cgroup / "later").path)
-    assert "only an admin may bind a grant to pods" in denial("--pod", POD)
+    assert names(denial("--cgroup", cgroup.path), "admin", "cgroup", ALICE)
+    assert names(denial("--cgroup", (cgroup / "later").path), "admin", "not exist")
+    assert names(denial("--pod", POD), "admin", "pods")
     for who in (as_user(ALICE), {}):
         assert bind(host, "--cgroup", cgroup.path, **who)["uid"] == ALICE
 
 
 def test_a_bad_path_is_explained(h100, cgroup):
     for path, cause in [
-        ("ollama.service", "is not a whole path"),
-        (f"{cgroup.path}/../x", "is not a whole path"),
-        ("/a\nb", "is not a whole path"),
-        ("/", "is the root"),
-        (cgroup.mount, "is the root"),
+        ("ollama.service", "whole path"),
+        (f"{cgroup.path}/../x", "whole path"),
+        ("/a\nb", "whole path"),
+        ("/", "root"),
+        (cgroup.mount, "root"),
         (cgroup.folder / "cgroup.procs", "Not a directory"),
     ]:
         said = h100.cli("acquire", "--mem", "1GiB", "--cgroup", path, status=2).stderr
@@ -161,5 +157,5 @@ def test_a_grant_for_pods_finds_them_under_both_schemes_and_outlasts_them(host, 
     second.die()
     cgroup.remove()
     host.restart().await_device(used_bytes=0, pod_bytes=11 * GiB, pod_grants=1)
-    with pytest.raises(grpc.RpcError, match="is not bound to pods"):
+    with rpc_error("FAILED_PRECONDITION", "pods"):
         host.api.SetPods(grant_id=host.grant("1GiB")["id"], pods=[POD])

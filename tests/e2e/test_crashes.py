@@ -107,7 +107,8 @@ class Sleeper(Story):
         self.call = api.future("Acquire", bytes=40 * GiB, devices=[RECALL_DEVICE], **fields)
 
     def fall_idle(self, api):
-        assert api.SetIdle(grant_id=self.model, keep_bytes=GiB, worth=self.round).grant.idle
+        grant = api.SetIdle(grant_id=self.model, keep_bytes=GiB, worth=self.round).grant
+        assert grant.idle.keep_bytes == GiB
 
     def hear_recall(self, api):
         self.ask(api)

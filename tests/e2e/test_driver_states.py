@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, H100_GRANTABLE, H100_VISIBLE, GiB, eventually, gpu, machine
-from harness.commands import granted
+from harness.commands import granted, names
 
 WSL = machine(gpu(), driver={"wsl": True})
 COUNTED = "[defaults]\ncount_unattributed = true"
@@ -36,11 +36,6 @@ def exclusive(h100):
     return in_mode(h100, "exclusive", "EXCLUSIVE_PROCESS")
 
 
-def warnings_of_doctor(host):
-    found = host.json("doctor")["findings"]
-    return " ".join(one["message"] + one["advice"] for one in found if one["level"] == "WARNING")
-
-
 def test_exclusive_mode_has_one_holder_and_the_next_waits_for_it(exclusive):
     first = exclusive.idler()
     grant = exclusive.grant("1GiB", holder=first)
@@ -49,7 +44,7 @@ def test_exclusive_mode_has_one_holder_and_the_next_waits_for_it(exclusive):
     assert "exclusive-process" in refusal["message"]
     device = exclusive.device()
     assert (device["available_bytes"], device["free_attempts"]) == (0, 0)
-    assert "exclusive-process" in warnings_of_doctor(exclusive)
+    assert "exclusive-process" in " ".join(exclusive.findings("device"))
     exclusive.cli("resize", grant["id"], "70GiB")
     waiter = exclusive.waiter("1GiB")
     assert "exclusive-process" in waiter.line(waiter.stderr)
@@ -108,8 +103,8 @@ def test_use_that_is_charged_twice_is_named(host):
     host.start(WSL).grant("35GiB")
     host.gpu_process("35GiB")
     message = host.refusal("30GiB")["message"]
-    for text in (message, warnings_of_doctor(host)):
-        assert all(part in text for part in ("35.0 GiB", "WSL2", "count_unattributed"))
+    for text in (message, " ".join(host.findings("use"))):
+        assert names(text, "35.0 GiB", "WSL2", "count_unattributed")
     assert "35.0 GiB  unknown" in host.cli("status").stdout
 
 
@@ -228,4 +223,4 @@ def test_a_unified_device_shows_what_the_host_uses(host):
     host.grant("5GiB", holder=host.gpu_process("4GiB"))
     assert host.device()["host_bytes"] == idle + 80 * GiB
     assert "84.7 GiB     host" in host.cli("status").stdout
-    assert "programs use 84.7 GiB" in host.refusal("50GiB")["message"]
+    assert "84.7 GiB" in host.refusal("50GiB")["message"]

@@ -13,6 +13,11 @@ def generations(host):
     return [device["device_health_generation"] for device in host.devices()]
 
 
+def await_hang(host):
+    """Until the daemon has found that a call about the first GPU hangs."""
+    eventually(lambda: (one := host.device())["health"] == "UNKNOWN" and "hangs" in one["cause"])
+
+
 def test_an_applications_xid_revokes_nothing(h100):
     ids = [h100.grant("10GiB")["id"] for _ in range(3)]
     for xid in (31, 94, 999):
@@ -41,7 +46,7 @@ def test_a_fatal_xid_revokes_and_lasts_until_a_reset(h100):
     holder.die()
     h100.sim("exec", "gpuadmit", "reset", 0)
     assert (h100.device()["health"], generations(h100)) == ("HEALTHY", [2])
-    assert h100.json("renew", grant["id"], status=None)["refusal"]["reason"] == "GRANT_ENDED"
+    assert h100.ending_of(grant)["reason"] == "DEVICE_FAULTED"
     assert h100.grant(H100_GRANTABLE)["devices"][0]["device_health_generation"] == 2
 
 
@@ -107,7 +112,7 @@ def test_a_hung_gpu_stops_no_other_and_no_call(host):
     host.start(machine(gpu(), gpu()))
     kept = host.grant("10GiB", "--device", 0)
     host.sim("hang", 0)
-    host.await_device(0, health="UNKNOWN", cause="a call to the driver about it hangs")
+    await_hang(host)
     assert host.grant("10GiB", "--wait", "30s")["devices"][0]["device_ordinal"] == 1
     assert host.refusal("1GiB", "--device", 0)["reason"] == "DEVICE_UNAVAILABLE"
     assert len(host.probes()) <= 4
@@ -176,7 +181,7 @@ def test_an_energy_counter_that_restarts_with_nobody_there_is_no_reset(host):
 def test_a_fatal_xid_is_heard_from_a_gpu_that_hangs(h100):
     h100.grant("10GiB")
     h100.sim("hang", 0)
-    h100.await_device(cause="a call to the driver about it hangs")
+    await_hang(h100)
     h100.sim("xid", 0, 119)
     h100.await_device(health="FAULTED", granted_bytes=0)
     h100.sim("unhang", 0)

@@ -4,7 +4,7 @@ import json
 import time
 
 from harness import Api, GiB, eventually
-from harness.commands import granted, run
+from harness.commands import granted, names, run
 
 LEASE = {"lease_only": True, "ttl_ms": 3_600_000}
 
@@ -22,7 +22,7 @@ def test_a_refusal_names_the_waiter_ahead_and_what_blocks_it(host):
     assert (refusal["reason"], ahead["waiter"]["name"]) == ("QUEUED_AHEAD", "wide")
     assert [use["grant_id"] for use in ahead["blocking_grants"]] == [server["id"]]
     assert 25 * 60_000 < ahead["steps_aside_in_ms"] <= 30 * 60_000
-    assert all(word in refusal["message"] for word in ("wide", "server", "steps aside in"))
+    assert names(refusal["message"], "wide", "server", "steps aside")
     assert states(host) == ["HOLDING"]
 
 
@@ -84,9 +84,7 @@ def test_status_and_doctor_show_holders_that_wait_for_each_other(h100):
     h100.waiter("30GiB", holder=holders[1])
     assert {use["grant_id"] for use in h100.json("status")["waiting_for_each_other"]} == ids
     for command in ("status", "doctor"):
-        shown = h100.cli(command, status=None).stdout
-        assert "each other" in shown
-        assert all(grant_id in shown for grant_id in ids)
+        assert names(h100.cli(command).stdout, "each other", *ids)
 
 
 def test_a_thousand_waiters_that_leave_at_once_stall_nothing(host):

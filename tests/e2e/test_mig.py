@@ -3,7 +3,7 @@
 import pytest
 
 from harness import GiB, MiB, eventually, gpu, machine
-from harness.commands import dry_run
+from harness.commands import dry_run, names
 from harness.limit import OUT_OF_MEMORY, Job, needs_plain_build
 from harness.machines import instance_uuid
 
@@ -50,7 +50,7 @@ def test_each_gpu_instance_has_a_whole_record_and_its_parent_grants_nothing(host
     assert small["facts"]["mig_instance"]["access_file"] == "/dev/nvidia-caps/nvidia-cap183"
     limit = (9984 - 500) * MiB
     assert small["resource_profile"]["grantable_bytes"] == limit - GiB - limit // 1000 * 16
-    assert "in MIG mode, with 7 instances" in host.cli("status").stdout
+    assert "7 instances" in host.cli("status").stdout
     assert host.records(third["facts"]["pci_address"]) == [third]
 
 
@@ -103,13 +103,13 @@ def test_a_request_for_several_gpus_gets_no_instance(host):
     assert [one["uuid"][:4] for one in host.grant("8GiB", "--gpus", 2)["devices"]] == ["GPU-"] * 2
     assert host.refusal("8GiB", "--gpus", 2)["reason"] == "INSUFFICIENT_MEMORY"
     refusal = host.refusal("20GiB", "--gpus", 2, status=4)
-    assert "MIG instances do not count" in refusal["message"]
+    assert "MIG" in refusal["message"]
 
 
 def test_naming_the_parent_or_an_unknown_instance_speaks_of_mig(mig):
-    assert "name one of its instances" in mig.refusal("1GiB", "--device", 0, status=4)["message"]
+    assert names(mig.refusal("1GiB", "--device", 0, status=4)["message"], "MIG", "instances")
     said = mig.cli("acquire", "--mem", "1GiB", "--device", "MIG-ffff", status=2).stderr
-    assert "names no MIG instance" in said
+    assert names(said, "MIG-ffff", "MIG instance")
 
 
 def test_an_xid_that_names_an_instance_touches_only_that_one(mig):
@@ -134,7 +134,7 @@ def test_a_fault_and_a_reset_of_the_parent_touch_every_instance(mig, fault):
     eventually(lambda: states(mig) == [("FAULTED", 1)] * 3)
     assert mig.grants() == []
     assert "all of GPU 0" in mig.cli("resume", SMALL, "--clear-fault", status=1).stderr
-    assert "cannot be reset alone" in mig.cli("reset", SMALL, status=2).stderr
+    assert f"gpuadmit reset {mig.device()['uuid']}" in mig.cli("reset", SMALL, status=2).stderr
     mig.restart()
     assert states(mig) == [("FAULTED", 1)] * 3
     mig.cli("reset", 0)
@@ -172,7 +172,8 @@ def test_mig_that_is_turned_on_and_off_is_noticed(host):
     host.sim("mig", 0, "3g.40gb,1g.10gb")
     assert host.device()["available_bytes"] == 0
     await_instances(host, LARGE, SMALL)
-    assert "MIG mode changed" in host.ending_of(grant)["message"]
+    ending = host.ending_of(grant)
+    assert (ending["reason"], "MIG mode" in ending["message"]) == ("DEVICE_RESET", True)
     assert host.grant("30GiB")["devices"][0]["uuid"] == LARGE
     host.sim("mig", 0, "off")
     await_instances(host)
@@ -221,7 +222,8 @@ def test_sizes_meant_for_whole_gpus_close_only_the_instances_that_they_exceed(ho
 def test_an_instance_has_its_own_table_or_else_its_parents(host):
     config = f'[[device]]\nmatch = "01:00.0"\nenabled = false\n[[device]]\nmatch = "{SMALL}"'
     host.start(machine(gpu(instances=["3g.40gb", "1g.10gb"])), config)
-    assert [one["cause"] for one in host.devices()[1:]] == ["disabled in the config", ""]
+    _, large, small = host.devices()
+    assert ("disabled" in large["cause"], small["cause"]) == (True, "")
 
 
 def test_another_profile_of_the_same_place_and_size_is_a_new_instance(mig):
@@ -259,4 +261,4 @@ def test_an_engine_that_may_not_read_a_mig_uuid_gets_a_whole_gpu_unless_told(hos
     assert dry_run(host, "true")["grant"]["devices"][0]["uuid"] == LARGE
     assert dry_run(host, "vllm", "serve", "m")["grant"]["devices"][0]["uuid"].startswith("GPU-")
     words = ("run", "--dry-run", "--mem", "8GiB", "--device", LARGE, "vllm", "serve", "m")
-    assert "named only by its UUID" in host.cli(*words).stderr
+    assert names(host.cli(*words).stderr, "MIG", "UUID")

@@ -116,4 +116,4 @@ def test_available_is_what_a_newcomer_may_take_past_the_queue(h100):
     assert h100.refusal(device["available_bytes"] + 1)["reason"] == "QUEUED_AHEAD"
     h100.grant(device["available_bytes"])
     late = h100.waiter("10GiB")
-    assert "fits, but is not next" in late.line(late.stderr)
+    assert "not next" in late.line(late.stderr)

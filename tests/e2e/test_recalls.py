@@ -7,7 +7,7 @@ import pytest
 
 from harness import GiB, eventually
 from harness.api import rpc_error
-from harness.commands import granted
+from harness.commands import granted, names
 
 
 def grant_of(host, grant):
@@ -31,9 +31,7 @@ def test_an_idle_holder_is_asked_to_shrink_and_the_waiter_gets_only_free_bytes(h
     assert abs(recall.deadline_unix_ms / 1000 - time.time() - 120) < 30
     assert h100.waiters()[0]["state"] == "RECALLING"
     for command in ("status", "grants"):
-        shown = h100.cli(command).stdout
-        assert "to shrink to 2.0 GiB in 1m" in shown
-        assert "for urgent" in shown
+        assert re.search(r"(?s)shrink.* 2\.0 GiB.* 1m.*for urgent", h100.cli(command).stdout)
 
     assert h100.json("resize", grant["id"], "2GiB")["grant"]["recall"] is None
     assert h100.device()["overrun_bytes"] > 50 * GiB
@@ -78,8 +76,9 @@ def test_a_late_holder_is_shown_and_another_is_asked(h100):
     status = h100.json("status")
     assert (status["recalled_count"], status["late_count"]) == (2, 1)
     assert status["recalled_grants"][0]["id"] == deaf["id"]
-    assert "LATE to stop, for urgent" in h100.cli("status").stdout
-    assert "is late to yield" in h100.cli("doctor").stdout
+    assert names(h100.cli("status").stdout, "LATE", "for urgent")
+    (finding,) = h100.findings("queue")
+    assert names(finding, "late", "deaf", "urgent")
     assert [event["subject"]["name"] for event in h100.events("LATE")] == ["deaf"]
     h100.cli("release", older["id"])
     assert waiter.finish().returncode == 0
@@ -88,7 +87,9 @@ def test_a_late_holder_is_shown_and_another_is_asked(h100):
 
 def test_growth_waits_recalls_and_keeps_its_recall_through_a_restart(h100):
     own, other = h100.grant("10GiB"), h100.grant("60GiB", "--preemptible")
-    assert "waiting would recall" in h100.cli("resize", own["id"], "40GiB", status=3).stderr
+    refusal = h100.json("resize", own["id"], "40GiB", status=3)["refusal"]
+    assert [use["grant_id"] for use in refusal["would_recall"]] == [other["id"]]
+    assert "recall" in refusal["message"]
     growth = h100.spawn("gpuadmit", "resize", "--json", own["id"], "40GiB", "--wait", "5m")
     before = eventually(lambda: grant_of(h100, other)["recall"])
     assert before["waiter"]["grant_id"] == own["id"]
@@ -121,7 +122,7 @@ def test_a_lingering_grant_goes_to_its_successor_ahead_of_the_queue(h100):
     h100.restart()
     assert "lingers:" in h100.cli("grants").stdout
     assert re.search(rf"lingers:.*pid {server.pid}", h100.cli("status").stdout)
-    assert "bytes linger" in h100.cli("idle", old["id"], status=1).stderr
+    assert "linger" in h100.cli("idle", old["id"], status=1).stderr
     assert h100.json("resize", old["id"], "70GiB", status=1)["refusal"]["reason"] == "GRANT_ENDED"
 
     new = h100.grant("60GiB", *words)
@@ -143,14 +144,14 @@ def test_lingering_ends(h100):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--grace", "11m"], "--grace: 11m is above the daemon's limit of 10m"),
-        (["--linger", "11m", "--label", "x"], "--linger: 11m is above"),
-        (["--linger", "1m"], "--linger: needs a label"),
-        (["--linger", "1m", "--label", "x", "--ttl", "1m"], "--linger: follows the exit"),
+        (["--grace", "11m"], "--grace: 11m .* 10m"),
+        (["--linger", "11m", "--label", "x"], "--linger: 11m .* 10m"),
+        (["--linger", "1m"], "--linger: .*label"),
+        (["--linger", "1m", "--label", "x", "--ttl", "1m"], "--linger: .*exit"),
     ],
 )
 def test_a_wrong_request_names_its_flag(h100, words, cause):
-    assert cause in h100.cli("acquire", "--mem", "1GiB", *words, status=2).stderr
+    assert re.search(cause, h100.cli("acquire", "--mem", "1GiB", *words, status=2).stderr)
     assert h100.grants() == []
 
 

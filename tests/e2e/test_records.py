@@ -126,13 +126,13 @@ def test_a_gpu_in_mig_mode_says_why_it_does_not_grant(host):
     assert mig["memory_manager_installation"]["status"] == "UNINSTALLED"
     assert "MIG" in mig["memory_manager_installation"]["cause"]
     assert host.grant("1GiB")["devices"][0]["uuid"] == whole["uuid"]
-    assert "MIG" in json.dumps(host.refusal("1GiB", "--device", 1, status=None))
+    assert "MIG" in host.refusal("1GiB", "--device", 1, status=4)["message"]
 
 
 def test_a_disabled_device_does_not_grant(host):
     host.start("h100", "[defaults]\nenabled = false")
     assert host.records()[0]["memory_manager_installation"]["status"] == "UNINSTALLED"
-    assert not host.refusal("1GiB", status=None)["waiting_can_help"]
+    assert not host.refusal("1GiB", status=4)["waiting_can_help"]
 
 
 def test_a_gpu_that_appears_late_gets_a_record(host):
@@ -186,4 +186,4 @@ def test_a_discrete_gpu_of_unknown_size_is_not_given_the_hosts_memory(host, mig)
     ).records()
     assert (record["facts"]["visible_bytes"], record["facts"]["integrated"]) == (0, False)
     assert record["memory_manager_installation"]["status"] == "UNINSTALLED"
-    host.refusal("1GiB", status=None)
+    host.refusal("1GiB", status=4)

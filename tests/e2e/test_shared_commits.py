@@ -21,9 +21,10 @@ def stalled(host):
 
     def is_stalled():
         try:
-            return not host.api.ListGrants(timeout=0.5)
+            host.api.ListGrants(timeout=0.5)
         except grpc.RpcError:
             return True
+        return False
 
     with host.dead_disk():
         attach = host.api.future("Attach", was_reset=["1"])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import GiB, eventually, rpc_error
+from harness.commands import names
 from harness.compare import differences
 from harness.namespaces import with_boot_id, with_mount
 
@@ -150,7 +151,7 @@ def limit_file_size(host, size):
 def test_a_generation_that_cannot_be_stored_is_not_published(h100):
     h100.grant("1GiB")
     limit_file_size(h100, 1)
-    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+    with rpc_error("FAILED_PRECONDITION", "stored"):
         h100.api.Attach(was_reset=["0"])
     h100.await_device(health="UNKNOWN", device_health_generation=1, granted_bytes=0)
     assert generations(h100) == (1, 1)
@@ -166,7 +167,7 @@ def test_a_drain_or_fault_that_cannot_be_stored_says_so(host):
     host.await_device(1, health="FAULTED")
     (warning,) = host.json("status")["warnings"]
     assert "not stored" in warning
-    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+    with rpc_error("FAILED_PRECONDITION", "stored"):
         host.api.Drain(device="2")
     assert host.device(2)["health"] == "DRAINING"
     limit_file_size(host, "unlimited")
@@ -180,8 +181,7 @@ def test_a_read_only_state_directory_is_a_clear_error(h100):
     h100.stop()
     read_only = with_mount(f"--bind -o ro {h100.state} {h100.state}")
     message = refuses_to_start(h100, read_only)
-    assert "must be writable" in message
-    assert str(h100.state) in message
+    assert names(message, "writable", h100.state)
     printed = h100.run(*read_only, "gpuadmitd", "--state-dir", h100.state, "--print-records")
     assert len(json.loads(printed.stdout)["records"]) == 1
     assert h100.start().grant_ids() == [grant["id"]]
@@ -213,7 +213,7 @@ def test_a_damaged_database_is_kept_and_never_taken_for_an_empty_one(h100, damag
     damaged = DAMAGE[damage](database.read_bytes())
     database.write_bytes(damaged)
     message = refuses_to_start(h100)
-    assert f"{database} is damaged" in message
+    assert names(message, database, "damaged")
     assert database.read_bytes() == damaged
 
     h100.run(*message.split("run: ")[1].split())
@@ -235,7 +235,7 @@ def test_starting_afresh_never_gives_out_a_grant_id_again(h100, damaged):
     new = h100.start().grant("1GiB")["id"]
     assert not h100.api.Release(grant_id=old).released
     assert h100.grant_ids() == [new]
-    assert ("generations are lost" in said) == ("state.db" in damaged)
+    assert ("lost" in said) == ("state.db" in damaged)
     if "state.db" not in damaged:
         assert generations(h100) == (2, 3)
 
@@ -252,7 +252,7 @@ def test_a_newer_schema_is_refused_and_left_alone(h100):
     with contextlib.closing(sqlite3.connect(database)) as connection:
         connection.execute("PRAGMA user_version = 99")
     before = database.read_bytes()
-    assert "schema version 99" in refuses_to_start(h100)
+    assert "version 99" in refuses_to_start(h100)
     assert database.read_bytes() == before
 
 

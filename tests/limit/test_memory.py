@@ -98,7 +98,7 @@ def test_each_gpu_has_its_own_limit_and_one_outside_the_grant_has_nothing(host):
     for call in ("MemAlloc_v2(1)", "MemAllocAsync(1, 0)", "MemCreate(2 * MiB, at(), 0)"):
         assert astray(f"get.{call}") == OUT_OF_MEMORY
     assert astray("use(1); info()[0]") == 7 * GiB
-    assert "does not include this GPU" in astray.process.finish().stderr
+    assert "CUDA_VISIBLE_DEVICES" in astray.process.finish().stderr
 
 
 def test_a_mipmapped_array_counts_all_its_levels(job):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import state_of
+from harness.commands import names, state_of
 from harness.limit import LINKED, OUT_OF_MEMORY, Job, enforced, needs_plain_build
 from harness.namespaces import unshare
 
@@ -161,7 +161,7 @@ def test_an_overwritten_counter_file_lifts_no_limit_and_heals(job, pattern):
     job.overwrite(pattern * size if pattern else random.Random(1).randbytes(size))
     for cuda in (before, job.join()):
         assert cuda("get.MemAlloc_v2(5 * GiB)") == OUT_OF_MEMORY
-        assert "has a damaged counter" in cuda.process.finish().stderr
+        assert "damaged" in cuda.process.finish().stderr
     assert_gets_exactly(job.first, 4 * GiB)
     assert_gets_exactly(job.join(), 4 * GiB)
 
@@ -185,7 +185,7 @@ def test_without_its_keeper_a_process_keeps_its_limit_and_a_new_one_gets_nothing
     assert_gets_exactly(job.first, 4 * GiB)
     late = job.join()
     assert late("get.MemAlloc_v2(1)") == OUT_OF_MEMORY
-    assert f"grant {job.id} cannot be counted" in late.process.finish().stderr
+    assert names(late.process.finish().stderr, job.id, "`gpuadmit run`")
 
 
 def test_a_variable_that_names_another_file_or_nothing_lifts_no_limit(h100, job):

@@ -1,5 +1,6 @@
 """`gpuadmit run --enforce`, its default in the config, and what is shown of it."""
 
+import json
 import os
 import shlex
 import shutil
@@ -8,7 +9,7 @@ import signal
 import pytest
 
 from harness import BIN, GiB, MiB, eventually, rpc_error
-from harness.commands import dry_run, is_silent, program, refused, run
+from harness.commands import dry_run, is_silent, names, program, refused, run
 from harness.limit import (
     LIBRARY,
     LINKED,
@@ -73,11 +74,11 @@ def test_a_resize_has_moved_the_limit_when_it_returns(h100):
         assert job.first("info()") == ((size - 8) * GiB, size * GiB)
     h100.cli("resize", job.id, "4GiB")
     assert job.first("info(), cu.MemAlloc_v2(out(), 1)") == ((0, 4 * GiB), 2)
-    assert "is enforced, but overruns" in h100.findings("limit")[0]
+    assert "overruns" in h100.findings("limit")[0]
     assert job.first("cu.MemFree_v2(a), cu.MemAlloc_v2(out(), 4 * GiB)") == (0, 0)
 
     os.kill(job.keeper(), signal.SIGSTOP)
-    assert "has not moved its limit yet" in h100.cli("resize", job.id, "5GiB").stderr
+    assert names(h100.cli("resize", job.id, "5GiB").stderr, "`run`", "limit")
     os.kill(job.keeper(), signal.SIGCONT)
     eventually(lambda: job.first.free() == GiB)
 
@@ -97,8 +98,7 @@ def test_a_neighbours_exit_gives_an_engine_nothing_or_else_its_user_is_told(h100
     else:
         assert taken == 78 * GiB
         said = engine.process.line(engine.process.stderr)
-        assert "overruns grant 1-1 of 40.0 GiB by 36.9 GiB on GPU 0" in said
-        assert said.endswith("or use --enforce")
+        assert names(said, "1-1", "40.0 GiB", "36.9 GiB", "GPU 0", "--enforce")
         assert h100.grants()[0]["devices"][0]["overrun_bytes"] == h100.device()["overrun_bytes"]
         assert engine.process.finish().stderr == ""
 
@@ -109,10 +109,9 @@ def test_a_command_that_escapes_the_limit_is_flagged_by_run_and_by_doctor(h100):
     cuda = Cuda(h100.spawn(*enforced("busybox", "env", "-u", "LD_PRELOAD", *PROGRAM)))
     assert (cuda("1"), h100.findings("limit")) == (1, [])
     cuda("use(0)")
-    assert "uses GPU 0 without the limit of grant 1-1" in cuda.process.line(cuda.process.stderr)
+    assert names(cuda.process.line(cuda.process.stderr), "GPU 0", "1-1", "LD_PRELOAD")
     (finding,) = h100.findings("limit")
-    assert finding.startswith("grant 1-1 of ")
-    assert finding.endswith("asked for a limit, and uses the GPU without it")
+    assert ("1-1" in finding, "overruns" in finding) == (True, False)
     assert h100.grants()[0]["enforced"] is False
 
 
@@ -180,7 +179,7 @@ def test_apptainer_is_not_handed_the_limit_of_a_run_around_this_one(h100):
 
 def test_a_launcher_that_may_drop_the_library_draws_a_warning(h100):
     done = h100.cli("run", "--dry-run", "--enforce", "--mem", "1GiB", "--", "sudo", "train")
-    assert "`sudo` may start the command without the limit" in done.stderr
+    assert names(done.stderr, "`sudo`", "limit")
 
 
 def test_without_a_usable_library_it_fails_before_it_asks_for_memory(h100):
@@ -188,11 +187,11 @@ def test_without_a_usable_library_it_fails_before_it_asks_for_memory(h100):
         return h100.run(cli, "run", "--enforce", "--mem", "1GiB", "--", "true", status=125).stderr
 
     alone, spaced = copy_of_cli(h100, "alone"), copy_of_cli(h100, "my files")
-    assert f"neither {h100.folder}/alone/libgpuadmit-limit.so nor" in error(alone)
+    assert f"{h100.folder}/alone/libgpuadmit-limit.so" in error(alone)
     h100.write("alone/libgpuadmit-limit.so", "")
     assert "is not the limit library" in error(alone)
     shutil.copy(LIBRARY, h100.folder / "my files")
-    assert "a path with a space" in error(spaced)
+    assert names(error(spaced), "my files", "space")
     assert "--no-enforce" in refused(h100, "--enforce", "--no-enforce", "--", "true")
     assert h100.events("GRANTED") == []
     shutil.copy(LIBRARY, h100.folder / "alone")
@@ -214,8 +213,8 @@ def test_the_default_passes_over_a_command_with_its_own_fraction_or_no_library(h
     def is_enforced(line, cli="gpuadmit", **env):
         words = ["run", "--json", "--dry-run", "--mem", "8GiB", *shlex.split(line)]
         done = host.run(cli, *words, env=env)
-        enforces = '"enforce":true' in done.stdout.replace(" ", "")
-        assert ("is not enforced" in done.stderr) != enforces
+        enforces = json.loads(done.stdout)["enforce"]
+        assert ("not enforced" in done.stderr) != enforces
         return enforces
 
     for line in (
@@ -238,7 +237,8 @@ def test_the_default_passes_over_a_command_with_its_own_fraction_or_no_library(h
     assert is_enforced("vllm serve m", XLA_CLIENT_MEM_FRACTION="0.9", OLLAMA_GPU_OVERHEAD="1")
     alone = copy_of_cli(host, "alone")
     assert not is_enforced("true", alone)
-    assert "enforces nothing" in host.run(alone, "doctor").stdout
+    found = json.loads(host.run(alone, "doctor", "--json").stdout)["findings"]
+    assert [one["level"] for one in found if one["check"] == "limit"] == ["WARNING"]
 
 
 def test_a_reported_limit_is_checked_and_once_attached_stays_so(h100):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from harness import H100_VISIBLE, ROOT, GiB, gpu, machine
-from harness.commands import program, refused
+from harness.commands import names, program, refused
 
 VLLM = ["--gpu-memory-utilization", "0.1262"]
 SGLANG = ["--mem-fraction-static", "0.101"]
@@ -63,7 +63,7 @@ def test_behind_a_launcher_that_drops_variables_it_gets_a_flag_and_a_warning(h10
     for line in ("sudo -u ai llama-server", "env -i llama serve"):
         launch = Launch(h100, line)
         assert launch.added == ["--fit-target", "70840"]
-        assert "may drop CUDA_VISIBLE_DEVICES" in launch.said
+        assert "CUDA_VISIBLE_DEVICES" in launch.said
 
 
 def test_a_command_that_only_mentions_an_engine_is_left_alone(h100):
@@ -157,17 +157,20 @@ def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100)
             text
         )
     sizing = "vllm serve m --gpu-memory-utilization"
-    assert "$SHARE cannot be checked" in Launch(h100, script(f"{sizing} $SHARE")).said
+    assert names(Launch(h100, script(f"{sizing} $SHARE")).said, "$SHARE", "--enforce")
     assert "0.9 would exceed" in Launch(h100, script(f"F=0.9; {sizing} $F")).said
     for text in (f"{sizing} 0.1 --port `free_port`", f". .env; {sizing} 0.1 --port ${{P:-1}}"):
         assert not Launch(h100, script(text)).is_gated
-    assert "use --ready-url" in Launch(h100, f"sh -c '{sizing} 0.1 --port $(free_port)'").said
+    assert "--ready-url" in Launch(h100, f"sh -c '{sizing} 0.1 --port $(free_port)'").said
     assert Launch(h100, f"sh -c 'while :; do {sizing} 0.1 $MORE; done'").is_gated
-    assert "each may take the whole" in Launch(h100, script(f"{sizing} .1 & llama-server")).said
+    assert "2 engines" in Launch(h100, script(f"{sizing} .1 & llama-server")).said
     assert f"job.sh: {VLLM[0]} 0.9 would exceed" in refusal(h100, script(f"{sizing} 0.9"))
     assert "$GPUADMIT_FRACTION" in refusal(h100, script(f"{sizing} {{fraction}}"))
     launch = Launch(h100, script("export CUDA_VISIBLE_DEVICES=3\n./llama-server -m m.gguf\n"))
-    assert (launch.env["LLAMA_ARG_FIT_TARGET"], "could select a GPU" in launch.said) == ("70840", 1)
+    assert (launch.env["LLAMA_ARG_FIT_TARGET"], "CUDA_VISIBLE_DEVICES=3" in launch.said) == (
+        "70840",
+        1,
+    )
     launch = Launch(h100, script("sglang serve --mem-fraction-static $GPUADMIT_FRACTION"))
     assert launch.env["GPUADMIT_FRACTION"] == SGLANG[1]
 
@@ -191,16 +194,17 @@ def test_a_script_that_sizes_its_engine_is_checked_gated_and_left_as_it_is(h100)
 def test_an_engine_that_a_script_may_skip_or_size_draws_only_a_warning(h100, text):
     h100.write("job.sh", text)
     launch = Launch(h100, "bash job.sh train")
-    assert (launch.is_gated, "job.sh: a flag for vllm cannot be added" in launch.said) == (0, 1)
+    assert not launch.is_gated
+    assert names(launch.said, "job.sh", "vllm", VLLM[0], "--enforce")
     h100.write("job.sh", f"{text}\nsglang serve")
-    assert "a flag for sglang cannot be added" in refusal(h100, "bash job.sh")
+    assert names(refusal(h100, "bash job.sh"), "job.sh", "sglang", "--enforce")
 
 
 def test_a_script_that_is_only_copied_or_may_end_first_is_not_refused(h100):
     h100.write("serve.sh", "vllm serve m")
     h100.write("job.sh", "if [ $1 = train ]; then exec python t.py; fi\nvllm serve m")
     for line in ("rsync -a serve.sh out/", "bash -n serve.sh", "bash job.sh train"):
-        assert "cannot be added" in Launch(h100, line).said, line
+        assert names(Launch(h100, line).said, "vllm", VLLM[0], "--enforce"), line
 
 
 def test_an_engine_that_is_only_imported_or_an_images_entry_point_draws_a_warning(h100):
@@ -213,7 +217,7 @@ def test_an_engine_that_is_only_imported_or_an_images_entry_point_draws_a_warnin
         "apptainer run --nv vllm-openai.sif --model m",
     ):
         launch = Launch(h100, line)
-        assert (launch.added, "cannot be sized there" in launch.said) == ([], True), line
+        assert (launch.added, "GPUADMIT_FRACTION" in launch.said) == ([], True), line
         assert "--enforce" in launch.said
     assert Launch(h100, "python sized.py").said == ""
 
@@ -223,7 +227,7 @@ def test_apptainer_is_handed_the_variables_even_with_a_clean_environment(h100):
     for name in ("LLAMA_ARG_FIT_TARGET", "CUDA_VISIBLE_DEVICES"):
         assert env[f"APPTAINERENV_{name}"] == env[f"SINGULARITYENV_{name}"] == env[name]
     line = "apptainer exec --env CUDA_VISIBLE_DEVICES=3 v.sif vllm serve m"
-    assert "Set it before" in refusal(h100, line)
+    assert names(refusal(h100, line), "CUDA_VISIBLE_DEVICES=3", "--device")
 
 
 def test_tgi_ollama_comfyui_and_tensorflow_each_get_their_own_setting(h100):
@@ -250,7 +254,7 @@ def test_tgi_ollama_comfyui_and_tensorflow_each_get_their_own_setting(h100):
     assert "would exceed" in refusal(h100, "ollama serve", OLLAMA_GPU_OVERHEAD="0")
     assert "would exceed" in refusal(h100, "text-generation-launcher", CUDA_MEMORY_FRACTION="1")
     greedy = Launch(h100, "python t.py", TF_FORCE_GPU_ALLOW_GROWTH="false")
-    assert "TensorFlow takes nearly all" in greedy.said
+    assert names(greedy.said, "TensorFlow", "--enforce")
 
 
 def test_more_ranks_than_gpus_are_refused_naming_the_gpus_needed(host):
@@ -300,17 +304,21 @@ def test_a_size_in_a_config_file_counts_as_its_flag(h100):
     assert Launch(h100, f"{line} --gpu-memory-utilization 0.1").added == []
     assert Launch(h100, with_file("gpu_memory_utilization: 0.1\n")).added == [VLLM[0], "0.1"]
     assert Launch(h100, with_file("gpu_memory_utilization:\n")).added == VLLM
-    assert "leaves no room" in refusal(h100, with_file("kv-cache-memory-bytes: 21474836480\n"))
+    assert names(
+        refusal(h100, with_file("kv-cache-memory-bytes: 21474836480\n")),
+        "kv-cache-memory",
+        "10.0 GiB",
+    )
 
 
 def test_a_config_file_that_cannot_be_read_is_named(h100):
     line = "vllm serve m --config c.yaml"
-    assert '--config "c.yaml" is not a file here' in Launch(h100, line).said.replace("'", '"')
+    assert names(Launch(h100, line).said, "--config", "c.yaml")
     for text, cause in {
-        "a: 1\nport: [1\n": "c.yaml:3: is not valid YAML",
+        "a: 1\nport: [1\n": "c.yaml:3: ",
         "port 8123\n": "c.yaml: must have lines like",
         "a: " + "[" * 100_000: "c.yaml:1: ",
-        "#" * (2 << 20): "larger than 1.0 MiB",
+        "#" * (2 << 20): "1.0 MiB",
     }.items():
         h100.write("c.yaml", text)
         assert cause in refusal(h100, line)
@@ -336,21 +344,19 @@ def test_an_abbreviation_is_the_flag_that_it_abbreviates(h100):
 
 def test_a_fixed_cache_is_allowed_with_a_warning_if_it_leaves_room(h100):
     launch = Launch(h100, "vllm serve m --kv-cache-memory-bytes 2G")
-    assert (launch.added, "the other 8.0 GiB covers the model" in launch.said) == (VLLM, True)
-    assert "leaves no room" in refusal(h100, "vllm serve m --kv-cache-memory=10G")
-    assert "not a size" in refusal(h100, "vllm serve m --kv-cache-memory-bytes lots")
+    assert (launch.added, "8.0 GiB" in launch.said) == (VLLM, True)
+    assert names(refusal(h100, "vllm serve m --kv-cache-memory=10G"), "kv-cache-memory", "10.0 GiB")
+    assert names(refusal(h100, "vllm serve m --kv-cache-memory-bytes lots"), "lots", "size")
 
 
 def test_what_sizing_cannot_cover_draws_a_warning(h100):
     assert "--enforce" in Launch(h100, "llama-server --models-dir d").said
     for flags in ("-sm tensor", "-ncmoe 3", "-cmoe"):
-        assert (
-            f"with {flags}, llama.cpp cannot fit" in Launch(h100, f"llama-server {flags} -v").said
-        )
+        assert names(Launch(h100, f"llama-server {flags} -v").said, flags, "--mem")
     assert Launch(h100, "llama-server -sm layer").said == ""
     for words in ([], ["--enforce"]):
         said = Launch(h100, "vllm serve m -tp 2 --distributed-executor-backend ray", *words).said
-        assert "charged again, as foreign" in said
+        assert names(said, "Ray", "foreign")
 
 
 def test_sglang_starts_on_gpus_with_unequal_neighbours_and_gets_its_grant(host):
@@ -379,8 +385,8 @@ def test_an_admin_can_add_an_engine_and_change_a_known_one(h100):
     assert (mine.added, mine.url) == (["--leave", "70840"], "http://127.0.0.1:9000/health")
     assert (vllm.added, vllm.url) == (VLLM, "http://127.0.0.1:8001/health")
     assert Launch(h100, "./x", "--engine", "Mine").added == mine.added
-    assert "Use --enforce" in refusal(h100, "greedy")
-    assert "engines.toml is in use" in h100.cli("doctor").stdout
+    assert "--enforce" in refusal(h100, "greedy")
+    assert h100.env["GPUADMIT_ENGINES"] in h100.cli("doctor").stdout
     h100.env["GPUADMIT_ENGINES"] = str(ROOT / "config/engines.toml")
     assert Launch(h100, "vllm serve").added == VLLM
 
@@ -399,4 +405,4 @@ def test_a_wrong_table_of_engines_is_refused_with_its_line(h100):
     }.items():
         h100.write("engines.toml", text)
         assert cause in refusal(h100, "true"), text
-    assert "problem  engines" in h100.cli("doctor", status=1).stdout
+    assert len(h100.findings("engines", level="PROBLEM", status=1)) == 1

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from harness import GiB, eventually, gpu, machine
-from harness.commands import Health, dry_run, is_silent, program, refused, run
+from harness.commands import Health, dry_run, is_silent, names, program, refused, run
 
 
 @pytest.mark.parametrize("ending", ["ready", "dead", "timed out"])
@@ -21,7 +21,7 @@ def test_the_second_of_two_vllm_servers_starts_only_after_the_first(host, health
         second = run(host, "--", vllm, "serve", "--port", other_health.port, mem="6GiB")
         assert first.line().endswith("--gpu-memory-utilization 0.4677")
         if ending != "timed out":
-            assert "at the start gate for grant 1-1 vllm serve" in second.line(second.stderr)
+            assert names(second.line(second.stderr), "start gate", "1-1 vllm serve")
             assert host.gates() == ["STARTING", "WAITING"]
             assert host.device()["granted_bytes"] == 17 * GiB
             assert is_silent(second)
@@ -55,7 +55,7 @@ def test_a_wait_covers_the_gate_and_the_grant_is_given_back(h100, wait, words, s
 def test_acquire_passes_a_gate_that_opens_within_its_wait_or_has_no_limit(h100, wait):
     first = h100.grant("1GiB", "--gate")
     second = h100.spawn("gpuadmit", "acquire", "--mem", "1GiB", "--gate", *wait)
-    assert "at the start gate" in second.line(second.stderr)
+    assert "start gate" in second.line(second.stderr)
     h100.cli("ready", first["id"])
     assert second.line() == "1-2"
     assert h100.gates() == ["READY", "STARTING"]
@@ -128,13 +128,13 @@ def test_a_server_that_is_not_listening_yet_or_talks_nonsense_is_not_ready(h100)
 def test_a_bad_ready_url_is_refused_before_the_wait(h100):
     h100.grant("76GiB")
     for url in ("localhost:1", "https://localhost:1", "http://localhost:99999", "http://:1"):
-        assert "is not a URL like" in refused(h100, "--ready-url", url, "--", "true")
+        assert names(refused(h100, "--ready-url", url, "--", "true"), url, "URL")
 
 
 def test_another_servers_answer_does_not_open_the_gate(h100, health):
     health.status = 200
     process = run(h100, "--", program(h100, "vllm"), "serve", "--port", health.port)
-    assert "another server answers" in process.line(process.stderr)
+    assert names(process.line(process.stderr), f":{health.port}/health", "start gate")
     process.line()
     assert (h100.gates(), len(health.paths)) == (["STARTING"], 1)
 

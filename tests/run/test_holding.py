@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import Terminal, dry_run, is_silent, listener, refused, run, state_of
+from harness.commands import Terminal, dry_run, is_silent, listener, names, refused, run, state_of
 
 ECHO = ["--", "sh", "-c", "echo $$; exec cat"]
 
@@ -84,7 +84,7 @@ def test_killing_the_keeper_is_reported_and_leaves_the_use_charged(h100):
     process.line()
     h100.await_device(used_bytes=8 * GiB)
     os.kill(h100.grants()[0]["pid"], signal.SIGKILL)
-    assert "the process that held the grant was killed" in process.line(process.stderr)
+    assert names(process.line(process.stderr), "killed", "orphan")
     assert process.wait(30) == 125
     h100.await_device(granted_bytes=0, orphan_bytes=8 * GiB)
 
@@ -123,7 +123,7 @@ def test_a_gpu_fault_is_explained_and_terminates_the_command_even_after_a_restar
     h100.sim("xid", 0, 119)
     said = process.line(process.stderr)
     assert "Xid 119" in said
-    assert said.endswith("sending the command SIGTERM")
+    assert "SIGTERM" in said
     assert process.wait(30) == -signal.SIGTERM
 
 
@@ -140,7 +140,7 @@ def test_ignore_faults_spares_the_command_when_its_gpu_fails(h100):
     process = run(h100, "--ignore-faults", *ECHO)
     process.line()
     h100.sim("xid", 0, 119)
-    assert process.line(process.stderr).endswith("the command runs on without one")
+    assert names(process.line(process.stderr), "Xid 119", "runs on")
     assert process.ask("alive") == "alive"
     assert process.finish().returncode == 0
 
@@ -149,13 +149,13 @@ def test_releasing_the_grant_by_hand_does_not_kill_the_command(h100):
     process = run(h100, *ECHO)
     process.line()
     h100.cli("release", *h100.grant_ids())
-    assert process.line(process.stderr).endswith("the command runs on without one")
+    assert names(process.line(process.stderr), "released", "runs on")
     assert process.finish().returncode == 0
 
 
 def test_one_request_id_never_runs_two_commands(h100):
     run(h100, "--request-id", "nightly", *ECHO).line()
-    assert "already runs a command" in refused(h100, "--request-id", "nightly", *ECHO, mem="1GiB")
+    assert names(refused(h100, "--request-id", "nightly", *ECHO, mem="1GiB"), "request id", "1-1")
 
 
 def test_the_default_label_stops_short_of_what_may_be_a_secret(h100):

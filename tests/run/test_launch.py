@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from harness import H100_UUID, H100_VISIBLE, GiB, MiB, gpu, machine
-from harness.commands import dry_run, program, refused, run
+from harness.commands import dry_run, names, program, refusal_of_run, refused, run
 
 
 def environment(host, *words, mem="8GiB", **options):
@@ -61,9 +61,11 @@ def test_the_grant_is_chosen_within_cuda_visible_devices(host):
     assert chosen("3,4", "--device", 4, "--device", 0) == [4]
     for visible, words in [("", []), ("-1,0", []), ("8", []), ("3", ["--device", 4])]:
         message = refused(host, *words, "--", "true", env={"CUDA_VISIBLE_DEVICES": visible})
-        assert f"CUDA_VISIBLE_DEVICES='{visible}' shows no GPU" in message.replace('"', "'")
+        assert f'CUDA_VISIBLE_DEVICES="{visible}"' in message
     hidden = {"CUDA_VISIBLE_DEVICES": "2,-1,5"}
-    assert "refused" in refused(host, "--wait", 0, "--", "true", env=hidden)
+    refusal = refusal_of_run(host, "--wait", 0, "--", "true", env=hidden)
+    assert refusal["reason"] == "INSUFFICIENT_MEMORY"
+    assert [device["device_ordinal"] for device in refusal["devices"]] == [2]
 
 
 def test_vllm_gets_its_gpu_as_an_ordinal_in_pci_order(host):
@@ -80,14 +82,14 @@ def test_vllm_gets_a_uuid_where_a_mig_gpu_makes_ordinals_unsure(host):
 
 def test_a_command_that_selects_its_own_gpu_is_refused(h100):
     for words in (["env", "CUDA_VISIBLE_DEVICES=1", "x"], ["sh", "-c", "CUDA_VISIBLE_DEVICES=1 x"]):
-        assert "Set it before `gpuadmit run`" in refused(h100, "--", *words)
+        assert names(refused(h100, "--", *words), "CUDA_VISIBLE_DEVICES=1", "--device")
 
 
 def test_vllm_gets_the_grants_share_and_never_its_default(h100):
     vllm = program(h100, "vllm")
     done = h100.cli("run", "--mem", "8GiB", "--", vllm, "serve", "m", "--port", "0")
     assert done.stdout == "started serve m --port 0 --gpu-memory-utilization 0.101\n"
-    assert 8 * GiB - 8 * MiB < 0.101 * H100_VISIBLE <= 8 * GiB
+    assert 8 * GiB - 8 * MiB < float(done.stdout.split()[-1]) * H100_VISIBLE <= 8 * GiB
 
 
 def test_engines_are_recognised_however_they_are_started(h100):
@@ -118,16 +120,16 @@ def test_an_engine_can_be_named_or_denied(h100):
     assert named["command"] == ["./serve.sh", "--gpu-memory-utilization", "0.101"]
     denied = dry_run(h100, "--engine", "none", "--", "vllm", "--gpu-memory-utilization", "0.9")
     assert denied["command"] == ["vllm", "--gpu-memory-utilization", "0.9"]
-    assert "is not vllm, sglang, llama.cpp, " in refused(h100, "--engine", "x", "--", "true")
+    assert names(refused(h100, "--engine", "x", "--", "true"), "vllm", "sglang", "llama.cpp")
     assert dry_run(h100, "--engine", "llama", "--", "true")["engine"] == "llama.cpp"
 
 
 def test_sglang_gets_a_share_of_free_memory_with_a_margin(h100):
     h100.gpu_process("30GiB")
-    # Four fifths of 20 GiB, over what the other process leaves of the device.
-    assert 0.3253 <= 16 * GiB / (H100_VISIBLE - 30 * GiB) < 0.3254
     command = dry_run(h100, "--", "sglang", "serve", mem="20GiB")["command"]
     assert command == ["sglang", "serve", "--mem-fraction-static", "0.3253"]
+    # Four fifths of 20 GiB, over what the other process leaves of the device.
+    assert 0 <= 16 * GiB / (H100_VISIBLE - 30 * GiB) - float(command[-1]) < 0.0001
 
 
 def test_a_share_never_exceeds_the_classs_ceiling(host):
@@ -176,8 +178,7 @@ def test_the_users_own_setting_is_kept_if_it_fits_and_else_refused(h100, line, a
         program(h100, name)
     excess = "72887" if "llama" in line else "0.102"
     message = refused(h100, "--", *shlex.split(line.format(excess)))
-    assert f"{excess} would exceed the grant of 8.0 GiB" in message
-    assert f"value allowed is {allowed}." in message
+    assert names(message, f"{excess} ", "8.0 GiB", f" {allowed}.")
     fitting = shlex.split(line.format(allowed))
     assert dry_run(h100, "--", *fitting)["command"] == fitting
 
@@ -185,9 +186,11 @@ def test_the_users_own_setting_is_kept_if_it_fits_and_else_refused(h100, line, a
 def test_a_setting_that_can_never_fit_is_refused_before_the_wait(h100):
     h100.grant("76GiB")
     vllm = ["--", program(h100, "vllm"), "serve"]
-    assert "allowed is 0.101" in refused(h100, *vllm, "--gpu-memory-utilization", "0.9")
+    assert " 0.101." in refused(h100, *vllm, "--gpu-memory-utilization", "0.9")
     for value in ("nan", "0", "-1", "half", ""):
-        assert "not a fraction" in refused(h100, *vllm, "--gpu-memory-utilization", value)
+        assert names(
+            refused(h100, *vllm, "--gpu-memory-utilization", value), f'"{value}"', "fraction"
+        )
 
 
 def test_settings_that_bypass_the_knob_are_refused(h100):
@@ -200,7 +203,7 @@ def test_fixing_llama_cpps_layers_draws_a_warning(h100):
     def warning(*words):
         return h100.cli("run", "--dry-run", "--mem", "8GiB", "--", "llama-server", *words).stderr
 
-    assert "with -ngl 99, llama.cpp cannot fit the model to the grant" in warning("-ngl", "99")
+    assert names(warning("-ngl", "99"), "-ngl 99", "--mem")
     assert warning("-ngl", "auto", "--fit", "on") == ""
 
 
@@ -218,7 +221,7 @@ def test_an_inherited_jax_fraction_is_lowered_to_the_grant(h100):
     assert (found[old], found[new]) == ("", "0.05")
     found = environment(h100, env={old: "0.05"})
     assert (found[old], found.get(new)) == ("0.05", None)
-    assert "allowed is 0.101" in refused(h100, "--engine", "jax", "--", "true", env={new: "0.75"})
+    assert " 0.101." in refused(h100, "--engine", "jax", "--", "true", env={new: "0.75"})
 
 
 def test_a_dry_run_prints_a_command_line_that_does_what_run_would(h100):
@@ -231,4 +234,5 @@ def test_a_dry_run_prints_a_command_line_that_does_what_run_would(h100):
 
 def test_a_dry_run_never_waits(h100):
     h100.grant("70GiB")
-    assert "does not fit now" in refused(h100, "--dry-run", "--", "true", mem="20GiB")
+    refusal = refusal_of_run(h100, "--dry-run", "--", "true", mem="20GiB")
+    assert (refusal["reason"], h100.grant_ids()) == ("INSUFFICIENT_MEMORY", ["1-1"])

@@ -8,7 +8,16 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
-from harness.commands import Terminal, listener, program, refused, run, state_of
+from harness.commands import (
+    Terminal,
+    listener,
+    names,
+    program,
+    refusal_of_run,
+    refused,
+    run,
+    state_of,
+)
 from harness.processes import children_of
 
 
@@ -64,12 +73,12 @@ def test_a_command_that_fails_to_start_gives_its_grant_back(h100):
 
 
 def test_its_own_failures_give_125(h100):
-    assert "the command to run is missing" in refused(h100)
+    assert names(refused(h100), "command", "missing")
     assert "--bogus" in refused(h100, "--bogus", "--", "true")
     assert "unit" in refused(h100, "--", "true", mem="20")
-    assert "refused:" in refused(h100, "--", "true", mem="80GiB")
+    assert refusal_of_run(h100, "--", "true", mem="80GiB")["reason"] == "NEVER_FITS"
     nowhere = h100.folder / "nowhere"
-    assert f"no daemon at {nowhere}" in refused(h100, "--socket", nowhere, "--", "true")
+    assert str(nowhere) in refused(h100, "--socket", nowhere, "--", "true")
 
 
 @pytest.mark.parametrize("name", ["TERM", "KILL", "SEGV", "PIPE"])

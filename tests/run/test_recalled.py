@@ -6,7 +6,7 @@ import time
 import pytest
 
 from harness import GiB, eventually
-from harness.commands import Terminal, is_silent, listener, refused, run, state_of
+from harness.commands import Terminal, is_silent, listener, names, refused, run, state_of
 from harness.limit import LINKED, enforced, needs_plain_build
 
 RESTARTS = ("sh", "-c", "echo $GPUADMIT_RESTARTS $GPUADMIT_GRANT_ID; exec cat")
@@ -26,9 +26,9 @@ def test_a_recalled_command_is_stopped_and_its_user_told_for_whom(h100, script):
     assert batch.line() == "up"
     urgent = preempt(h100)
     assert batch.wait() == 75
-    assert "is recalled for urgent" in batch.finish().stderr
+    assert names(batch.finish().stderr, "recalled", "urgent")
     assert h100.grant_ids() == [urgent["id"]]
-    assert "recalled for urgent" in h100.events("ENDED")[0]["message"]
+    assert names(h100.events("ENDED")[0]["message"], "recalled", "urgent")
 
 
 def test_every_descendant_gets_one_sigterm_and_sigkill_at_the_deadline(h100):
@@ -181,7 +181,7 @@ def test_a_restarted_command_has_its_limit_again(h100):
 
 def test_a_server_that_is_restarted_keeps_its_memory(h100):
     words = ("--mem", "60GiB", "--wait", "0", "--linger", "1m", "--", "sh", "-c", "exit 3")
-    assert "give this command a --label" in h100.cli("run", *words, status=3).stderr
+    assert "--label" in h100.cli("run", *words, status=3).stderr
     waiter = h100.waiter("60GiB")
     for _ in range(3):
         h100.cli("run", *words, status=3)
@@ -197,4 +197,6 @@ def test_a_recalled_command_does_not_linger(h100):
 
 
 def test_flags_that_cannot_work_are_named(h100):
-    assert "--grace: 1h is above" in refused(h100, "--preemptible", "--grace", "1h", "--", "true")
+    assert names(
+        refused(h100, "--preemptible", "--grace", "1h", "--", "true"), "--grace: 1h", "10m"
+    )

@@ -6,6 +6,7 @@ import signal
 import time
 
 from harness import eventually
+from harness.commands import names
 from harness.served import reply_on
 
 FORM = "multipart/form-data; boundary=cut"
@@ -63,7 +64,7 @@ def test_a_bad_head_is_refused_with_its_cause(serve):
 
 def test_a_client_that_sends_all_of_a_body_that_is_too_large_still_gets_its_answer(serve):
     reply = serve({"a": "8GiB"}, max_body="1MiB").post(bytes(30 << 20))
-    assert reply.error(413, "body_too_large") == "the body is larger than 1.0 MiB (max_body)"
+    assert names(reply.error(413, "body_too_large"), "1.0 MiB", "max_body")
 
 
 def test_no_spelling_of_a_path_reaches_a_route_for_sleep(serve):
@@ -97,7 +98,7 @@ def test_only_a_right_key_is_let_in_and_it_does_not_reach_the_engine(host, serve
     for wrong in ("", "Bearer ", "Bearer first", "Bearer first-keys", "Bearer # the team"):
         served.begin("a", Authorization=wrong).reply().error(401, "invalid_api_key")
     for path in ("/v1/models", "/metrics", "/models/a/x", "/nothing"):
-        assert "a key is needed" in served.get(path).error(401, "invalid_api_key")
+        assert "Authorization: Bearer" in served.get(path).error(401, "invalid_api_key")
     assert (served.get("/health").status, served.journal()) == (200, [])
     for right in ({"Authorization": "bearer first-key"}, {"X_Api_Key": "second-key"}):
         assert "-key" not in json.dumps(served.ask("a", **right)["headers"])
@@ -167,6 +168,6 @@ def test_a_request_too_many_for_one_model_is_refused_and_the_others_go_on(serve)
 
 def test_a_low_limit_on_open_files_lowers_max_connections(serve):
     served = serve({"a": "8GiB"}, ["prlimit", "--nofile=256"])
-    assert "allows 63 connections, and not 4096" in served.log()
+    assert names(served.log(), "63 connections", "4096")
     _silent = [served.connect() for _ in range(500)]
     assert served.ask("a")

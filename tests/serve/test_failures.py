@@ -1,5 +1,6 @@
 """Engines, GPUs, daemons and `serve` itself, when they fail, stop or are reloaded."""
 
+import errno
 import http.client
 import os
 import signal
@@ -9,7 +10,7 @@ import time
 import pytest
 
 from harness import eventually, gpu, machine
-from harness.commands import state_of
+from harness.commands import names, state_of
 from harness.namespaces import loopback_only
 
 
@@ -49,14 +50,14 @@ def test_an_engine_that_is_never_ready_is_stopped_at_its_start_timeout(serve):
     served = serve({"a": {"mem": "8GiB", "start_timeout": "2s"}})
     served.touch("a.unready")
     message = served.begin("a").reply().error(502, "engine_failed")
-    assert "not ready within start_timeout" in message
+    assert "start_timeout" in message
     eventually(lambda: not served.engines())
 
 
 def test_an_engine_that_listens_beyond_its_one_address_gets_no_request(host, serve):
     prefix = loopback_only(host)
     served = serve({"a": {"mem": "8GiB", "flags": ["--host", "0.0.0.0"], "pinned": True}}, prefix)
-    eventually(lambda: "a stops: its engine listens on every address" in served.log())
+    eventually(lambda: "every address" in served.log())
     assert "is ready" not in served.log()
 
 
@@ -114,7 +115,7 @@ def test_a_restart_of_the_daemon_disturbs_nothing(host, serve):
 def test_a_request_waits_for_a_daemon_that_starts_after_serve(host, served):
     call = served.start({"a": "8GiB"}).begin("a")
     served.await_states(a="waiting")
-    assert "there is no daemon at" in served.log()
+    assert str(host.socket) in served.log()
     host.start()
     assert call.reply().status == 200
 
@@ -221,10 +222,8 @@ def test_a_wait_for_an_old_engine_s_requests_ends_with_that_cause(serve):
     served = serve({"a": "8GiB"})
     _held = served.hold("a")
     served.reload({"a": "9GiB"}, wait="100ms")
-    assert served.begin("a").reply().error(503, "wait_elapsed") == (
-        "a must stop, because its settings have changed, and its requests in flight have not "
-        "ended within 100ms (wait)"
-    )
+    message = served.begin("a").reply().error(503, "wait_elapsed")
+    assert names(message, "settings", "in flight", "100ms (wait)")
 
 
 def test_an_engine_inherits_no_descriptor_of_serve(serve):
@@ -239,7 +238,7 @@ def test_a_port_that_is_taken_is_named(h100, served):
     served.write({"a": {"mem": "8GiB", "pinned": True}})
     with socket.create_server(("127.0.0.1", served.port)):
         said = h100.cli("serve", served.file, status=1).stderr
-    assert f"cannot listen on 127.0.0.1, port {served.port}: Address already in use" in said
+    assert names(said, "127.0.0.1", served.port, os.strerror(errno.EADDRINUSE))
     assert served.journal() == []
 
 
@@ -252,4 +251,4 @@ def test_a_model_whose_grant_is_recalled_for_good_finishes_its_request_and_start
     assert call.reply().status == 200
     eventually(lambda: old not in host.grant_ids())
     served.ask("a")
-    assert "its grant is recalled for a request to stop" in served.log()
+    assert "recalled" in served.log()

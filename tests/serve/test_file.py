@@ -33,7 +33,7 @@ def test_it_shows_each_command_as_completed_and_needs_no_daemon(host):
 def test_a_script_is_left_to_its_shell_and_its_author_is_told_what_to_add(host):
     script = '"-c", "~/setup && llama-server -m $HOME/m --port {port}"'
     said = check(host, MODEL.replace('"{port}"', script)).stderr
-    assert re.search("warning: .*toml:3: models.a.command: --host cannot be added", said)
+    assert re.search("warning: .*toml:3: models.a.command: --host", said)
 
 
 def test_json_has_the_commands_as_lists(host):

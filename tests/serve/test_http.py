@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from harness import eventually
+from harness.commands import names
 from harness.paths import SANITIZED
 from harness.promtool import promtool
 from harness.served import reply_on, resident_mib
@@ -158,7 +159,7 @@ def test_the_list_of_models_has_each_one_s_state(server):
 def test_an_unknown_model_is_a_404_with_the_known_names(server):
     for reply in (server.begin("x").reply(), server.get("/v1/models/x"), server.get("/models/x/y")):
         message = reply.error(404, "model_not_found")
-        assert message == 'there is no model "x"; there are: a, gpt-4, org/b.1'
+        assert names(message, '"x"', "a, gpt-4, org/b.1")
 
 
 def test_the_metrics_count_for_each_model_and_pass_promtool(server):

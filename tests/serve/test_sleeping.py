@@ -42,7 +42,7 @@ def test_a_sleeper_that_keeps_more_than_it_offered_stops_if_that_is_in_the_way(s
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("fails_sleep", "answered 500"), ("keeps_all", "it still uses 50.0 GiB")]
+    ("fault", "cause"), [("fails_sleep", "answered 500"), ("keeps_all", "uses 50.0 GiB")]
 )
 def test_a_failed_sleep_falls_back_to_a_stop(serve, fault, cause):
     served = serve({"a": sleeper(), "b": "50GiB"})
@@ -60,7 +60,7 @@ def test_a_failed_wake_falls_back_to_a_fresh_start_for_the_same_request(serve):
     served.await_states(a="asleep")
     served.touch("a.fails_wake")
     assert served.ask("a")["pid"] != first
-    assert "it could not wake: /wake_up answered 500" in served.log()
+    assert "/wake_up answered 500" in served.log()
 
 
 def test_a_request_that_comes_as_it_falls_asleep_waits_and_wakes_it(serve):
@@ -102,7 +102,7 @@ def test_sleepers_stop_when_the_host_is_short_of_memory(serve):
     served.ask("a")
     served.ask("b")
     served.await_states(a="stopped", b="ready")
-    assert "too little memory for it to sleep in (host_floor)" in served.log()
+    assert "host_floor" in served.log()
 
 
 def test_a_sleeper_that_waits_to_wake_does_not_block_a_model_that_needs_what_it_keeps(host, serve):

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import GiB, eventually, gpu, machine
-from harness.commands import granted, is_silent
+from harness.commands import granted, is_silent, names
 from harness.machines import instance_uuid
 
 ONE_AT_A_TIME = dict.fromkeys("abc", "50GiB")
@@ -142,7 +142,7 @@ def test_a_pinned_model_starts_at_once_and_never_yields(serve):
     served = serve({"a": {"mem": "50GiB", "pinned": True}, "b": "50GiB"}, wait="1s", turn="50ms")
     served.await_states(a="ready")
     reply = served.begin("b").reply()
-    assert "b could not start or wake within 1s" in reply.error(503, "wait_elapsed")
+    assert "1s (wait)" in reply.error(503, "wait_elapsed")
     assert reply.headers["Retry-After"] == "5"
     served.await_states(a="ready", b="stopped")
     assert served.host.waiters() == []
@@ -155,7 +155,7 @@ def test_a_wait_at_the_start_gate_names_the_model_that_is_starting(serve):
     _stuck = served.begin("a")
     served.await_entry("a started")
     message = served.begin("b").reply().error(503, "wait_elapsed")
-    assert f"at the start gate for grant {served.grant('a')['id']} a" in message
+    assert names(message, "start gate", f"{served.grant('a')['id']} a")
 
 
 def test_idle_timeout_counts_from_the_end_of_the_last_request(host, serve):

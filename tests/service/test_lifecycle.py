@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
+from harness.commands import names
 from harness.processes import children_of
 
 
@@ -25,7 +26,7 @@ def test_a_second_daemon_on_the_same_socket_is_refused(h100):
 
 def test_a_second_daemon_on_the_same_state_directory_is_refused(h100):
     message = another(h100, h100.folder / "other", h100.state)
-    assert f"another gpuadmitd uses the state directory {h100.state}" in message
+    assert names(message, "another gpuadmitd", h100.state)
     assert not (h100.folder / "other").exists()
     assert h100.records()[0]["backend_health_generation"] == 1
 
@@ -34,7 +35,7 @@ def test_a_daemon_started_by_hand_leaves_the_socket_of_systemd_alone(host, syste
     systemd.listener.listen(0)
     with socket.socket(socket.AF_UNIX) as fills_the_backlog:
         fills_the_backlog.connect(str(host.socket))
-        assert "or its socket unit, listens on" in another(host, host.socket, host.state)
+        assert names(another(host, host.socket, host.state), "socket unit", host.socket)
     assert host.socket.is_socket()
 
 
@@ -46,7 +47,7 @@ def test_the_socket_of_a_killed_daemon_is_replaced(h100):
 
 def test_a_file_in_the_place_of_the_socket_is_kept(host):
     host.socket.write_text("precious")
-    assert "exists and is not a socket" in another(host, host.socket, host.state)
+    assert names(another(host, host.socket, host.state), "--socket", host.socket)
     assert host.socket.read_text() == "precious"
 
 

@@ -1,6 +1,7 @@
 """Each limit gives a quick and clear answer, and no client can stop the others."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
@@ -11,6 +12,7 @@ import grpc
 import pytest
 
 from harness import Api, GiB, MiB, eventually, rpc_error
+from harness.commands import names
 from harness.paths import SANITIZED
 from harness.users import ALICE, BOB, as_user, call_as, needs_root
 
@@ -37,7 +39,7 @@ def lease(host, *words, **options):
 def test_a_user_past_the_connection_limit_is_told_so_until_one_closes(host, connect):
     host.start(config="[limits]\nconnections_per_user = 3")
     held = [connect() for _ in range(3)]
-    assert "limit of 3 connections for one user" in host.cli("status", status=1).stderr
+    assert names(host.cli("status", status=1).stderr, "3 connections", "user")
     held[0].close()
     host.await_serving()
 
@@ -52,7 +54,7 @@ def test_the_total_of_connections_does_not_shut_out_an_admin(shared):
     host = shared.start(config="[limits]\nconnections = 2")
     for _ in range(2):
         host.spawn("gpuadmit", "events", "--follow", **as_user(ALICE)).line()
-    assert "its limit of 2 connections" in host.cli("status", status=1, **as_user(BOB)).stderr
+    assert "2 connections" in host.cli("status", status=1, **as_user(BOB)).stderr
     host.cli("drain", 0)
 
 
@@ -73,7 +75,7 @@ def test_past_the_limit_of_grants_one_must_end_first(host, key):
     first, _ = host.grant("1GiB"), host.grant("1GiB")
     refusal = host.refusal("1GiB")
     assert refusal["reason"] == "QUOTA"
-    assert "limit of 2 grants" in refusal["message"]
+    assert "2 grants" in refusal["message"]
     host.cli("release", first["id"])
     host.grant("1GiB")
 
@@ -93,7 +95,7 @@ def test_a_user_past_the_limit_of_watchers_is_told_so_until_one_leaves(host):
     grant_id = host.grant("1GiB")["id"]
     streams = [host.api.WatchGrant(grant_id=grant_id) for _ in range(2)]
     assert [next(stream).grant.id for stream in streams] == [grant_id] * 2
-    with rpc_error("RESOURCE_EXHAUSTED", "limit of 2 watchers for one user"):
+    with rpc_error("RESOURCE_EXHAUSTED", "2 watchers"):
         next(host.api.WatchGrant(grant_id=grant_id))
     streams[0].cancel()
 
@@ -110,9 +112,8 @@ def test_the_total_of_watchers_binds_other_users(host):
     grant_id = host.grant("1GiB")["id"]
     stream = host.api.WatchGrant(grant_id=grant_id)
     next(stream)
-    assert call_as(host, BOB, ("WatchGrant", {"grant_id": grant_id})) == [
-        ["RESOURCE_EXHAUSTED", "the daemon has its limit of 1 watchers"]
-    ]
+    [(code, message)] = call_as(host, BOB, ("WatchGrant", {"grant_id": grant_id}))
+    assert (code, "1 watchers" in message) == ("RESOURCE_EXHAUSTED", True)
 
 
 @pytest.mark.parametrize("key", ["request_ids", "request_ids_per_user"])
@@ -233,7 +234,7 @@ def test_running_out_of_descriptors_is_survived(h100):
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
 
     newcomer = h100.spawn("gpuadmit", "acquire", "--mem", "1GiB", "--ttl", "1h")
-    with rpc_error("RESOURCE_EXHAUSTED", "Too many open files"):
+    with rpc_error("RESOURCE_EXHAUSTED", os.strerror(errno.EMFILE)):
         h100.api.Acquire(bytes=GiB, pid=h100.idler().pid)
     assert h100.api.Release(grant_id=grant.id).released
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB, eventually
+from harness.commands import names
 from harness.namespaces import loopback_only
 from harness.promtool import promtool
 from harness.users import ALICE, BOB, CAROL, as_user
@@ -147,7 +148,7 @@ def test_a_port_in_use_stops_the_start_and_is_named(host):
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         done = host.run(*host.configure(config=listen(port)).daemon_command(), status=1)
-    assert f"metrics.listen: cannot listen on 127.0.0.1:{port}" in done.stderr
+    assert names(done.stderr, "metrics.listen", f"127.0.0.1:{port}")
     assert host.start(config="").records()[0]["backend_health_generation"] == 1
 
 
@@ -182,7 +183,7 @@ def test_a_reload_starts_and_stops_them_and_a_port_that_is_taken_changes_nothing
     assert values(scrape(port), "decisions_total", "reason")["GRANTED"] == 1
     with socket.create_server(("127.0.0.1", 0)) as other:
         h100.configure(config=listen(other.getsockname()[1]) + "[access]\ndefault_quota = 0")
-        assert "cannot listen on" in h100.cli("reload", status=1).stderr
+        assert f":{other.getsockname()[1]}" in h100.cli("reload", status=1).stderr
     h100.grant("1GiB")
     assert values(scrape(port), "grants") == 2
     h100.configure(config="").cli("reload")

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from harness import GiB, eventually
+from harness.commands import names
 from harness.namespaces import own_pids
 from harness.users import ALICE, BOB, CAROL, as_user, call_as, needs_root
 
@@ -29,7 +30,7 @@ def test_another_user_may_read_my_grant_but_not_change_it(shared):
     grant = lease(host, ALICE, "10GiB")["grant"]
     for command, *rest in CHANGES:
         message = denial(host, as_user(BOB), command, grant["id"], *rest)
-        assert f"belongs to {ALICE}; only its owner or an admin" in message
+        assert names(message, ALICE, "owner", "admin")
 
     [seen] = host.json("grants", **as_user(BOB))["grants"]
     assert (seen["uid"], seen["bytes"]) == (ALICE, 10 * GiB)
@@ -61,7 +62,7 @@ def test_request_ids_belong_to_their_user(shared):
 def test_only_an_admin_may_maintain_a_device(shared):
     host = shared.start()
     for words in MAINTENANCE:
-        assert "only an admin may" in denial(host, as_user(BOB), *words)
+        assert "an admin" in denial(host, as_user(BOB), *words)
     device = host.device()
     assert (device["health"], device["device_health_generation"]) == ("HEALTHY", 1)
 
@@ -70,7 +71,7 @@ def test_only_an_admin_may_bind_the_process_of_another_user(shared):
     host = shared.start()
     hers = host.idler(**as_user(ALICE))
     message = denial(host, as_user(BOB), "acquire", "--mem", "1GiB", "--pid", hers.pid)
-    assert f"only an admin may bind a grant to a process of {ALICE}" in message
+    assert names(message, "admin", "process", ALICE)
     assert host.grant("1GiB", holder=hers, **as_user(ALICE))["pid"] == hers.pid
     assert host.grant("1GiB", holder=hers)["pid"] == hers.pid
 
@@ -80,7 +81,7 @@ def test_only_an_admin_may_pass_the_priority_ceiling(shared, config, ceiling):
     host = shared.start(config=config)
     assert lease(host, BOB, "1GiB", "--priority", ceiling)["grant"]["priority"] == ceiling
     error = lease(host, BOB, "1GiB", "--priority", ceiling + 1, status=1)["error"]
-    assert f"only an admin may ask for a priority above {ceiling}" in error["message"]
+    assert names(error["message"], "admin", f"above {ceiling}")
     assert host.grant("1GiB", "--priority", 99)["priority"] == 99
 
 
@@ -93,7 +94,7 @@ def test_an_admin_of_an_unprivileged_daemon_may_do_everything(shared, admin):
     os.chown(shared.folder, CAROL, CAROL)
     host = shared.start(config=f'[access]\nadmin_group = "{ADMINS}"', **as_user(CAROL))
     grant = host.grant("1GiB", holder=host.idler(**as_user(ALICE)), **as_user(ALICE))
-    assert "only an admin" in denial(host, as_user(BOB, [ADMINS + 1]), "drain", 0)
+    assert "an admin" in denial(host, as_user(BOB, [ADMINS + 1]), "drain", 0)
 
     host.cli("release", grant["id"], **admin)
     host.cli("drain", 0, **admin)
@@ -115,8 +116,8 @@ def test_root_in_a_container_is_no_admin(shared):
     inside = (*own_pids("--mount-proc"), "gpuadmit")
     on_host = host.grant("1GiB")["id"]
     for words in MAINTENANCE:
-        assert "calls from another PID namespace" in host.run(*inside, *words, status=1).stderr
-    assert "belongs to root on the host" in host.run(*inside, "release", on_host, status=1).stderr
+        assert "PID namespace" in host.run(*inside, *words, status=1).stderr
+    assert names(host.run(*inside, "release", on_host, status=1).stderr, "root", "host")
 
     own = host.run(*inside, "acquire", "--mem", "1GiB", "--ttl", "1h").stdout.strip()
     host.run(*inside, "release", own)

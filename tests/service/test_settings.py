@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import H100_GRANTABLE, H100_UUID, ROOT, GiB, gpu, machine
+from harness.commands import names
 
 CONFIG = f"""\
 [daemon]
@@ -91,9 +92,9 @@ def test_the_values_shown_in_the_default_config_are_the_defaults(host):
 
 
 BAD_CONFIGS = [
-    ("[default]", "default", 'the nearest known key is "defaults"'),
-    ("[defaults]\nhedroom = 1", "defaults.hedroom", 'the nearest known key is "headroom"'),
-    ("[limits]\nwaiter = 1", "limits.waiter", 'the nearest known key is "waiters"'),
+    ("[default]", "default", '"defaults"'),
+    ("[defaults]\nhedroom = 1", "defaults.hedroom", '"headroom"'),
+    ("[limits]\nwaiter = 1", "limits.waiter", '"waiters"'),
     ('limit = "8GiB"', "limit", "belongs under [defaults]"),
     ('[daemon]\nlisten = "localhost:9402"', "daemon.listen", "belongs under [metrics]"),
     ("[defaults]\nlimit = 0", "defaults.limit", "must be above 0"),
@@ -115,7 +116,7 @@ BAD_CONFIGS = [
     ('[defaults]\nbackend_reserve = "90GiB"', "backend_reserve", "is too large"),
     ("[defaults]\nmax_active_attempts = 0", "defaults.max_active_attempts", "at least 1"),
     ("[defaults]\nlane_count = 8", "defaults.lane_count", "at least max_active_attempts (64)"),
-    ('[defaults]\nclass = "hoper"', "defaults.class", 'the nearest is "hopper"'),
+    ('[defaults]\nclass = "hoper"', "defaults.class", '"hopper"'),
     ('[defaults]\nenabled = "no"', "defaults.enabled", "true or false"),
     ("[device]", "device", "[[device]]"),
     ("[[device]]", "device.match", "is required"),
@@ -157,7 +158,7 @@ def test_a_user_or_group_that_does_not_exist_is_a_warning(host, line):
 def test_metrics_need_an_ip_address_and_a_port(host, address):
     host.write("config.toml", f'[metrics]\nlisten = "{address}"')
     message = host.run(*host.daemon_command("--check-config"), status=1).stderr
-    assert f"{host.config}:2: metrics.listen: must be an IP address and a port" in message
+    assert names(message, f"{host.config}:2: metrics.listen: ", "IP address")
 
 
 @pytest.mark.parametrize("name", ["config.toml", "classes/mine/HARDWARE.toml", "machine.toml"])
@@ -180,7 +181,7 @@ def test_a_file_past_the_limits_is_refused(host, name, text, cause):
 
 
 BAD_CLASSES = [
-    (CLASS.replace("unified", "unifed"), 4, 'the nearest known key is "unified"'),
+    (CLASS.replace("unified", "unifed"), 4, '"unified"'),
     (CLASS.replace("unified = false\n", ""), 1, "unified: is required"),
     (CLASS.replace("= 20", "= 1001"), 3, "at most 1000"),
     (CLASS.replace("= 2147", "= -2147"), 2, "at least 0"),
@@ -204,14 +205,14 @@ def test_a_cycle_through_several_classes_is_spelled_out(host):
     host.configure(config='class_dir = "classes"')
     for child, parent in ("ab", "bc", "ca"):
         host.write(f"classes/{child}/HARDWARE.toml", f'[hardware]\ninherits = "{parent}"')
-    assert "inheritance cycle: a -> b -> c -> a" in complaint(host)
+    assert "a -> b -> c -> a" in complaint(host)
 
 
 @pytest.mark.parametrize("name", ["mine/hardware.toml", "HARDWARE.toml"])
 def test_a_class_file_in_the_wrong_place_is_not_passed_over_in_silence(host, name):
     host.configure(config='class_dir = "classes"')
     path = host.write(f"classes/{name}", CLASS)
-    assert f"{path} would not be read; a class is CLASS/HARDWARE.toml" in complaint(host)
+    assert names(complaint(host), path, "CLASS/HARDWARE.toml")
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def test_activation_takes_only_a_listening_unix_socket(host, systemd):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as wrong:
         systemd.launch(stdin=wrong)
     assert host.await_exit() == 1
-    assert "must pass one listening Unix stream socket" in host.log()
+    assert "stream socket" in host.log()
 
 
 def test_ready_comes_only_after_the_records_are_frozen_and_the_grants_recovered(host, systemd):

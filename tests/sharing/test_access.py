@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import GiB, eventually, gpu, machine
-from harness.commands import run
+from harness.commands import names, run
 from harness.users import ALICE, BOB, CAROL, as_user
 
 VISION = 62001
@@ -35,7 +35,7 @@ def test_a_device_is_granted_only_to_its_users_and_groups(shared):
     assert ordinal(ask(shared, CAROL, "1GiB", "--device", 0, groups=[VISION])) == 0
     for words in (["--device", 0], ["--gpus", 2]):
         refusal = json.loads(ask(shared.restart(), BOB, "1GiB", *words, status=4).stdout)["refusal"]
-        assert f"GPU 0 is only for {ALICE}, @{VISION}" in refusal["message"]
+        assert names(refusal["message"], "GPU 0", f"{ALICE}, @{VISION}")
     assert f"only for {ALICE}, @{VISION}" in shared.cli("status").stdout
     devices = shared.json("status", **as_user(BOB))["devices"]
     assert [device["open_to_caller"] for device in devices] == [False, True]
@@ -62,7 +62,7 @@ def test_a_waiter_keeps_its_groups_through_a_restart(shared):
 
 def test_a_user_that_does_not_exist_is_a_warning_and_opens_nothing(h100):
     (warning,) = keep_first_for(h100, "no-such-user")["warnings"]
-    assert 'there is no user "no-such-user"' in warning
+    assert '"no-such-user"' in warning
     assert h100.refusal("1GiB", status=4)["reason"] == "NEVER_FITS"
 
 
@@ -71,7 +71,7 @@ def test_priority_ceilings_go_by_user_and_group(shared):
     for uid, groups, ceiling in ((ALICE, [], 5), (BOB, [VISION], 2), (BOB, [], 0)):
         ask(shared, uid, "1GiB", "--priority", ceiling, groups=groups)
         done = ask(shared, uid, "1GiB", "--priority", ceiling + 1, groups=groups, status=1)
-        assert f"a priority above {ceiling}" in done.stderr
+        assert f"above {ceiling}" in done.stderr
 
 
 @pytest.mark.parametrize("counts", [True, False])
@@ -80,7 +80,9 @@ def test_count_foreign_charges_a_user_for_use_without_a_grant(shared, counts):
     stranger = shared.gpu_process("15GiB", **as_user(ALICE))
     ask(shared, BOB, "20GiB")
     done = ask(shared, ALICE, "10GiB", "--dry-run", status=3 if counts else 0)
-    assert ("15.0 GiB of it without a grant" in done.stdout) == counts
+    if counts:
+        refusal = json.loads(done.stdout)["refusal"]
+        assert (refusal["reason"], "15.0 GiB" in refusal["message"]) == ("QUOTA", True)
     assert shared.grant("20GiB", holder=stranger, **as_user(ALICE))["bytes"] == 20 * GiB
 
 
@@ -90,11 +92,12 @@ def test_a_waiter_over_its_quota_is_told_so_and_a_lost_gpu_charges_nobody(shared
     job = run(shared, "--device", 1, "--", "true", mem="10GiB", **as_user(ALICE))
     said = job.line(job.stderr)
     assert "for 10.0 GiB on GPU 1" in said
-    assert "your quota is 20.0 GiB, and you have 0 B granted and 15.0 GiB without" in said
+    assert names(said, "quota", "20.0 GiB", " 0 B", "15.0 GiB")
     shared.sim("lose", 0)
     assert job.finish().returncode == 0
     assert shared.json("status")["users"] == []
-    assert shared.json("usage") == shared.json("usage")
+    earlier = shared.json("usage")
+    assert shared.json("usage") == earlier, "the sums still grow"
 
 
 def test_placement_is_the_default_that_a_request_can_override(host):

@@ -1,11 +1,14 @@
 """`gpuadmit reload` and SIGHUP."""
 
+import errno
+import json
+import os
 import signal
 
 import pytest
 
 from harness import H100_GRANTABLE, GiB, eventually
-from harness.commands import run
+from harness.commands import names, run
 from harness.users import ALICE, as_user
 
 QUOTA = '[access]\ndefault_quota = "{}"\n'
@@ -31,7 +34,7 @@ def test_sighup_reloads_and_logs_a_file_that_it_refuses(h100):
     h100.configure(config=QUOTA.format("2GiB")).daemon.send_signal(signal.SIGHUP)
     eventually(lambda: "reloaded by SIGHUP" in h100.log())
     h100.configure(config=QUOTA.format("lots")).daemon.send_signal(signal.SIGHUP)
-    eventually(lambda: f"has changed nothing: {h100.config}:4: " in h100.log())
+    eventually(lambda: f"{h100.config}:4: " in h100.log())
     assert h100.refusal("3GiB", status=4)["reason"] == "QUOTA"
 
 
@@ -58,7 +61,7 @@ def test_a_bad_file_changes_nothing_and_names_the_line(h100, rest, cause):
 
 def test_a_file_that_has_gone_changes_nothing(host):
     host.start("h100", QUOTA.format("2GiB")).config.unlink()
-    assert "No such file" in host.cli("reload", status=1).stderr
+    assert names(host.cli("reload", status=1).stderr, str(host.config), os.strerror(errno.ENOENT))
     assert host.refusal("3GiB", status=4)["reason"] == "QUOTA"
 
 
@@ -74,7 +77,7 @@ def test_what_is_frozen_is_named_and_waits_for_a_restart_even_through_a_reset(ho
         ]
     assert host.records() == records
     assert host.refusal("3GiB", status=4)["reason"] == "QUOTA"
-    assert "waits for a restart: enabled of GPU 3" in host.cli("status").stdout
+    assert names(host.cli("status").stdout, "restart", "enabled of GPU 3")
     host.sim("exec", "gpuadmit", "reset", 0)
     assert host.device()["grantable_bytes"] == H100_GRANTABLE
     assert host.restart().device()["grantable_bytes"] < H100_GRANTABLE - 8 * GiB
@@ -107,8 +110,8 @@ def test_a_waiter_keeps_its_place_through_a_restart_after_its_limits_were_lowere
 
 def test_only_an_admin_may_reload_and_the_admin_group_changes_for_open_connections(shared):
     shared.start("h100", '[access]\nadmin_group = "62001"')
-    assert "only an admin may reload" in shared.cli("reload", status=1, **as_user(ALICE)).stderr
+    assert "an admin" in shared.cli("reload", status=1, **as_user(ALICE)).stderr
     watch = shared.spawn("gpuadmit", "status", "--watch", "--json", **as_user(ALICE, [62001]))
-    assert '"caller_is_admin":true' in watch.line()
+    assert json.loads(watch.line())["caller_is_admin"]
     shared.configure(config="").cli("reload", **as_user(ALICE, [62001]))
-    eventually(lambda: '"caller_is_admin":false' in watch.line())
+    eventually(lambda: json.loads(watch.line())["caller_is_admin"] is False)

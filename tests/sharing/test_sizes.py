@@ -4,7 +4,7 @@ import pytest
 
 import gpuadmit
 from harness import H100_GRANTABLE, GiB, MiB, eventually
-from harness.commands import dry_run, program, refused, run
+from harness.commands import dry_run, names, program, refused, run
 from harness.limit import OUT_OF_MEMORY, PROGRAM, Cuda, enforced, needs_plain_build
 from harness.users import ALICE, as_user
 
@@ -82,7 +82,7 @@ def test_a_size_that_cannot_work_says_what_to_write(h100, mem, advice):
 def test_auto_without_a_label_names_one(h100):
     assert "add --label NAME" in h100.cli("acquire", "--mem", "auto:1GiB", status=2).stderr
     assert "add --label train.py" in refused(h100, "--", "python", "train.py", mem="auto")
-    with pytest.raises(gpuadmit.InvalidArgument, match="give it a label"):
+    with pytest.raises(gpuadmit.InvalidArgument, match="label"):
         gpuadmit.Client(h100.socket).acquire("auto:1GiB")
 
 
@@ -174,8 +174,8 @@ def test_auto_grows_after_a_run_that_hit_its_limit(h100):
 def test_an_engine_that_fills_its_grant_has_no_peak_to_learn_from(h100):
     use_and_end(h100, "30GiB", label="chat")
     words = ("--label", "chat", "--", program(h100, "vllm"), "serve", "m")
-    assert "vllm fills whatever it is given" in refused(h100, *words, mem="auto")
+    assert names(refused(h100, *words, mem="auto"), "--mem auto", "vllm")
     process = run(h100, *words, mem="auto:20GiB")
-    assert "no peak to learn from" in process.line(process.stderr)
+    assert names(process.line(process.stderr), "--mem auto", "vllm")
     assert process.line().startswith("started")
     assert h100.grants()[0]["bytes"] == 20 * GiB

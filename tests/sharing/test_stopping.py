@@ -6,7 +6,7 @@ import pytest
 
 import gpuadmit
 from harness import GiB, eventually, gpu, machine
-from harness.commands import granted, listener, refused, run
+from harness.commands import granted, listener, names, refused, run
 from harness.users import ALICE, BOB, as_user
 
 
@@ -28,7 +28,7 @@ def test_run_stops_its_command_at_the_time_limit(host):
         host.start("h100", interval="1h"), "--max-time", "1s", "--", "sleep", "infinity"
     ).finish()
     assert done.returncode == 75
-    assert "is recalled for its time limit of 1s" in done.stderr
+    assert names(done.stderr, "time limit", "1s")
     assert host.grants() == []
 
 
@@ -38,7 +38,7 @@ def test_the_configs_limit_is_the_default_and_the_most(shared):
     assert shared.grant("1GiB", holder=shared.idler(**alice), **alice)["max_time_ms"] == 7_200_000
     assert "ends:1h59m" in shared.cli("grants").stdout
     message = refused(shared, "--max-time", "3h", "--", "true", **alice)
-    assert "--max-time: 3h is above the daemon's limit of 2h" in message
+    assert names(message, "--max-time: 3h", "2h")
 
 
 def test_a_time_limit_and_its_recall_outlast_restarts(h100):
@@ -72,7 +72,7 @@ def test_recall_stops_a_job_that_is_not_preemptible_and_cannot_be_declined(h100)
     assert (grant["recall"]["cause"], grant["recall"]["waiter"]["user"]) == ("ASKED", grant["user"])
     assert job.line() == "SIGTERM"
     assert h100.json("busy", grant["id"])["grant"]["recall"]
-    assert "it is recalled" in h100.cli("resize", grant["id"], "2GiB", status=4).stderr
+    assert "recalled" in h100.cli("resize", grant["id"], "2GiB", status=4).stderr
     assert job.finish().returncode == 75
     assert "has ended" in h100.cli("recall", grant["id"]).stdout
 
@@ -86,10 +86,10 @@ def test_cancel_takes_a_waiter_from_the_queue_and_tells_it_who_did(h100):
     assert h100.json("cancel", waiter["id"]) == {"cancelled": True}
     done = job.finish()
     assert done.returncode == 125
-    assert f"waiter {waiter['id']} was cancelled by {held['user']}" in done.stderr
-    assert "there is no waiter" in h100.cli("cancel", waiter["id"], status=1).stderr
-    assert "use `gpuadmit recall`" in h100.cli("cancel", held["id"], status=2).stderr
-    assert "use `gpuadmit cancel`" in h100.cli("recall", waiter["id"], status=2).stderr
+    assert names(done.stderr, waiter["id"], "cancelled", held["user"])
+    assert waiter["id"] in h100.cli("cancel", waiter["id"], status=1).stderr
+    assert "`gpuadmit recall`" in h100.cli("cancel", held["id"], status=2).stderr
+    assert "`gpuadmit cancel`" in h100.cli("recall", waiter["id"], status=2).stderr
     assert h100.grant_ids() == [held["id"]]
 
 
@@ -118,7 +118,7 @@ def test_only_the_owner_or_an_admin_can_cancel_or_recall(shared):
     run(shared, "--", "true", mem="70GiB", **alice)
     (waiter,) = eventually(shared.waiters)
     for words in (("recall", grant["id"]), ("cancel", waiter["id"])):
-        assert "only its owner or an admin" in shared.cli(*words, status=1, **as_user(BOB)).stderr
+        assert names(shared.cli(*words, status=1, **as_user(BOB)).stderr, "owner", "an admin")
     assert (only(shared)["recall"], len(shared.waiters())) == (None, 1)
     shared.cli("recall", grant["id"], **alice)
     shared.cli("cancel", waiter["id"], **alice)
@@ -180,7 +180,7 @@ def test_a_holder_is_not_idle_while_the_samples_of_one_of_its_gpus_fail(host):
 def test_under_mig_run_says_that_it_cannot_tell(host):
     host.start(machine(gpu(mig=True, instances=["3g.40gb"])))
     process = run(host, "--yield-when-idle", "1ms", "--", "sleep", "infinity")
-    assert "the driver cannot tell" in process.line(process.stderr)
+    assert names(process.line(process.stderr), "MIG", "--yield-when-idle")
     assert (only(host)["idle_for_ms"], only(host)["idle"]) == (None, None)
 
 

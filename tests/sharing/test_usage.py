@@ -8,7 +8,7 @@ import time
 import pytest
 
 from harness import H100_UUID, GiB, eventually
-from harness.commands import run
+from harness.commands import names, run
 from harness.slow_host import holding, shift_clock, slow_environment
 from harness.users import ALICE, BOB, as_user
 
@@ -148,7 +148,7 @@ def test_a_damaged_file_is_left_alone_stops_no_grant_and_is_begun_anew_once_move
     path = h100.write("state/usage.db", b"junk" * 1000)
     h100.start().grant("1GiB")
     assert "usage.db is damaged" in h100.cli("usage", status=1).stderr
-    assert "Move it away" in h100.json("status")["warnings"][0]
+    assert names(h100.json("status")["warnings"][0], "usage.db", "Move")
     assert path.read_bytes() == b"junk" * 1000
     path.rename(h100.folder / "damaged")
     held.assert_counted()

@@ -1,5 +1,6 @@
 """`gpuadmitd --user`, on a host of its own whose /run is empty."""
 
+import json
 import sys
 
 import pytest
@@ -40,7 +41,8 @@ class Workstation:
         return [*self.as_(uid, **variables), "gpuadmitd", "--user", "--simulate", "h100"]
 
     def status(self, **variables):
-        return self.host.run(*self.as_(**variables), "gpuadmit", "status").stdout
+        done = self.host.run(*self.as_(**variables), "gpuadmit", "status", "--json")
+        return json.loads(done.stdout)
 
 
 @pytest.fixture
@@ -54,14 +56,11 @@ def test_it_lives_in_the_xdg_places_where_the_clients_find_it(station):
     config = host.write(home / ".config/gpuadmit/config.toml", "")
     station.start(*station.own())
     assert (home / ".local/state/gpuadmit/simulated/state.db").exists()
-    assert host.run(*station.as_(), "gpuadmit", "run", "--mem", "50%", "--", "true")
+    host.run(*station.as_(), "gpuadmit", "run", "--mem", "50%", "--", "true")
     config.write_text('[access]\ndefault_quota = "2GiB"')
     assert str(config) in host.run(*station.as_(), "gpuadmit", "reload").stdout
     host.run(*station.as_(), "gpuadmit", "acquire", "--mem", "3GiB", status=4)
-    assert (
-        f"{home}/.config/gpuadmit/classes"
-        in host.run(*station.as_(), "gpuadmit", "status", "--json").stdout
-    )
+    assert station.status()["class_dir"] == f"{home}/.config/gpuadmit/classes"
     host.run(*station.as_(), "gpuadmit", "doctor")
     host.run(*station.as_(BOB), "gpuadmit", "status", status=5)
 
@@ -77,31 +76,31 @@ def test_the_xdg_variables_move_them_unless_they_are_relative(station):
     station.start(*station.own(**places))
     assert (home / "gpuadmit/gpuadmit.sock").is_socket()
     assert (home / "s/gpuadmit/simulated/state.db").exists()
-    assert "no-such" in station.status(**places)
+    assert "no-such" in station.status(**places)["warnings"][0]
 
 
 def test_without_a_runtime_folder_it_says_what_to_set(station):
     done = station.host.run(*station.own(XDG_RUNTIME_DIR="/run/missing"), status=1)
-    assert "set XDG_RUNTIME_DIR" in done.stderr
+    assert "XDG_RUNTIME_DIR" in done.stderr
 
 
 def test_beside_a_system_daemon_it_declines_but_not_beside_its_stale_socket(station):
     system = station.start(*station.root, *SYSTEM)
     done = station.host.run(*station.own(), status=1)
-    assert "two daemons would each grant the same memory" in done.stderr
-    assert "GPUs: 8" in station.status()
+    assert "system daemon" in done.stderr
+    assert len(station.status()["devices"]) == 8
     system.die()
     station.start(*station.own())
-    assert "GPUs: 1" in station.status()
+    assert len(station.status()["devices"]) == 1
 
 
 def test_it_gives_way_to_a_system_daemon_that_comes_later(station):
     own = station.start(*station.own())
     station.start(*station.root, *SYSTEM)
-    assert "GPUs: 8" in station.status()
+    assert len(station.status()["devices"]) == 8
     done = own.finish()
     assert done.returncode == 1
-    assert "this host has a system daemon" in done.stderr
+    assert "system daemon" in done.stderr
 
 
 def test_two_users_cannot_each_have_one_for_the_same_gpus(station):
