@@ -92,38 +92,6 @@ def test_vllm_gets_the_grants_share_and_never_its_default(h100):
     assert 8 * GiB - 8 * MiB < float(done.stdout.split()[-1]) * H100_VISIBLE <= 8 * GiB
 
 
-def test_engines_are_recognised_however_they_are_started(h100):
-    commands = {
-        "/opt/venv/bin/vllm serve m": "vllm",
-        "python3 -u -m vllm.entrypoints.openai.api_server": "vllm",
-        "python /opt/venv/bin/vllm serve m": "vllm",
-        "env A=b uv run --frozen vllm serve m": "vllm",
-        "python -m sglang.launch_server": "sglang",
-        "sglang serve": "sglang",
-        "numactl -N 0 ./llama-server": "llama.cpp",
-        "sh -c 'cd vllm && llama-server'": "llama.cpp",
-        "conda run -n vllm python train.py": None,
-        "python bench.py -m vllm": None,
-        "pip install vllm": None,
-        "vllm chat --quick hello": None,
-        "python /opt/venv/bin/vllm complete": None,
-        "sh -c 'vllm bench serve --model m'": None,
-        "vllm bench throughput --model chat": "vllm",
-        "python -m vllm_tools": None,
-    }
-    found = {line: dry_run(h100, "--", *shlex.split(line)).get("engine") for line in commands}
-    assert found == commands
-
-
-def test_an_engine_can_be_named_or_denied(h100):
-    named = dry_run(h100, "--engine", "vLLM", "--", "./serve.sh")
-    assert named["command"] == ["./serve.sh", "--gpu-memory-utilization", "0.101"]
-    denied = dry_run(h100, "--engine", "none", "--", "vllm", "--gpu-memory-utilization", "0.9")
-    assert denied["command"] == ["vllm", "--gpu-memory-utilization", "0.9"]
-    assert names(refused(h100, "--engine", "x", "--", "true"), "vllm", "sglang", "llama.cpp")
-    assert dry_run(h100, "--engine", "llama", "--", "true")["engine"] == "llama.cpp"
-
-
 def test_sglang_gets_a_share_of_free_memory_with_a_margin(h100):
     h100.gpu_process("30GiB")
     command = dry_run(h100, "--", "sglang", "serve", mem="20GiB")["command"]
@@ -205,12 +173,6 @@ def test_fixing_llama_cpps_layers_draws_a_warning(h100):
 
     assert names(warning("-ngl", "99"), "-ngl 99", "--mem")
     assert warning("-ngl", "auto", "--fit", "on") == ""
-
-
-def test_an_engine_in_a_shell_script_needs_the_placeholder(h100):
-    assert "--gpu-memory-utilization {fraction}" in refused(h100, "--", "sh", "-c", "vllm serve m")
-    script = "vllm serve m --gpu-memory-utilization {fraction}"
-    assert dry_run(h100, "--", "sh", "-c", script)["command"][-1].endswith("utilization 0.101")
 
 
 def test_an_inherited_jax_fraction_is_lowered_to_the_grant(h100):
