@@ -143,12 +143,7 @@ def test_the_packed_folder_is_small_and_needs_only_the_hosts_c_and_cxx_runtimes(
     script = folder.rename(h100.folder / "without-a-space") / "check_limit.py"
     printed = check(h100, status=SKIPPED, script=script, env={"BUILD_DIR": "/nowhere"})
     assert "skipped: 10 checks held, without runtime, " in printed
-    script = script.with_name("check_idle.py")
-    printed = check(h100, status=SKIPPED, script=script, env={"BUILD_DIR": "/nowhere"})
-    assert re.findall(r"ok +the holder that (\w+) is shown as (.*)", printed) == 2 * [
-        ("works", "busy"),
-        ("rests", "idle"),
-    ]
+    h100.run(sys.executable, script.with_name("check_idle.py"), "--help")
 
 
 @needs_plain_build
@@ -174,6 +169,13 @@ def test_the_check_of_the_terms_fails_where_they_are_too_small(host):
 def test_the_check_of_the_terms_measures_no_gpu_that_is_hidden_from_it(h100):
     script, env = CHECK.with_name("check_terms.py"), {"CUDA_VISIBLE_DEVICES": ""}
     assert "driver_fixed_bytes" not in check(h100, status=SKIPPED, script=script, env=env)
+
+
+@needs_plain_build
+def test_the_check_of_idleness_sees_each_of_two_holders_work_and_rest(h100):
+    printed = check(h100, status=SKIPPED, script=CHECK.with_name("check_idle.py"))
+    shown = re.findall(r"ok +the holder that (\w+) is shown as (.*)", printed)
+    assert shown == [("works", "busy"), ("rests", "idle")] * 2
 
 
 @needs_plain_build

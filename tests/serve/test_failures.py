@@ -57,7 +57,7 @@ def test_an_engine_that_is_never_ready_is_stopped_at_its_start_timeout(serve):
 def test_an_engine_that_listens_beyond_its_one_address_gets_no_request(host, serve):
     prefix = loopback_only(host)
     served = serve({"a": {"mem": "8GiB", "flags": ["--host", "0.0.0.0"], "pinned": True}}, prefix)
-    eventually(lambda: "every address" in served.log())
+    eventually(lambda: names(served.log(), "a stops", "every address"))
     assert "is ready" not in served.log()
 
 
@@ -251,4 +251,4 @@ def test_a_model_whose_grant_is_recalled_for_good_finishes_its_request_and_start
     assert call.reply().status == 200
     eventually(lambda: old not in host.grant_ids())
     served.ask("a")
-    assert "recalled" in served.log()
+    assert names(served.log(), "recalled", "a request to stop")

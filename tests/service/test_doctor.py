@@ -68,7 +68,7 @@ def test_another_user_is_told_what_they_may_not_do(shared):
     host = shared.start()
     assert "not an admin" in finding(host, "OK", "permissions", status=0, **as_user(BOB))
     host.config.chmod(0o600)
-    assert str(host.config) in finding(host, "WARNING", "config", status=0, **as_user(BOB))
+    assert names(finding(host, "WARNING", "config", status=0, **as_user(BOB)), "read", host.config)
     host.socket.chmod(0o600)
     assert str(host.socket) in finding(host, "PROBLEM", "permissions", status=5, **as_user(BOB))
 
