@@ -186,4 +186,4 @@ def test_a_discrete_gpu_of_unknown_size_is_not_given_the_hosts_memory(host, mig)
     ).records()
     assert (record["facts"]["visible_bytes"], record["facts"]["integrated"]) == (0, False)
     assert record["memory_manager_installation"]["status"] == "UNINSTALLED"
-    host.refusal("1GiB", status=4)
+    host.refusal("1GiB", status=4 if mig else 3)  # a later probe may learn the size
