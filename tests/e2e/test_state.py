@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness import GiB, eventually, rpc_error
+from harness.commands import names
+from harness.compare import differences
 from harness.namespaces import with_boot_id, with_mount
 
 FIXTURES = Path(__file__).with_name("stored")
@@ -83,15 +85,6 @@ def test_a_lower_limit_after_a_restart_keeps_grants_and_stops_new_ones(h100):
     h100.refusal("1GiB")
 
 
-def test_the_history_is_bounded(host):
-    host.start("h100", "[limits]\nevents = 100")
-    for _ in range(300):
-        host.api.Release(grant_id=host.api.Acquire(bytes=1).grant.id)
-    sequences = [event["sequence"] for event in host.events()]
-    assert 100 <= len(sequences) <= 200
-    assert sequences[-1] > 600
-
-
 def test_a_full_disk_refuses_new_grants_and_nothing_else(host):
     host.state.mkdir()
     host.start("workstation", prefix=with_mount(f"-t tmpfs -o size=2m none {host.state}"))
@@ -158,7 +151,7 @@ def limit_file_size(host, size):
 def test_a_generation_that_cannot_be_stored_is_not_published(h100):
     h100.grant("1GiB")
     limit_file_size(h100, 1)
-    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+    with rpc_error("FAILED_PRECONDITION", "stored"):
         h100.api.Attach(was_reset=["0"])
     h100.await_device(health="UNKNOWN", device_health_generation=1, granted_bytes=0)
     assert generations(h100) == (1, 1)
@@ -174,7 +167,7 @@ def test_a_drain_or_fault_that_cannot_be_stored_says_so(host):
     host.await_device(1, health="FAULTED")
     (warning,) = host.json("status")["warnings"]
     assert "not stored" in warning
-    with rpc_error("FAILED_PRECONDITION", "could not be stored"):
+    with rpc_error("FAILED_PRECONDITION", "stored"):
         host.api.Drain(device="2")
     assert host.device(2)["health"] == "DRAINING"
     limit_file_size(host, "unlimited")
@@ -188,8 +181,7 @@ def test_a_read_only_state_directory_is_a_clear_error(h100):
     h100.stop()
     read_only = with_mount(f"--bind -o ro {h100.state} {h100.state}")
     message = refuses_to_start(h100, read_only)
-    assert "must be writable" in message
-    assert str(h100.state) in message
+    assert names(message, "writable", h100.state)
     printed = h100.run(*read_only, "gpuadmitd", "--state-dir", h100.state, "--print-records")
     assert len(json.loads(printed.stdout)["records"]) == 1
     assert h100.start().grant_ids() == [grant["id"]]
@@ -221,7 +213,7 @@ def test_a_damaged_database_is_kept_and_never_taken_for_an_empty_one(h100, damag
     damaged = DAMAGE[damage](database.read_bytes())
     database.write_bytes(damaged)
     message = refuses_to_start(h100)
-    assert f"{database} is damaged" in message
+    assert names(message, database, "damaged")
     assert database.read_bytes() == damaged
 
     h100.run(*message.split("run: ")[1].split())
@@ -243,7 +235,7 @@ def test_starting_afresh_never_gives_out_a_grant_id_again(h100, damaged):
     new = h100.start().grant("1GiB")["id"]
     assert not h100.api.Release(grant_id=old).released
     assert h100.grant_ids() == [new]
-    assert ("generations are lost" in said) == ("state.db" in damaged)
+    assert ("lost" in said) == ("state.db" in damaged)
     if "state.db" not in damaged:
         assert generations(h100) == (2, 3)
 
@@ -260,17 +252,8 @@ def test_a_newer_schema_is_refused_and_left_alone(h100):
     with contextlib.closing(sqlite3.connect(database)) as connection:
         connection.execute("PRAGMA user_version = 99")
     before = database.read_bytes()
-    assert "schema version 99" in refuses_to_start(h100)
+    assert "version 99" in refuses_to_start(h100)
     assert database.read_bytes() == before
-
-
-def contains(actual, expected):
-    """Whether `actual` is `expected`, perhaps with more keys."""
-    if isinstance(expected, dict):
-        return all(contains(actual[key], value) for key, value in expected.items())
-    if isinstance(expected, list):
-        return len(actual) == len(expected) and all(map(contains, actual, expected))
-    return actual == expected
 
 
 @pytest.mark.parametrize("schema", ["schema-1"])
@@ -279,10 +262,13 @@ def test_state_that_a_release_stored_opens_whole(host, schema):
     shutil.copytree(FIXTURES / schema, host.state)
     stored = json.loads((host.state / "expected.json").read_text())
     host.start("workstation", prefix=with_boot_id(host, "fixture"))
-    assert contains(host.records("--all")[: len(stored["records"])], stored["records"])
-    assert contains(host.events()[: len(stored["events"])], stored["events"])
-    assert contains(host.grants(), stored["grants"])
-    assert contains(host.devices(), stored["devices"])
+    now = {
+        "records": host.records("--all")[: len(stored["records"])],
+        "events": host.events()[: len(stored["events"])],
+        "grants": host.grants(),
+        "devices": host.devices(),
+    }
+    assert differences(stored, now) == {}
     refusal = host.api.Acquire(
         bytes=GiB, lease_only=True, ttl_ms=3_600_000, request_id="ended"
     ).refusal

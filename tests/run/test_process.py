@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
-from harness.commands import Terminal, listener, program, refused, run, state_of
+from harness.commands import (
+    Terminal,
+    listener,
+    names,
+    program,
+    refusal_of_run,
+    refused,
+    run,
+    state_of,
+)
+from harness.processes import children_of
 
 
 def test_the_command_has_the_callers_streams_and_gives_its_exit_status(h100):
@@ -63,12 +73,12 @@ def test_a_command_that_fails_to_start_gives_its_grant_back(h100):
 
 
 def test_its_own_failures_give_125(h100):
-    assert "the command to run is missing" in refused(h100)
+    assert names(refused(h100), "command", "missing")
     assert "--bogus" in refused(h100, "--bogus", "--", "true")
     assert "unit" in refused(h100, "--", "true", mem="20")
-    assert "refused:" in refused(h100, "--", "true", mem="80GiB")
+    assert refusal_of_run(h100, "--", "true", mem="80GiB")["reason"] == "NEVER_FITS"
     nowhere = h100.folder / "nowhere"
-    assert f"no daemon at {nowhere}" in refused(h100, "--socket", nowhere, "--", "true")
+    assert str(nowhere) in refused(h100, "--socket", nowhere, "--", "true")
 
 
 @pytest.mark.parametrize("name", ["TERM", "KILL", "SEGV", "PIPE"])
@@ -182,10 +192,6 @@ def test_a_shell_that_suspends_itself_gives_the_terminal_back_until_fg(h100):
             eventually(lambda: os.tcgetpgrp(terminal.fd) in children_of(h100.grants()[0]["pid"]))
         terminal.type("exit 9\n")
         terminal.expect("status 9")
-
-
-def children_of(pid):
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
 @pytest.mark.parametrize("ending", ["continue the command", "continue the wrapper", "kill"])

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
+from harness.commands import names
+from harness.processes import children_of
 
 
 def another(host, path, state):
@@ -24,7 +26,7 @@ def test_a_second_daemon_on_the_same_socket_is_refused(h100):
 
 def test_a_second_daemon_on_the_same_state_directory_is_refused(h100):
     message = another(h100, h100.folder / "other", h100.state)
-    assert f"another gpuadmitd uses the state directory {h100.state}" in message
+    assert names(message, "another gpuadmitd", h100.state)
     assert not (h100.folder / "other").exists()
     assert h100.records()[0]["backend_health_generation"] == 1
 
@@ -33,7 +35,7 @@ def test_a_daemon_started_by_hand_leaves_the_socket_of_systemd_alone(host, syste
     systemd.listener.listen(0)
     with socket.socket(socket.AF_UNIX) as fills_the_backlog:
         fills_the_backlog.connect(str(host.socket))
-        assert "or its socket unit, listens on" in another(host, host.socket, host.state)
+        assert names(another(host, host.socket, host.state), "socket unit", host.socket)
     assert host.socket.is_socket()
 
 
@@ -45,7 +47,7 @@ def test_the_socket_of_a_killed_daemon_is_replaced(h100):
 
 def test_a_file_in_the_place_of_the_socket_is_kept(host):
     host.socket.write_text("precious")
-    assert "exists and is not a socket" in another(host, host.socket, host.state)
+    assert names(another(host, host.socket, host.state), "--socket", host.socket)
     assert host.socket.read_text() == "precious"
 
 
@@ -66,10 +68,8 @@ def test_a_signal_stops_it_cleanly_and_keeps_the_grants(h100, number):
     waiting = h100.api.future("Acquire", bytes=grant["bytes"], wait_ms=60_000)
     eventually(h100.waiters)
     probes = h100.probes()
-    daemon, h100.daemon = h100.daemon, None
-
-    daemon.send_signal(number)
-    assert daemon.finish().returncode == 0
+    h100.daemon.send_signal(number)
+    assert h100.await_exit() == 0
     refusal = waiting.result().refusal
     assert refusal.reason == refusal.CLOSING
     assert not h100.socket.exists()
@@ -84,8 +84,7 @@ def test_sigterm_stops_a_daemon_that_still_waits_for_the_driver(host, systemd):
     host.configure(config="", interval="1m")
     host.sim("driver", "hung")
     systemd.launch()
-    children = Path(f"/proc/{host.daemon.pid}/task/{host.daemon.pid}/children")
-    eventually(children.read_text)
+    eventually(lambda: children_of(host.daemon.pid))
     host.stop()
     assert "READY=1" not in systemd.unread()
 

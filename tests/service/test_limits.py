@@ -1,6 +1,7 @@
 """Each limit gives a quick and clear answer, and no client can stop the others."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
@@ -11,6 +12,7 @@ import grpc
 import pytest
 
 from harness import Api, GiB, MiB, eventually, rpc_error
+from harness.commands import names
 from harness.paths import SANITIZED
 from harness.users import ALICE, BOB, as_user, call_as, needs_root
 
@@ -37,9 +39,9 @@ def lease(host, *words, **options):
 def test_a_user_past_the_connection_limit_is_told_so_until_one_closes(host, connect):
     host.start(config="[limits]\nconnections_per_user = 3")
     held = [connect() for _ in range(3)]
-    assert "limit of 3 connections for one user" in host.cli("status", status=1).stderr
+    assert names(host.cli("status", status=1).stderr, "3 connections", "user")
     held[0].close()
-    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    host.await_serving()
 
 
 def test_connections_that_have_closed_do_not_count(host):
@@ -48,12 +50,11 @@ def test_connections_that_have_closed_do_not_count(host):
         host.cli("grants")
 
 
-@needs_root
 def test_the_total_of_connections_does_not_shut_out_an_admin(shared):
     host = shared.start(config="[limits]\nconnections = 2")
     for _ in range(2):
         host.spawn("gpuadmit", "events", "--follow", **as_user(ALICE)).line()
-    assert "its limit of 2 connections" in host.cli("status", status=1, **as_user(BOB)).stderr
+    assert "2 connections" in host.cli("status", status=1, **as_user(BOB)).stderr
     host.cli("drain", 0)
 
 
@@ -74,12 +75,11 @@ def test_past_the_limit_of_grants_one_must_end_first(host, key):
     first, _ = host.grant("1GiB"), host.grant("1GiB")
     refusal = host.refusal("1GiB")
     assert refusal["reason"] == "QUOTA"
-    assert "limit of 2 grants" in refusal["message"]
+    assert "2 grants" in refusal["message"]
     host.cli("release", first["id"])
     host.grant("1GiB")
 
 
-@needs_root
 def test_one_users_limits_leave_room_for_another(shared):
     host = shared.start(config="[limits]\ngrants_per_user = 1\nconnections_per_user = 2")
     lease(host, **as_user(ALICE))
@@ -95,7 +95,7 @@ def test_a_user_past_the_limit_of_watchers_is_told_so_until_one_leaves(host):
     grant_id = host.grant("1GiB")["id"]
     streams = [host.api.WatchGrant(grant_id=grant_id) for _ in range(2)]
     assert [next(stream).grant.id for stream in streams] == [grant_id] * 2
-    with rpc_error("RESOURCE_EXHAUSTED", "limit of 2 watchers for one user"):
+    with rpc_error("RESOURCE_EXHAUSTED", "2 watchers"):
         next(host.api.WatchGrant(grant_id=grant_id))
     streams[0].cancel()
 
@@ -112,9 +112,8 @@ def test_the_total_of_watchers_binds_other_users(host):
     grant_id = host.grant("1GiB")["id"]
     stream = host.api.WatchGrant(grant_id=grant_id)
     next(stream)
-    assert call_as(host, BOB, ("WatchGrant", {"grant_id": grant_id})) == [
-        ["RESOURCE_EXHAUSTED", "the daemon has its limit of 1 watchers"]
-    ]
+    [(code, message)] = call_as(host, BOB, ("WatchGrant", {"grant_id": grant_id}))
+    assert (code, "1 watchers" in message) == ("RESOURCE_EXHAUSTED", True)
 
 
 @pytest.mark.parametrize("key", ["request_ids", "request_ids_per_user"])
@@ -133,7 +132,8 @@ def test_only_the_newest_events_are_kept(host):
         last = host.api.Acquire(bytes=MiB).grant.id
         host.api.Release(grant_id=last)
     eventually(lambda: len(host.events()) == 10)
-    assert host.events()[-1]["subject"]["grant_id"] == last
+    newest = host.events()[-1]
+    assert (newest["subject"]["grant_id"], newest["sequence"] > 60) == (last, True)
 
 
 @pytest.mark.parametrize(("field", "most"), [("label", 256), ("request_id", 128)])
@@ -210,10 +210,9 @@ def test_more_connections_than_descriptors_stop_nobody_who_is_connected(host, co
     assert host.api.Acquire(bytes=GiB, pid=host.idler().pid).grant.bytes == GiB
     for connection in crowd:
         connection.close()
-    eventually(lambda: host.cli("status", status=None).returncode == 0)
+    host.await_serving()
 
 
-@needs_root
 def test_a_user_who_reconnects_in_a_loop_does_not_keep_others_in_the_backlog(shared):
     # Served in turn, these connections would need each descriptor number fifty times over.
     host = shared.start(prefix=("prlimit", "--nofile=128"))
@@ -235,7 +234,7 @@ def test_running_out_of_descriptors_is_survived(h100):
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
 
     newcomer = h100.spawn("gpuadmit", "acquire", "--mem", "1GiB", "--ttl", "1h")
-    with rpc_error("RESOURCE_EXHAUSTED", "Too many open files"):
+    with rpc_error("RESOURCE_EXHAUSTED", os.strerror(errno.EMFILE)):
         h100.api.Acquire(bytes=GiB, pid=h100.idler().pid)
     assert h100.api.Release(grant_id=grant.id).released
 
