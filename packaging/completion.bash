@@ -3,7 +3,7 @@
 
 # The value that an option takes, such as FILE. Nothing for a flag.
 _gpuadmit_value_of() {
-  [[ $2 == --* ]] && awk -v option="$2" '$1 == option && $2 ~ /^[A-Z][^a-z]*$/ { print $2 }' <<<"$1"
+  [[ $2 =~ ^--[a-z-]+$ ]] && sed -n "s/^  $2 \([A-Z][^ a-z=]*\)\([ =].*\)\?$/\1/p" <<<"$1"
 }
 
 # The values of one key in what a command prints with --json. A silent daemon must not hang the shell.
@@ -17,7 +17,7 @@ _gpuadmit() {
   local program=${1/#\~/$HOME} current=$2 previous=$3
   local help commands command=() socket=() at word value words=
   help=$("$program" --help 2>/dev/null)
-  commands=$(sed -n '/^Subcommands:/,/^$/s/^  \([a-z][a-z-]*\) .*/\1/p' <<<"$help")
+  commands=$(sed -n 's/^  \([a-z][a-z-]*\)  .*/\1/p' <<<"$help")
   for ((at = 1; at < COMP_CWORD; at++)); do
     word=${COMP_WORDS[at]}
     if [[ $word == -- ]]; then
@@ -39,17 +39,18 @@ _gpuadmit() {
   elif [[ -z $value && ${#command[@]} == 0 ]]; then
     words=$commands
   elif [[ -z $value ]]; then
-    value=$(sed -n '/^Positionals:/{n;s/^  \([A-Z]*\).*/\1/p}' <<<"$help")
+    value=$(sed -n '/^Arguments:/{n;s/^  \([A-Z]*\).*/\1/p}' <<<"$help")
   fi
   case $value in
     DEVICE) words=$(_gpuadmit_listed device_ordinal "$program" records "${socket[@]}") ;;
     ID)
+      [[ $previous != --request-id ]] || return 0
       local kind='^[0-9]'
       [[ ${command[0]} != cancel ]] || kind=^w
       words=$(_gpuadmit_listed id "$program" grants "${socket[@]}" | grep "$kind")
       ;;
     WHAT) words='user label device' ;;
-    FILE | DIR | PATH | MACHINE) compopt -o default 2>/dev/null ;;
+    FILE | DIR | PATH | MACHINE | MODELS) compopt -o default 2>/dev/null ;;
   esac
   mapfile -t COMPREPLY < <(compgen -W "$words" -- "$current")
 }

@@ -59,6 +59,10 @@ std::string wrap(std::string_view text, std::string_view indent) {
   return lines;
 }
 
+std::string wrap_beside(std::string_view tag, std::string_view text, std::size_t column) {
+  return wrap(text, std::string(column, ' ')).replace(0, tag.size(), tag);
+}
+
 std::string table(const std::vector<std::vector<std::string>>& rows, std::size_t columns) {
   const std::vector<std::string>& heading = rows.front();
   const auto cell = [&](const std::vector<std::string>& row, std::size_t column) {

@@ -14,6 +14,9 @@ std::size_t terminal_columns();
 std::string fit(std::string_view text, std::size_t columns = kColumns);
 // Makes the text printable, and breaks it into lines that each begin with `indent`.
 std::string wrap(std::string_view text, std::string_view indent);
+// The same from `column` on, with `tag` before the first line. That is ASCII, and ends before
+// there.
+std::string wrap_beside(std::string_view tag, std::string_view text, std::size_t column);
 
 // The first row is the heading. A heading that starts with > aligns its column to the right. Cells
 // that would end beyond `columns` go on a line of their own.

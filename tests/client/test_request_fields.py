@@ -119,7 +119,7 @@ def test_the_command_line_sends_every_field_and_every_option_changes_one(host, d
     for command in ("acquire", "run"):
         plain = request_of(command)
         shown = host.cli(command, "--help").stdout
-        options = re.findall(r"(?m)^  (--[a-z-]+)(?: ([A-Z]\S*))?", shown.replace(" Excludes:", ""))
+        options = re.findall(r"(?m)^  (--[a-z-]+)(?: ([A-Z]\S*))?", shown)
         assert len(options) > 10
         for option, kind in options:
             if option not in local_options:

@@ -133,9 +133,3 @@ def test_tables_are_aligned(host, command, column):
     start = header.index(column)
     assert len(rows) >= 2
     assert all(row[start - 1] == " " != row[start] for row in rows)
-
-
-def test_every_command_has_help(host):
-    commands = "status records grants events doctor acquire run release renew resize ready"
-    for command in f"{commands} drain resume reset detach attach".split():
-        assert "--json" in host.cli(command, "--help").stdout

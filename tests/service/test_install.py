@@ -108,12 +108,11 @@ def test_the_man_page_describes_every_option(host, prefix, program, help_flag):
     commands = re.findall(r"(?m)^gpuadmit (\w+):$", host.run(program, help_flag).stdout)
     assert (len(commands) > 10) == (program == "gpuadmit")
     helps = [host.run(program, *words, "--help").stdout for words in [[], *zip(commands)]]
-    entries = re.findall(r"(?m)^ +(--\S+).*?\s\s+([A-Z].*)$", "".join(helps))
+    entries = re.findall(r"(?m)^  (--\S+).*?\s\s+([A-Z].*(?:\n {10,}.*)*)", "".join(helps))
     assert len(entries) >= 5
     for option, description in entries:
-        assert re.search(
-            rf"{option} [^a-z]*((Excludes|Needs):( --\S+)+ )?{re.escape(description)}", text
-        )
+        words = re.escape(" ".join(description.split()))
+        assert re.search(rf"{option} [^a-z]*(Excludes:( --\S+)+ )?{words}", text)
 
 
 def test_bash_completes_commands_options_devices_and_grants(host, prefix):
@@ -123,18 +122,23 @@ def test_bash_completes_commands_options_devices_and_grants(host, prefix):
     def complete(line):
         script = """source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
             timeout() { "${@:2}"; }  # a loaded machine can take longer than a person would wait
+            compopt() { echo files; }
             _gpuadmit "$1" "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}" """
         words = line.split(" ")
         file = prefix / "share/bash-completion/completions" / words[0]
         return host.run("bash", "-c", script, file, *words).stdout.split()
 
     assert complete("gpuadmit res") == ["resize", "resume", "reset"]
+    commands = re.findall(r"(?m)^gpuadmit (\w+):$", host.cli("--help-all").stdout)
+    assert complete("gpuadmit ") == commands
     assert complete("gpuadmit --json sta") == ["status"]
     assert complete("gpuadmit acquire --me") == ["--mem"]
     assert complete("gpuadmit acquire --mem ") == []
     assert complete("gpuadmit acquire --pack --device ") == ["0", "1", "2"]
     assert complete("gpuadmit drain ") == ["0", "1", "2"]
     assert complete("gpuadmit release ") == [grant_id]
+    assert complete("gpuadmit acquire --request-id ") == []
+    assert complete("gpuadmit serve ") == complete("gpuadmitd --config ") == ["files"]
     assert complete("gpuadmit run -- ls --me") == []
     assert complete("gpuadmitd --sim") == ["--simulate"]
 

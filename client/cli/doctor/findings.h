@@ -23,11 +23,10 @@ class Findings {
   [[nodiscard]] std::string text() const {
     std::string text;
     for (const Finding& finding : output.findings()) {
-      constexpr std::string_view kIndent = "         ";
-      const std::string level = lowercase(Finding::Level_Name(finding.level()));
-      text += wrap(cat(finding.check(), ": ", finding.message()), kIndent)
-                  .replace(0, level.size(), level);
-      text += wrap(finding.advice(), kIndent);
+      constexpr std::size_t kColumn = 9;
+      text += wrap_beside(lowercase(Finding::Level_Name(finding.level())),
+                          cat(finding.check(), ": ", finding.message()), kColumn);
+      text += wrap_beside("", finding.advice(), kColumn);
     }
     return text;
   }
