@@ -162,7 +162,6 @@ void Keeper::stop_monitor() {
   if (monitor_) {
     eviction_.value().finish();
     monitor_->finish();
-    monitor_->report_refusal();
   }
 }
 

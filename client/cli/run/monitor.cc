@@ -36,17 +36,22 @@ Monitor::Monitor(Console& console, v1::Grant grant, std::unique_ptr<LimitServer>
   }
 }
 
-// The limit holds whether or not the daemon hears of it. After a restart the watch tells it again.
-void Monitor::report_limit(v1::ReportLimitRequest request) {
+void Monitor::report_limit(v1::ReportLimitRequest request, const detail::CallOptions& options) {
   const std::scoped_lock lock(reporting_);
   request.set_grant_id(grant_.id());
   request.set_bytes(limit_->limit());
   request.set_attached(limit_->attached());
   request.set_refused_bytes(limit_->refused());
-  std::ignore = console_.daemon.call(request, {finished_.get_token(), Duration::zero()});
+  std::ignore = console_.daemon.call(request, options);
 }
 
-// The daemon can use only a count that stands still, and hears of it less often the longer it does.
+// The limit holds whether or not the daemon hears of it. After a restart the watch tells it again.
+void Monitor::report_limit(v1::ReportLimitRequest request) {
+  report_limit(std::move(request), {finished_.get_token(), Duration::zero()});
+}
+
+// The daemon checks the driver's terms against what is allocated, which it can do only while that
+// is not rising. The longer it has not risen, the less often it is reported.
 void Monitor::report_allocations() {
   std::uint64_t raises = 0;
   for (Duration still{};;) {
@@ -135,16 +140,9 @@ void Monitor::start(const std::string& ready_url) {
   }
 }
 
-void Monitor::finish() { finished_.request_stop(); }
-
-void Monitor::report_refusal() {
-  if (limit_ != nullptr && limit_->refused() > 0) {
-    v1::ReportLimitRequest request;
-    request.set_grant_id(grant_.id());
-    request.set_bytes(limit_->limit());
-    request.set_refused_bytes(limit_->refused());
-    std::ignore = console_.daemon.call(
-        request, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
+void Monitor::finish() {
+  if (finished_.request_stop() && limit_ != nullptr && limit_->refused() > 0) {
+    report_limit({}, {.restart_wait = Duration::zero(), .answer_limit = std::chrono::seconds(1)});
   }
 }
 

@@ -29,19 +29,19 @@ class Monitor {
   Monitor(Console& console, v1::Grant grant, std::unique_ptr<LimitServer> limit, Observer observer);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
-  ~Monitor() { finish(); }
+  ~Monitor() { finished_.request_stop(); }
 
   // Call it once the command runs.
   void start(const std::string& ready_url);
-  // Tells the threads to end, and does not wait for them.
+  // Tells the threads to end, and does not wait for them. If the limit has refused an allocation,
+  // it tells the daemon, so that the next `--mem auto` is larger.
   void finish();
-  // After that, so that the next `--mem auto` knows if the command has hit its limit.
-  void report_refusal();
 
   [[nodiscard]] const LimitServer* limit() const { return limit_.get(); }
 
  private:
   void watch();
+  void report_limit(v1::ReportLimitRequest request, const detail::CallOptions& options);
   void report_limit(v1::ReportLimitRequest request = {});
   void report_allocations();
   void await_readiness(const std::string& ready_url);
