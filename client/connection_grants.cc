@@ -167,14 +167,14 @@ Status Connection::yield_at_gate(v1::AcquireResponse& response) {
 
 Result<v1::ResizeResponse> Connection::call(v1::ResizeRequest request, const CallOptions& options) {
   const Wait wait(request.wait_ms());
-  const Duration patience = options.restart_wait.value_or(restart_wait_);
-  CallOptions waiting{options.stop, std::max(patience, wait.left()), options.answer_limit};
+  const Duration restart_wait = options.restart_wait.value_or(restart_wait_);
+  CallOptions waiting{options.stop, std::max(restart_wait, wait.left()), options.answer_limit};
   v1::ResizeResponse response;
   GPUADMIT_TRY(retry(waiting, [&](CallTry& attempt) {
     request.set_wait_ms(wait.left_ms());
     attempt.limit(Duration(request.wait_ms()));
     const auto answered = attempt.stubs.admission.Resize(&attempt.context, request, &response);
-    waiting.restart_wait = std::max(patience, wait.left());
+    waiting.restart_wait = std::max(restart_wait, wait.left());
     return attempt.outcome(answered, response);
   }));
   return response;

@@ -72,7 +72,7 @@ std::string summary_of(const v1::Grant& grant) {
                       : cat(", idle; it would keep ", format_size(keep),
                             grant.idle().can_stop() ? " or end" : "");
   }
-  return grant.has_recall() ? cat(text, ", recalled ", task_of(grant.recall())) : text;
+  return grant.has_recall() ? cat(text, ", recalled ", demand_of(grant.recall())) : text;
 }
 
 // A script that has grown its grant allocates next, so its `run` must have moved the limit by then.
@@ -143,8 +143,8 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
     return console.refuse(*response, response->refusal(), kHintToWait);
   }
   const v1::Grant& grant = response->grant();
-  if (const std::string doubt = doubt_of_idleness(grant); !doubt.empty()) {
-    say(doubt);
+  if (const std::string warning = idleness_warning(grant); !warning.empty()) {
+    say(warning);
   }
   if (!console.json) {
     say(cat(arguments.dry_run ? "would be granted " : "granted ", summary_of(grant)));
@@ -210,7 +210,7 @@ Result<int> recall(const Arguments& arguments, Console& console) {
   const v1::Grant& grant = response->grant();
   console.show(*response, response->has_grant()
                               ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
-                                    task_of(grant.recall()), "\n")
+                                    demand_of(grant.recall()), "\n")
                               : printable(response->refusal().message()) + "\n");
   return kDone;
 }

@@ -74,7 +74,7 @@ std::string recalled_for(const v1::Grant& grant) {
              describe(from_api(grant.recall().waiter())));
 }
 
-std::string task_of(const v1::Recall& recall) {
+std::string demand_of(const v1::Recall& recall) {
   return cat(recall.late() ? "LATE to " : "to ",
              recall.keep_bytes() == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes()),
              recall.deadline_in_ms() < 1000 ? "" : " in " + whole_seconds(recall.deadline_in_ms()),
@@ -86,7 +86,7 @@ std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list) {
   for (const bool late : {true, false}) {
     for (const v1::Grant& grant : list.grants()) {
       if (grant.has_recall() && grant.recall().late() == late) {
-        lines.push_back(cat(grant.id(), "  ", holder_of(grant), "\n", task_of(grant.recall())));
+        lines.push_back(cat(grant.id(), "  ", holder_of(grant), "\n", demand_of(grant.recall())));
       }
     }
   }
@@ -107,7 +107,7 @@ std::string idle_time_of(const v1::Grant& grant) {
   return grant.has_idle_for_ms() ? whole_seconds(grant.idle_for_ms()) : "";
 }
 
-std::string doubt_of_idleness(const v1::Grant& grant) {
+std::string idleness_warning(const v1::Grant& grant) {
   return grant.has_yield_when_idle_ms() && !grant.has_idle_for_ms()
              ? cat("gpuadmit: the driver cannot tell now who uses GPU ", ordinals_of(grant),
                    ", as under MIG or MPS, and --yield-when-idle does nothing until it can")

@@ -28,7 +28,7 @@ std::string holder_of(const v1::Use& use);
 // "grant 3-17 is recalled for llama-70b (alice, pid 4121)"
 std::string recalled_for(const v1::Grant& grant);
 // "to stop in 25s, for llama-70b (alice, pid 4121)" or "LATE to shrink to 1.0 GiB, for ..."
-std::string task_of(const v1::Recall& recall);
+std::string demand_of(const v1::Recall& recall);
 // The daemon's error, with the flag in place of the field of the API that it names.
 Error with_flag(Error error);
 // "late", "recalled", "lingers:25s", "idle" or "preemptible": the first that applies, if any does.
@@ -36,8 +36,8 @@ std::string yielding_of(const v1::Grant& grant);
 // "3d4h", "0s" for a holder at work, or empty where the driver cannot tell.
 std::string idle_time_of(const v1::Grant& grant);
 // A line of warning if it is to yield when idle and the driver cannot tell, or else nothing.
-std::string doubt_of_idleness(const v1::Grant& grant);
-// Two lines for each grant that is recalled, the late ones first: its holder, and its task.
+std::string idleness_warning(const v1::Grant& grant);
+// Two lines for each grant that is recalled, the late ones first: its holder, and what it must do.
 std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list);
 std::uint64_t unix_ms_now();
 // "2026-01-31 14:00:00"

@@ -57,11 +57,11 @@ Result<int> Keeper::dry_run() {
     text += cat(output.command().empty() ? "" : " ", shell_quoted(word));
     output.add_command(word);
   }
-  if (launcher_.approach().first.engine != nullptr &&
-      launcher_.approach().first.place != Invocation::Place::kHidden) {
-    output.set_engine(launcher_.approach().first.engine->name);
+  if (launcher_.preflight().first_invocation.engine != nullptr &&
+      launcher_.preflight().first_invocation.place != Invocation::Place::kHidden) {
+    output.set_engine(launcher_.preflight().first_invocation.engine->name);
   }
-  output.set_enforce(launcher_.approach().library.has_value());
+  output.set_enforce(launcher_.preflight().limit_library.has_value());
   if (!launch.ready_url.empty()) {
     output.set_ready_url(launch.ready_url);
   }
@@ -117,8 +117,8 @@ Result<int> Keeper::start() {
     say_in_passing(cat("gpuadmit: ", recalled_for(*granted), " before the command has started"));
     return kRecalled;
   }
-  if (const std::string doubt = doubt_of_idleness(*granted); !doubt.empty()) {
-    say_in_passing(doubt);
+  if (const std::string warning = idleness_warning(*granted); !warning.empty()) {
+    say_in_passing(warning);
   }
   if (starts_ == 0 && launcher_.request().auto_size) {
     say_in_passing(cat("gpuadmit: --mem auto is ", format_size(granted->bytes())));
@@ -126,14 +126,14 @@ Result<int> Keeper::start() {
   notifier_.starting(grant_id_,
                      arguments_.request.gate_timeout.value_or(core::kDefaultGateTimeout));
   std::unique_ptr<LimitServer> limit;
-  if (launcher_.approach().library) {
+  if (launcher_.preflight().limit_library) {
     GPUADMIT_ASSIGN(limit, LimitServer::create(*granted));
   }
   monitor_.reset();
-  eviction_.emplace(tree_);
+  recall_handler_.emplace(tree_);
   monitor_.emplace(
       console_, *granted, std::move(limit),
-      Monitor::Observer{[this](const v1::Grant& now) { eviction_->update(now); },
+      Monitor::Observer{[this](const v1::Grant& now) { recall_handler_->update(now); },
                         [this, id = grant_id_](const auto& last) { tell_of_end(id, last); },
                         arguments_.notify_socket.empty()
                             ? std::function<void()>()
@@ -160,7 +160,7 @@ Result<int> Keeper::start() {
 
 void Keeper::stop_monitor() {
   if (monitor_) {
-    eviction_.value().finish();
+    recall_handler_.value().finish();
     monitor_->finish();
   }
 }
@@ -222,7 +222,7 @@ void Keeper::keep(const Report& report) {
     }
     if (*started == kDone) {
       const int status = tree_.await_command();
-      if (!eviction_.value().has_stopped_command()) {
+      if (!recall_handler_.value().has_stopped_command()) {
         return finish(status, report);
       }
       tree_.reap_descendants(true);

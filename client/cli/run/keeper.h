@@ -5,9 +5,9 @@
 #include <functional>
 
 #include "client/cli/console.h"
-#include "client/cli/run/eviction.h"
 #include "client/cli/run/launcher.h"
 #include "client/cli/run/monitor.h"
+#include "client/cli/run/recall_handler.h"
 #include "client/cli/run/service_notifier.h"
 
 namespace gpuadmit::cli {
@@ -46,8 +46,8 @@ class Keeper {
   std::string grant_id_;
   std::uint64_t starts_ = 0;
   bool has_failed_ = false;
-  std::optional<Eviction> eviction_;
-  std::optional<Monitor> monitor_;  // its threads use the eviction
+  std::optional<RecallHandler> recall_handler_;
+  std::optional<Monitor> monitor_;  // its threads use the recall handler
 };
 
 }  // namespace gpuadmit::cli

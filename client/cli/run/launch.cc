@@ -11,11 +11,11 @@
 namespace gpuadmit::cli {
 namespace {
 
-using Figures = std::map<std::string, std::string>;
+using Placeholders = std::map<std::string, std::string>;
 
 // The fraction is the engine's own kind, if it has one.
-Figures figures_of(const Invocation& call, const v1::Grant& grant,
-                   const std::vector<GrantedGpu>& gpus) {
+Placeholders placeholders_of(const Invocation& call, const v1::Grant& grant,
+                             const std::vector<GrantedGpu>& gpus) {
   SizeSetting kind = SizeSetting::kShareOfTotal;
   if (call.engine != nullptr && !call.engine->settings.empty() &&
       is_share(call.engine->settings.begin()->first)) {
@@ -46,27 +46,27 @@ Status size_engines(const Arguments& arguments, const EngineTable& table,
 
 }  // namespace
 
-Result<Launch> plan(const Arguments& arguments, const Approach& approach, const v1::Grant& grant,
+Result<Launch> plan(const Arguments& arguments, const Preflight& preflight, const v1::Grant& grant,
                     std::vector<GrantedGpu> gpus) {
-  const Invocation& first = approach.first;
-  if (approach.library) {
+  const Invocation& first = preflight.first_invocation;
+  if (preflight.limit_library) {
     const double ceiling = first.engine == nullptr ? 1 : first.engine->ceiling_if_enforced;
     gpus.assign(gpus.size(), {grant.bytes(), grant.bytes(), grant.bytes(), ceiling});
   }
-  const Figures figures = figures_of(first, grant, as_seen_by(first, gpus));
-  Launch launch{.ready_url = substitute(arguments.ready_url, figures)};
+  const Placeholders placeholders = placeholders_of(first, grant, as_seen_by(first, gpus));
+  Launch launch{.ready_url = substitute(arguments.ready_url, placeholders)};
   os::Command& command = launch.command;
   for (const std::string& word : arguments.argv) {
-    command.arguments.push_back(substitute(word, figures));
+    command.arguments.push_back(substitute(word, placeholders));
   }
-  const auto variables = variables_of(grant, figures.at("fraction"));
+  const auto variables = variables_of(grant, placeholders.at("fraction"));
   command.environment = {variables.begin(), variables.end()};
   // Placeholders may stand in its settings, or in the name of its config file.
   Argv repeated_warnings;
   GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
-                  approach.calls(arguments, command.arguments, repeated_warnings));
+                  preflight.invocations(arguments, command.arguments, repeated_warnings));
   if (launch.ready_url.empty() && !calls.empty() &&
-      (!approach.library || arguments.request.gate || !arguments.notify_socket.empty())) {
+      (!preflight.limit_library || arguments.request.gate || !arguments.notify_socket.empty())) {
     launch.ready_url = health_url(calls[0]);
     if (!launch.ready_url.empty() &&
         (!parse_url(launch.ready_url) || contains(launch.ready_url, "$"))) {
@@ -75,8 +75,8 @@ Result<Launch> plan(const Arguments& arguments, const Approach& approach, const 
                                     "will wait for its timeout; use --ready-url"));
     }
   }
-  if (!approach.library) {
-    GPUADMIT_TRY(size_engines(arguments, approach.table, calls, gpus, launch));
+  if (!preflight.limit_library) {
+    GPUADMIT_TRY(size_engines(arguments, preflight.table, calls, gpus, launch));
   }
   return launch;
 }

@@ -13,7 +13,7 @@ struct Launch {
   Argv warnings;
 };
 
-Result<Launch> plan(const Arguments& arguments, const Approach& approach, const v1::Grant& grant,
+Result<Launch> plan(const Arguments& arguments, const Preflight& preflight, const v1::Grant& grant,
                     std::vector<GrantedGpu> gpus);
 
 }  // namespace gpuadmit::cli

@@ -13,8 +13,8 @@
 namespace gpuadmit::cli {
 
 Status Launcher::check_command(const Result<v1::GetStatusResponse>& status) {
-  GPUADMIT_ASSIGN(approach_, examine(arguments_, status && status->enforce_by_default()));
-  warn(approach_.warnings);
+  GPUADMIT_ASSIGN(preflight_, examine(arguments_, status && status->enforce_by_default()));
+  warn(preflight_.warnings);
   return Done{};
 }
 
@@ -22,8 +22,8 @@ Status Launcher::check_command(const Result<v1::GetStatusResponse>& status) {
 Status Launcher::check_setting_early(const std::vector<std::string>& allowed) const {
   const AcquireRequest& request = request_;
   const std::optional<Bytes> most = largest_size(request);
-  if (!most || approach_.first.engine == nullptr ||
-      !approach_.first.engine->settings.contains(SizeSetting::kShareOfTotal)) {
+  if (!most || preflight_.first_invocation.engine == nullptr ||
+      !preflight_.first_invocation.engine->settings.contains(SizeSetting::kShareOfTotal)) {
     return Done{};
   }
   v1::Grant grant;
@@ -40,7 +40,7 @@ Status Launcher::check_setting_early(const std::vector<std::string>& allowed) co
     }
   }
   if (smallest) {
-    GPUADMIT_TRY(plan(arguments_, approach_, grant, {*smallest}));
+    GPUADMIT_TRY(plan(arguments_, preflight_, grant, {*smallest}));
   }
   return Done{};
 }
@@ -52,17 +52,18 @@ Status Launcher::make_request(const Result<v1::GetStatusResponse>& status) {
   const detail::Reachable& reachable = reachable_.emplace(std::move(records), status->simulated());
 
   AcquireRequest& request = request_ = arguments_.request;
-  request.auto_size = request.auto_size && !approach_.fills_its_grant;
+  request.auto_size = request.auto_size && !preflight_.fills_its_grant;
   GPUADMIT_ASSIGN(request.devices, reachable.allowed(request.devices));
   GPUADMIT_TRY(check_setting_early(request.devices));
   request.wait = kForever;
   request.encloses_command = true;
-  if (const Engine* engine = approach_.first.engine; engine != nullptr && engine->wants_ordinals) {
+  if (const Engine* engine = preflight_.first_invocation.engine;
+      engine != nullptr && engine->wants_ordinals) {
     request.accepts_mig.reset();
   }
   request.refuse_deadlock = !arguments_.wait;
   request.gate = request.gate || !arguments_.ready_url.empty() ||
-                 (!approach_.library && !health_url(approach_.first).empty());
+                 (!preflight_.limit_library && !health_url(preflight_.first_invocation).empty());
   if (request.label.empty()) {
     request.label = default_label(arguments_.argv);
     if (request.linger > Duration::zero()) {
@@ -80,10 +81,10 @@ Result<v1::AcquireResponse> Launcher::acquire() {
 Result<Launch> Launcher::prepare(const v1::Grant& grant, const LimitServer* limit,
                                  std::uint64_t restarts) {
   // The wait may have been long, and engines size themselves from what is free now.
-  const Engine* engine = approach_.first.engine;
+  const Engine* engine = preflight_.first_invocation.engine;
   const bool wants_ordinals = engine != nullptr && engine->wants_ordinals;
   v1::GetStatusResponse status;
-  if (wants_ordinals || (engine != nullptr && !approach_.library)) {
+  if (wants_ordinals || (engine != nullptr && !preflight_.limit_library)) {
     GPUADMIT_ASSIGN(status, console_.fresh_status(stop_));
   }
   std::vector<GrantedGpu> gpus;
@@ -99,7 +100,7 @@ Result<Launch> Launcher::prepare(const v1::Grant& grant, const LimitServer* limi
       }
     }
   }
-  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, approach_, grant, gpus));
+  GPUADMIT_ASSIGN(Launch launch, plan(arguments_, preflight_, grant, gpus));
   warn(launch.warnings);
   if (!arguments_.ready_url.empty()) {
     GPUADMIT_TRY(parse_url(launch.ready_url));
@@ -126,10 +127,10 @@ Result<Launch> Launcher::prepare(const v1::Grant& grant, const LimitServer* limi
   if (arguments_.requeue) {
     environment["GPUADMIT_RESTARTS"] = cat(restarts);
   }
-  if (approach_.library) {
-    preload(*approach_.library, launch.command);
+  if (preflight_.limit_library) {
+    preload(*preflight_.limit_library, launch.command);
   }
-  pass_into_apptainer(approach_.library, launch.command);
+  pass_into_apptainer(preflight_.limit_library, launch.command);
   return launch;
 }
 

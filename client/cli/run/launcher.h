@@ -21,7 +21,7 @@ class Launcher {
   Result<Launch> prepare(const v1::Grant& grant, const LimitServer* limit,
                          std::uint64_t restarts = 0);
 
-  [[nodiscard]] const Approach& approach() const { return approach_; }
+  [[nodiscard]] const Preflight& preflight() const { return preflight_; }
   [[nodiscard]] AcquireRequest& request() { return request_; }
 
  private:
@@ -30,7 +30,7 @@ class Launcher {
   const Arguments& arguments_;
   Console& console_;
   const std::stop_token stop_;
-  Approach approach_;
+  Preflight preflight_;
   std::optional<detail::Reachable> reachable_;
   AcquireRequest request_;
 };

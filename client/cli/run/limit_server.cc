@@ -63,8 +63,8 @@ Result<std::unique_ptr<LimitServer>> LimitServer::create(const v1::Grant& grant)
   for (const v1::GrantDevice& device : grant.devices()) {
     if (gpu == limit::kMostGpus || !core::is_uuid(device.uuid())) {
       return invalid("a limit covers at most ", limit::kMostGpus,
-                     " GPUs, and only those that have ", "a UUID, so not GPU ",
-                     device.device_ordinal(), "; use --no-enforce");
+                     " GPUs, and only those that have a UUID, so not GPU ", device.device_ordinal(),
+                     "; use --no-enforce");
     }
     server->variable_ += "," + device.uuid();
     for (limit::Cell& used : server->counters_->used.at(gpu++)) {
@@ -99,6 +99,7 @@ bool LimitServer::attached() {
   return attached_ = attached_ || counters_->attached.load() == 1;
 }
 
+// The command's processes can write to the file, so what they must not change is written again.
 void LimitServer::repair() {
   const std::scoped_lock lock(mutex_);
   counters_->identity.store(limit::identity_of(variable_));

@@ -1,5 +1,4 @@
-// The keeper's side of the limit: it owns the counter file, and hands it to the command's
-// processes.
+// The keeper's side of the limit: it owns the counter file, and hands it to each process.
 #pragma once
 
 #include <functional>

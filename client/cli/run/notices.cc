@@ -10,7 +10,7 @@ void Notices::update(const v1::Grant& grant, bool has_limit, bool limit_is_attac
     if (has_limit && !limit_is_attached && device.used_bytes() > 0 &&
         !std::exchange(escaped_, true)) {
       say_in_passing(cat("gpuadmit: the command uses GPU ", device.device_ordinal(),
-                         " without the limit of ", "grant ", grant.id(),
+                         " without the limit of grant ", grant.id(),
                          ". Something that starts it, such as sudo or a container, has ",
                          "dropped LD_PRELOAD or hides the library"));
     }

@@ -12,7 +12,7 @@ class Notices {
   void update(const v1::Grant& grant, bool has_limit, bool limit_is_attached);
 
  private:
-  Bytes overran_ = 0;
+  Bytes overran_ = 0;  // the size of the grant at the last notice of an overrun
   bool escaped_ = false;
 };
 

@@ -54,7 +54,8 @@ Status refuse_own_selection(const Argv& words) {
   return Done{};
 }
 
-// The launcher that may start the command without the library, which follows `env -i` by itself.
+// The program, such as sudo, that may start the command without the library. `env -i` does not
+// count, since the library puts itself back into the environment of what `env` starts.
 std::string dropping_limit(const Argv& command, const std::vector<Invocation>& calls) {
   Argv words = shell_words(command);
   for (const Invocation& call : calls) {
@@ -79,7 +80,9 @@ Result<std::optional<std::string>> choose_library(const Arguments& arguments, bo
           : cat("`", dropper,
                 "` may start the command without the limit. Put `gpuadmit run` after it");
   if (arguments.enforce) {
-    warnings.insert(warnings.end(), dropped.empty() ? 0 : 1, dropped);
+    if (!dropped.empty()) {
+      warnings.push_back(dropped);
+    }
     return library ? Result(std::optional(*library)) : prefixed("--enforce", library.error());
   }
   const std::string own = own_size_setting(table, arguments.argv);
@@ -95,8 +98,8 @@ Result<std::optional<std::string>> choose_library(const Arguments& arguments, bo
   return std::optional<std::string>();
 }
 
-Status check(const AcquireRequest& request, bool is_enforced, const Invocation& call,
-             Argv& warnings) {
+Status check_invocation(const AcquireRequest& request, bool is_enforced, const Invocation& call,
+                        Argv& warnings) {
   // A script's file that picks GPU 0 is right on a host that has only that one.
   Invocation unsure = call;
   unsure.is_certain = call.source.empty();
@@ -108,8 +111,9 @@ Status check(const AcquireRequest& request, bool is_enforced, const Invocation& 
              : if_certain(call, check_sizing(call, largest_size(request), warnings), warnings);
 }
 
-// Its peak is only the size that it was given, so the margin would make it grow with every run.
-Status check_auto(const AcquireRequest& request, const Invocation& call, Approach& approach) {
+// An engine that fills its grant peaks at the size that it was given, so the margin of `--mem auto`
+// would make it grow with every run.
+Status check_auto(const AcquireRequest& request, const Invocation& call, Preflight& preflight) {
   const auto fills = [](const auto& setting) { return is_share(setting.first); };
   if (!request.auto_size || call.value(call.engine->fixed_part) ||
       std::ranges::none_of(call.engine->settings, fills)) {
@@ -120,13 +124,13 @@ Status check_auto(const AcquireRequest& request, const Invocation& call, Approac
   if (request.bytes == 0) {
     return invalid(why, "; give it a size or a share, such as 40GiB or 50%");
   }
-  approach.warnings.push_back(cat(why, ". It gets ", format_size(request.bytes), " each time"));
-  approach.fills_its_grant = true;
+  preflight.warnings.push_back(cat(why, ". It gets ", format_size(request.bytes), " each time"));
+  preflight.fills_its_grant = true;
   return Done{};
 }
 
-void warn_of_whole(const Arguments& arguments, const EngineTable& table,
-                   const std::vector<Invocation>& calls, Argv& warnings) {
+void warn_of_whole_command(const Arguments& arguments, const EngineTable& table,
+                           const std::vector<Invocation>& calls, Argv& warnings) {
   if (const auto count = std::ranges::count_if(calls, &Invocation::is_certain); count > 1) {
     warnings.push_back(
         cat("the command starts ", count, " engines, and each may take the whole ",
@@ -149,7 +153,7 @@ Result<std::vector<Invocation>> find_engines(const EngineTable& table, const std
                              : std::vector{invocation_of(*engine, command)};
   }
   std::vector<Invocation> calls = recognise(table, command).calls;
-  // A command that sets the variable of an engine that any command could be, is that engine.
+  // An engine such as JAX can be inside any command. One that sets its variable is taken to use it.
   const Argv words = shell_words(command);
   const auto is_set = [&](const std::string& name) { return assigned(words, name).has_value(); };
   for (const Engine& engine : table.engines) {
@@ -164,50 +168,52 @@ Result<std::vector<Invocation>> find_engines(const EngineTable& table, const std
 
 }  // namespace
 
-Result<std::vector<Invocation>> Approach::calls(const Arguments& arguments, const Argv& command,
-                                                Argv& doubts) const {
+Result<std::vector<Invocation>> Preflight::invocations(const Arguments& arguments,
+                                                       const Argv& command, Argv& warnings) const {
   GPUADMIT_ASSIGN(std::vector<Invocation> found, find_engines(table, arguments.engine, command));
   for (Invocation& call : found) {
     const Status read = call.place == Invocation::Place::kHidden ? Done{} : call.read_config();
     if (read || read.error().code == ErrorCode::kInvalidArgument) {
-      GPUADMIT_TRY(if_certain(call, read, doubts));
+      GPUADMIT_TRY(if_certain(call, read, warnings));
     } else {
       call.is_certain = call.is_certain && call.place == Invocation::Place::kCommand;
-      doubts.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
-                           "give those as flags, or use --enforce"));
+      warnings.push_back(cat(read.error().message,
+                             ", so a port or a size in it goes config_warnings; ",
+                             "give those as flags, or use --enforce"));
     }
   }
   return found;
 }
 
-Result<Approach> examine(const Arguments& arguments, bool enforce_by_default) {
+Result<Preflight> examine(const Arguments& arguments, bool enforce_by_default) {
   GPUADMIT_TRY(refuse_containers(arguments));
   GPUADMIT_TRY(refuse_own_selection(shell_words(arguments.argv)));
   if (const auto url = parse_url(substitute(arguments.ready_url, {{"lane", "1"}}));
       !url && !arguments.ready_url.empty()) {
     return invalid("--ready-url: ", url.error().message);
   }
-  Approach approach;
-  Argv& warnings = approach.warnings;
-  Argv unseen;
-  GPUADMIT_ASSIGN(approach.table, load_engines());
+  Preflight preflight;
+  Argv& warnings = preflight.warnings;
+  Argv config_warnings;
+  GPUADMIT_ASSIGN(preflight.table, load_engines());
   GPUADMIT_ASSIGN(const std::vector<Invocation> calls,
-                  approach.calls(arguments, arguments.argv, unseen));
-  GPUADMIT_ASSIGN(approach.library,
-                  choose_library(arguments, enforce_by_default, approach.table,
+                  preflight.invocations(arguments, arguments.argv, config_warnings));
+  GPUADMIT_ASSIGN(preflight.limit_library,
+                  choose_library(arguments, enforce_by_default, preflight.table,
                                  dropping_limit(arguments.argv, calls), warnings));
   for (const Invocation& call : calls) {
-    GPUADMIT_TRY(check(arguments.request, approach.library.has_value(), call, warnings));
-    GPUADMIT_TRY(check_auto(arguments.request, call, approach));
+    GPUADMIT_TRY(
+        check_invocation(arguments.request, preflight.limit_library.has_value(), call, warnings));
+    GPUADMIT_TRY(check_auto(arguments.request, call, preflight));
   }
-  if (!approach.library) {
-    warn_of_whole(arguments, approach.table, calls, warnings);
+  if (!preflight.limit_library) {
+    warn_of_whole_command(arguments, preflight.table, calls, warnings);
   }
-  if (!approach.library || arguments.request.gate) {
-    warnings.insert(warnings.end(), unseen.begin(), unseen.end());
+  if (!preflight.limit_library || arguments.request.gate) {
+    warnings.insert(warnings.end(), config_warnings.begin(), config_warnings.end());
   }
-  approach.first = calls.empty() ? Invocation() : calls.front();
-  return approach;
+  preflight.first_invocation = calls.empty() ? Invocation() : calls.front();
+  return preflight;
 }
 
 void warn(const Argv& warnings) {

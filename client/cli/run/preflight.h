@@ -6,20 +6,22 @@
 
 namespace gpuadmit::cli {
 
-struct Approach {
+// What is known of a command before its grant.
+struct Preflight {
   EngineTable table;
-  Invocation first;                    // its engine is null where there is none
-  std::optional<std::string> library;  // to preload; without it, engines are sized
-  bool fills_its_grant = false;        // so that `--mem auto:SIZE` means SIZE
+  Invocation first_invocation;               // its engine is null where the command starts none
+  std::optional<std::string> limit_library;  // to preload; without it, engines are sized
+  bool fills_its_grant = false;              // so that `--mem auto:SIZE` means SIZE
   Argv warnings;
 
   // The engines that the command starts, with their config files read.
-  [[nodiscard]] Result<std::vector<Invocation>> calls(const Arguments& arguments,
-                                                      const Argv& command, Argv& doubts) const;
+  [[nodiscard]] Result<std::vector<Invocation>> invocations(const Arguments& arguments,
+                                                            const Argv& command,
+                                                            Argv& warnings) const;
 };
 
 // Fails for a command that no grant could hold, so that nobody waits in the queue to hear that.
-Result<Approach> examine(const Arguments& arguments, bool enforce_by_default);
+Result<Preflight> examine(const Arguments& arguments, bool enforce_by_default);
 // Prints each once.
 void warn(const Argv& warnings);
 

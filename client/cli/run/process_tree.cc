@@ -122,11 +122,15 @@ void ProcessTree::signal(int number, bool reached_group) {
 // A shell dies of SIGTERM without passing it on, and its children then become ours.
 void ProcessTree::terminate_new_children() {
   for (const pid_t pid : has_children() ? children() : std::vector<pid_t>()) {
-    killing_ ? static_cast<void>(kill(pid, SIGKILL)) : terminate_once(pid);
+    if (killing_) {
+      kill(pid, SIGKILL);
+    } else {
+      terminate_once(pid);
+    }
   }
 }
 
-// A process that is stopped would not act on it.
+// A stopped process acts on SIGTERM only once it is continued.
 void ProcessTree::terminate_once(pid_t pid) {
   if (terminated_.insert(pid).second) {
     kill(pid, SIGTERM);
@@ -182,7 +186,7 @@ bool ProcessTree::prepare_restart() {
     pthread_sigmask(SIG_UNBLOCK, &blocked, nullptr);
   }
   terminated_.clear();
-  return !is_unwanted_;
+  return !was_told_to_end_;
 }
 
 void ProcessTree::cancel_start(int number) {
@@ -190,8 +194,8 @@ void ProcessTree::cancel_start(int number) {
     const std::scoped_lock lock(mutex_);
     // A command that runs on may take an interrupt or a hang-up for something else.
     const bool interrupts = number == SIGINT || number == SIGHUP || number == SIGQUIT;
-    is_unwanted_ =
-        is_unwanted_ || number == SIGTERM || number == SIGKILL || (interrupts && was_recalled_);
+    was_told_to_end_ =
+        was_told_to_end_ || number == SIGTERM || number == SIGKILL || (interrupts && was_recalled_);
     if (started_ || cancelling_signal_ != 0) {
       return;
     }

@@ -60,12 +60,12 @@ class ProcessTree {
   std::optional<pid_t> command_;  // until it is reaped
   int command_status_ = 0;
   bool stopped_ = false;
-  bool had_terminal_ = false;  // at one of its stops
-  bool terminating_ = false;
-  bool was_recalled_ = false;
-  bool killing_ = false;
-  bool is_unwanted_ = false;
-  std::set<pid_t> terminated_;
+  bool had_terminal_ = false;     // at one of its stops
+  bool terminating_ = false;      // each process that becomes our child gets SIGTERM
+  bool killing_ = false;          // or SIGKILL
+  bool was_recalled_ = false;     // since its last start
+  bool was_told_to_end_ = false;  // by a signal to `run`, so it is not restarted
+  std::set<pid_t> terminated_;    // have had their SIGTERM
 };
 
 }  // namespace gpuadmit::cli

@@ -32,8 +32,8 @@ void deliver(const std::string& notify_socket, std::string_view state,
 
 void relay(int channel, const std::string& notify_socket, const std::stop_token& stop) {
   bool is_ready = false;
-  for (Clock::time_point patient_until;;) {
-    const bool extends = !is_ready && !is_stopping && Clock::now() < patient_until;
+  for (Clock::time_point extend_until;;) {
+    const bool extends = !is_ready && !is_stopping && Clock::now() < extend_until;
     if (extends) {
       deliver(notify_socket, cat("EXTEND_TIMEOUT_USEC=", kExtension.count()), stop);
     }
@@ -46,19 +46,19 @@ void relay(int channel, const std::string& notify_socket, const std::stop_token&
     }
     const std::string_view message = buffer.data();
     const std::size_t gap = message.find(' ');
-    const Duration patience(parse_integer<std::int64_t>(message.substr(0, gap)).value_or(0));
-    patient_until = Clock::now() + patience;
+    const Duration extend_for(parse_integer<std::int64_t>(message.substr(0, gap)).value_or(0));
+    extend_until = Clock::now() + extend_for;
     // Once the unit runs, an extension would put off its RuntimeMaxSec or its stop.
-    is_ready = is_ready || patience == Duration::zero();
+    is_ready = is_ready || extend_for == Duration::zero();
     deliver(notify_socket, message.substr(gap + 1), stop);
   }
 }
 
 }  // namespace
 
-void ServiceNotifier::send(Duration patience, const std::string& state) const {
+void ServiceNotifier::send(Duration extend_for, const std::string& state) const {
   if (channel_) {
-    const std::string message = cat(patience.count(), " ", state);
+    const std::string message = cat(extend_for.count(), " ", state);
     ::send(channel_.get(), message.data(), message.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   }
 }

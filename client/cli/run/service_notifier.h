@@ -15,7 +15,8 @@ class ServiceNotifier {
  public:
   explicit ServiceNotifier(os::Fd channel = {}) : channel_(std::move(channel)) {}
 
-  // Each keeps systemd from timing the start out: the first for as long as it takes.
+  // Until ready(), systemd's start timeout is extended: without end while the command waits, and
+  // for `at_most` once it starts.
   void waiting() const { send(kForever, "STATUS=Waiting for GPU memory"); }
   void starting(const std::string& grant_id, Duration at_most) const {
     send(at_most, "STATUS=Starting under grant " + grant_id);
@@ -25,7 +26,7 @@ class ServiceNotifier {
   }
 
  private:
-  void send(Duration patience, const std::string& state) const;
+  void send(Duration extend_for, const std::string& state) const;
 
   os::Fd channel_;
 };

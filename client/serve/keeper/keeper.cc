@@ -140,7 +140,7 @@ void ModelKeeper::grant_ended(const Result<v1::Grant>& last) {
 
 Status ModelKeeper::launch(const v1::Grant& grant) {
   std::unique_ptr<cli::LimitServer> limit;
-  if (launcher_.approach().library) {
+  if (launcher_.preflight().limit_library) {
     GPUADMIT_ASSIGN(limit, cli::LimitServer::create(grant));
   }
   Holding& holding = holding_.emplace(console_, start_, launcher_.request(), grant,

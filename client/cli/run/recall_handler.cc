@@ -1,4 +1,4 @@
-#include "client/cli/run/eviction.h"
+#include "client/cli/run/recall_handler.h"
 
 #include "client/cli/console.h"
 #include "client/cli/phrases.h"
@@ -7,7 +7,7 @@
 
 namespace gpuadmit::cli {
 
-std::jthread Eviction::kill_in(Duration time) {
+std::jthread RecallHandler::kill_in(Duration time) {
   deadline_ = Clock::now() + time;
   timer_.request_stop();
   return std::exchange(timer_, std::jthread([this, time](const std::stop_token& needless) {
@@ -20,7 +20,7 @@ std::jthread Eviction::kill_in(Duration time) {
                        }));
 }
 
-void Eviction::update(const v1::Grant& grant) {
+void RecallHandler::update(const v1::Grant& grant) {
   std::jthread replaced;
   const std::scoped_lock lock(mutex_);
   if (finished_ || has_stopped_ || grant.has_ending()) {
@@ -37,8 +37,8 @@ void Eviction::update(const v1::Grant& grant) {
     return;
   }
   // A second SIGTERM could interrupt the checkpoint that the first began.
-  const bool is_new = !was_recalled && (!deadline_ || Clock::now() >= *deadline_);
-  if (is_new) {
+  const bool needs_sigterm = !was_recalled && (!deadline_ || Clock::now() >= *deadline_);
+  if (needs_sigterm) {
     tree_.terminate_descendants();
   }
   const Duration left = clamp_span(grant.recall().deadline_in_ms());
@@ -46,13 +46,13 @@ void Eviction::update(const v1::Grant& grant) {
   replaced = kill_in(left);
   if (!was_recalled) {
     say_in_passing(cat("gpuadmit: ", recalled_for(grant), "\n  The command ",
-                       is_new ? "gets SIGTERM now, and" : "has had its SIGTERM, and gets",
+                       needs_sigterm ? "gets SIGTERM now, and" : "has had its SIGTERM, and gets",
                        " SIGKILL in ",
                        format_duration(std::chrono::round<std::chrono::seconds>(left)), "."));
   }
 }
 
-bool Eviction::has_stopped_command() {
+bool RecallHandler::has_stopped_command() {
   std::jthread replaced;
   const std::scoped_lock lock(mutex_);
   has_stopped_ = deadline_.has_value();
@@ -64,7 +64,7 @@ bool Eviction::has_stopped_command() {
   return has_stopped_;
 }
 
-void Eviction::finish() {
+void RecallHandler::finish() {
   const std::scoped_lock lock(mutex_);
   finished_ = true;
 }

@@ -10,9 +10,9 @@
 namespace gpuadmit::cli {
 
 // Its methods may be called from any thread.
-class Eviction {
+class RecallHandler {
  public:
-  explicit Eviction(ProcessTree& tree) : tree_(tree) {}
+  explicit RecallHandler(ProcessTree& tree) : tree_(tree) {}
 
   // With each state of the grant.
   void update(const v1::Grant& grant);
