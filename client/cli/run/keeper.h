@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/run/launcher.h"
 #include "client/cli/run/monitor.h"
@@ -19,24 +20,24 @@ class Keeper {
   Keeper(const Arguments& arguments, Console& console, ProcessTree& tree, ServiceNotifier notifier)
       : arguments_(arguments), console_(console), tree_(tree), notifier_(std::move(notifier)) {}
 
-  // Prints what would be run, and returns the exit status.
-  Result<int> dry_run();
   // `report` is given the status, as from waitpid, with which the wrapper is to exit. This returns
   // after that, when nothing of the command is left.
   void keep(const Report& report);
 
  private:
-  Result<int> check_command();
-  // Nothing where it is refused, which the user is then told.
-  Result<std::optional<v1::Grant>> acquire();
+  // The command's status as from waitpid, or nothing where a recall has stopped it for good.
+  Result<std::optional<int>> run_command();
+  Status check_command();
+  Result<v1::Grant> acquire();
+  Status start(const v1::Grant& grant);
+  Status make_monitor(const v1::Grant& grant);
   void tell_of_end(const std::string& grant_id, const Result<v1::Grant>& last);
-  Result<int> start();
-  int fail_to_spawn(const Error& error);
-  void stop_monitor();
-  void release(bool may_linger);
+  // Returns whether the command is to wait for a new grant.
   bool requeue();
-  void give_up(const Result<int>& outcome, const Report& report);
+  void give_up(const Error& error, const Report& report);
   void finish(int status, const Report& report);
+  void stop_monitor();
+  void release(bool may_linger, bool has_failed = false);
 
   const Arguments& arguments_;
   Console& console_;
@@ -45,7 +46,7 @@ class Keeper {
   Launcher launcher_{arguments_, console_, tree_.start_cancelled()};
   std::string grant_id_;
   std::uint64_t starts_ = 0;
-  bool has_failed_ = false;
+  int failure_status_ = kRunFailed;  // to exit with, if a step before the start fails
   std::optional<RecallHandler> recall_handler_;
   std::optional<Monitor> monitor_;  // its threads use the recall handler
 };

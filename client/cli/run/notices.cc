@@ -1,9 +1,16 @@
 #include "client/cli/run/notices.h"
 
-#include "client/cli/console.h"
 #include "core/base/text.h"
 
 namespace gpuadmit::cli {
+
+void tell_of_refusal(const Console& console, const v1::AcquireResponse& response) {
+  std::ignore = console.refuse(response, response.refusal());
+  if (response.refusal().reason() == v1::Refusal::WOULD_DEADLOCK && !console.json) {
+    say("Run the command without `gpuadmit run` to share the enclosing grant, lower\n"
+        "either --mem, or give --wait if that grant will shrink or be released.");
+  }
+}
 
 void Notices::update(const v1::Grant& grant, bool has_limit, bool limit_is_attached) {
   for (const v1::GrantDevice& device : grant.devices()) {

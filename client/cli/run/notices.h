@@ -1,10 +1,11 @@
-// What `gpuadmit run` tells its user of the command's use of its grant.
+// What `gpuadmit run` tells its user of a refusal, and of the command's use of its grant.
 #pragma once
 
-#include "core/base/units.h"
-#include "gpuadmit/v1/types.pb.h"
+#include "client/cli/console.h"
 
 namespace gpuadmit::cli {
+
+void tell_of_refusal(const Console& console, const v1::AcquireResponse& response);
 
 class Notices {
  public:

@@ -10,6 +10,7 @@
 #include <array>
 
 #include "client/cli/commands.h"
+#include "client/cli/run/dry_run.h"
 #include "client/cli/run/forwarding.h"
 #include "client/cli/run/keeper.h"
 #include "client/cli/signals.h"
@@ -50,14 +51,15 @@ Result<int> be_wrapper(const sigset_t& signals, int channel, pid_t keeper) {
 
 Result<int> run(const Arguments& arguments, Console& console) {
   if (arguments.dry_run) {
-    ProcessTree unused;
-    return Keeper(arguments, console, unused, ServiceNotifier()).dry_run();
+    return dry_run(arguments, console);
   }
   std::signal(SIGCHLD, SIG_DFL);
   block_signals({SIGPIPE});
   const sigset_t signals = block_forwarded_signals();
   os::occupy_closed_streams();
-  GPUADMIT_ASSIGN(auto ends, os::socket_pair());
+  // Of each pair, the wrapper keeps the first end and the keeper the second. `channel` takes
+  // signals down and the exit status up, and `news` takes up what systemd is to hear.
+  GPUADMIT_ASSIGN(auto channel, os::socket_pair());
   std::array<os::Fd, 2> news;
   if (!arguments.notify_socket.empty()) {
     GPUADMIT_ASSIGN(news, os::socket_pair(SOCK_SEQPACKET));
@@ -68,19 +70,19 @@ Result<int> run(const Arguments& arguments, Console& console) {
   if (keeper < 0) {
     return os::system_error("fork");
   }
-  ends.at(keeper == 0 ? 0 : 1) = os::Fd();
+  channel.at(keeper == 0 ? 0 : 1) = os::Fd();
   news.at(keeper == 0 ? 0 : 1) = os::Fd();
   if (keeper == 0) {
     rename_to_keeper();
     ProcessTree tree(wrapper);
-    forward_to_tree(signals, ends[1].get(), tree);
+    forward_to_tree(signals, channel[1].get(), tree);
     Keeper holder(arguments, console, tree, ServiceNotifier(std::move(news[1])));
-    holder.keep([&](int status) { send(ends[1].get(), &status, sizeof(status), MSG_NOSIGNAL); });
+    holder.keep([&](int status) { send(channel[1].get(), &status, sizeof(status), MSG_NOSIGNAL); });
     _exit(0);
   }
   const std::jthread relay =
       news[0] ? relay_to_systemd(news[0].get(), arguments.notify_socket) : std::jthread();
-  return be_wrapper(signals, ends[0].release(), keeper);
+  return be_wrapper(signals, channel[0].release(), keeper);
 }
 
 }  // namespace gpuadmit::cli

@@ -13,7 +13,7 @@ namespace gpuadmit::cli {
 // The keeper's side. Its methods may be called from any thread, and do nothing without a channel.
 class ServiceNotifier {
  public:
-  explicit ServiceNotifier(os::Fd channel = {}) : channel_(std::move(channel)) {}
+  explicit ServiceNotifier(os::Fd channel) : channel_(std::move(channel)) {}
 
   // Until ready(), systemd's start timeout is extended: without end while the command waits, and
   // for `at_most` once it starts.
