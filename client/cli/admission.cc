@@ -95,11 +95,7 @@ void await_limit(Console& console, v1::Grant& grant) {
 template <class Request>
 Result<int> change_grant(Request request, const Arguments& arguments, Console& console) {
   request.set_grant_id(arguments.grant_id);
-  auto answer = console.daemon.call(request);
-  if (!answer) {
-    return with_flag(answer.error());
-  }
-  auto& response = *answer;
+  GPUADMIT_ASSIGN(auto response, console.daemon.call(request));
   if (response.has_refusal()) {
     return console.refuse(response, response.refusal(), arguments.wait ? "" : kHintToWait);
   }
@@ -203,15 +199,12 @@ Result<int> busy(const Arguments& arguments, Console& console) {
 Result<int> recall(const Arguments& arguments, Console& console) {
   v1::RecallGrantRequest request;
   request.set_grant_id(arguments.grant_id);
-  const auto response = console.daemon.call(request);
-  if (!response) {
-    return with_flag(response.error());
-  }
-  const v1::Grant& grant = response->grant();
-  console.show(*response, response->has_grant()
-                              ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
-                                    demand_of(grant.recall()), "\n")
-                              : printable(response->refusal().message()) + "\n");
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  const v1::Grant& grant = response.grant();
+  console.show(response, response.has_grant()
+                             ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
+                                   demand_of(grant.recall()), "\n")
+                             : printable(response.refusal().message()) + "\n");
   return kDone;
 }
 
@@ -220,11 +213,8 @@ Result<int> cancel(const Arguments& arguments, Console& console) {
   for (const std::string& id : arguments.waiter_ids) {
     v1::CancelWaiterRequest request;
     request.set_waiter_id(printable(id));
-    const auto response = console.daemon.call(request);
-    if (!response) {
-      return with_flag(response.error());
-    }
-    if (!response->cancelled()) {
+    GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+    if (!response.cancelled()) {
       gone.push_back(printable(id));
     } else if (!console.json) {
       print(cat("waiter ", printable(id), " is cancelled\n"));

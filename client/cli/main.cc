@@ -1,8 +1,9 @@
-// gpuadmit.
+// gpuadmit: runs the command that its arguments name, and turns an error into an exit status.
 #include <unistd.h>
 
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
+#include "client/cli/phrases.h"
 
 namespace gpuadmit::cli {
 namespace {
@@ -19,7 +20,7 @@ int exit_status(ErrorCode code) {
   const Result<int> done = arguments.command(arguments, console);
   const int status = done ? *done : arguments.is_run ? kRunFailed : exit_status(done.error().code);
   if (!done) {
-    console.fail(status, done.error().message);
+    console.fail(status, with_flag(done.error()).message);
   }
   // Nothing is buffered, and shutting gRPC down would take longer than the command did.
   _exit(status);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <map>
 
 #include "core/base/text.h"
 #include "proto/convert.h"
@@ -115,22 +116,33 @@ std::string idleness_warning(const v1::Grant& grant) {
 }
 
 Error with_flag(Error error) {
-  for (const auto& [field, flag] :
-       {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
-        {"linger_ms:", "--linger:"},
-        {"keep_bytes:", "--keep:"},
-        {"grant_id: ", ""},
-        {"waiter_id: ", ""},
-        {"max_time_ms:", "--max-time:"},
-        {"yield_when_idle_ms:", "--yield-when-idle:"},
-        {"share_ppm:", "--mem:"},
-        {"max_bytes:", "--mem:"},
-        {"auto_size:", "--mem auto:"},
-        {"cgroup:", "--cgroup:"},
-        {"pods:", "--pod:"}}) {
-    if (error.message.starts_with(field)) {
-      error.message.replace(0, field.size(), flag);
-    }
+  // An empty flag is for a value that has none, and whose error quotes it.
+  static const std::map<std::string, std::string> flags = {
+      {"auto_size", "--mem auto"},
+      {"cgroup", "--cgroup"},
+      {"clear_fault", "--clear-fault"},
+      {"device", ""},
+      {"devices", "--device"},
+      {"gate_timeout_ms", "--gate-timeout"},
+      {"grace_ms", "--grace"},
+      {"grant_id", ""},
+      {"keep_bytes", "--keep"},
+      {"label", "--label"},
+      {"linger_ms", "--linger"},
+      {"max_bytes", "--mem"},
+      {"max_time_ms", "--max-time"},
+      {"pid", "--pid"},
+      {"pods", "--pod"},
+      {"processes", "--processes"},
+      {"request_id", "--request-id"},
+      {"share_ppm", "--mem"},
+      {"ttl_ms", "--ttl"},
+      {"waiter_id", ""},
+      {"yield_when_idle_ms", "--yield-when-idle"}};
+  if (const auto found = flags.find(error.message.substr(0, error.message.find(": ")));
+      found != flags.end()) {
+    const auto& [field, flag] = *found;
+    error.message.replace(0, field.size() + 2, flag.empty() ? "" : flag + ": ");
   }
   return error;
 }

@@ -75,6 +75,23 @@ def test_a_misspelt_word_is_named_with_the_nearest_one(host, line, status, wrong
     assert re.findall(r'"(.*?)"', said) == [wrong, nearest]
 
 
+@pytest.mark.parametrize(
+    ("line", "start"),
+    [
+        ("release x", '"x"'),
+        ("busy x", '"x"'),
+        ("drain 7", '"7"'),
+        ("acquire --mem 1G --device 7", "--device:"),
+        ("acquire --mem 1G --processes 99999", "--processes:"),
+        ("acquire --mem 1G --request-id " + "x" * 999, "--request-id:"),
+        ("run --mem 1G --label " + "x" * 999 + " true", "--label:"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_an_error_names_what_was_typed_and_no_field_of_the_api(h100, line, start):
+    assert h100.cli(*line.split(), status=None).stderr.split()[:2] == ["gpuadmit:", start]
+
+
 def test_colour_is_only_for_a_terminal_that_wants_it(h100):
     assert "\x1b[" in on_terminal(h100, no_color="")
     assert "\x1b" not in on_terminal(h100, no_color="1")
