@@ -1,4 +1,6 @@
 // gpuadmit records, grants and events.
+#include <algorithm>
+
 #include "client/cli/commands.h"
 #include "client/cli/console.h"
 #include "client/cli/layout.h"
@@ -43,17 +45,41 @@ std::string notes_on(const v1::Grant& grant) {
   return join(notes, " ");
 }
 
-// The last three columns of a grant or a waiter.
+// "20.0G", which --mem would read back.
+std::string short_size(Bytes bytes) {
+  const std::string text = format_size(bytes);
+  const std::size_t gap = text.find(' ');
+  return text.substr(0, gap) + text[gap + 1];
+}
+
+// "3h" for 3h59m
+std::string short_time(std::uint64_t ms) {
+  const std::string text = whole_seconds(ms);
+  return text.substr(0, text.find_first_not_of("0123456789") + 1);
+}
+
+// Ends the row of a grant or a waiter. Notes share the last column, since most rows have none.
 template <class Message>
-std::vector<std::string> with_holder(std::vector<std::string> row, const Message& message) {
-  row.insert(row.end(),
-             {message.user(), message.has_pid() ? cat(message.pid()) : "-", name_of(message)});
+std::vector<std::string> with_holder(std::vector<std::string> row, const Message& message,
+                                     const std::string& notes = "") {
+  row.insert(row.end(), {message.user(), message.has_pid() ? cat(message.pid()) : "-",
+                         name_of(message) + (notes.empty() ? "" : cat(" [", notes, "]"))});
   return row;
 }
 
+// Of rows from with_holder(). It leaves the pids out if that saves lines; `status` shows them too.
+std::string table_of_holders(Rows rows) {
+  const std::string whole = table(rows, terminal_columns());
+  for (std::vector<std::string>& row : rows) {
+    row.erase(row.end() - 2);
+  }
+  const std::string narrow = table(rows, terminal_columns());
+  return std::ranges::count(narrow, '\n') < std::ranges::count(whole, '\n') ? narrow : whole;
+}
+
 std::string grants_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {{"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", ">IDLE", "NOTES", "USER", ">PID",
-                "LABEL"}};
+  Rows rows = {
+      {"ID", "GPU", ">GRANTED", ">USED", ">PEAK", ">AGE", ">IDLE", "USER", ">PID", "LABEL"}};
   for (const v1::Grant& grant : list.grants()) {
     Bytes used = 0;
     Bytes peak = 0;
@@ -64,26 +90,28 @@ std::string grants_table(const v1::ListGrantsResponse& list) {
       shown_elsewhere = shown_elsewhere && !device.use_shown_in().empty();
     }
     rows.push_back(
-        with_holder({grant.id(), ordinals_of(grant), format_size(grant.bytes()),
-                     shown_elsewhere ? "in " + grant.devices(0).use_shown_in() : format_size(used),
-                     shown_elsewhere ? "-" : format_size(peak),
-                     whole_seconds(saturating_sub(unix_ms_now(), grant.created_unix_ms())),
-                     grant.has_idle_for_ms() ? idle_time_of(grant) : "-", notes_on(grant)},
-                    grant));
+        with_holder({grant.id(), ordinals_of(grant), short_size(grant.bytes()),
+                     shown_elsewhere ? "in " + grant.devices(0).use_shown_in() : short_size(used),
+                     shown_elsewhere ? "-" : short_size(peak),
+                     short_time(saturating_sub(unix_ms_now(), grant.created_unix_ms())),
+                     grant.has_idle_for_ms() ? short_time(grant.idle_for_ms()) : "-"},
+                    grant, notes_on(grant)));
   }
-  return rows.size() == 1 ? "no grants\n" : table(rows, terminal_columns());
+  return rows.size() == 1 ? "no grants\n" : table_of_holders(std::move(rows));
 }
 
 std::string waiters_table(const v1::ListGrantsResponse& list) {
-  Rows rows = {
-      {">PLACE", "ID", ">WANTS", ">PRIORITY", ">WAITED", "STATE", "USER", ">PID", "LABEL"}};
+  Rows rows = {{">PLACE", "ID", ">WANTS", ">PRIO", ">WAITED", "STATE", "USER", ">PID", "LABEL"}};
   for (const v1::Waiter& waiter : list.waiters()) {
-    rows.push_back(
-        with_holder({cat(waiter.position()), waiter.id(), size_of(waiter), cat(waiter.priority()),
-                     whole_seconds(waiter.waited_ms()), state_of(waiter)},
-                    waiter));
+    const bool will_step_aside =
+        waiter.state() == v1::Waiter::HOLDING && waiter.has_steps_aside_in_ms();
+    rows.push_back(with_holder(
+        {cat(waiter.position()), waiter.id(), size_of(waiter), cat(waiter.priority()),
+         short_time(waiter.waited_ms()),
+         will_step_aside ? "holding:" + short_time(waiter.steps_aside_in_ms()) : state_of(waiter)},
+        waiter));
   }
-  return rows.size() == 1 ? "" : "\n" + table(rows, terminal_columns());
+  return rows.size() == 1 ? "" : "\n" + table_of_holders(std::move(rows));
 }
 
 std::string lines_of(const v1::ListEventsResponse& list) {
@@ -145,8 +173,7 @@ Result<int> show_events(const Arguments& arguments, Console& console) {
   request.set_last(
       arguments.last.value_or(arguments.follow && !arguments.since ? kFollowedFromBefore : 0));
   if (arguments.since) {
-    request.set_since_unix_ms(
-        saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(arguments.since->count())));
+    request.set_since_unix_ms(unix_ms_before_now(*arguments.since));
   }
   if (!arguments.follow) {
     GPUADMIT_ASSIGN(const v1::ListEventsResponse list, console.list(request));

@@ -104,10 +104,6 @@ std::string yielding_of(const v1::Grant& grant) {
   return grant.has_idle() ? "idle" : grant.preemptible() ? "preemptible" : "";
 }
 
-std::string idle_time_of(const v1::Grant& grant) {
-  return grant.has_idle_for_ms() ? whole_seconds(grant.idle_for_ms()) : "";
-}
-
 std::string idleness_warning(const v1::Grant& grant) {
   return grant.has_yield_when_idle_ms() && !grant.has_idle_for_ms()
              ? cat("gpuadmit: the driver cannot tell now who uses GPU ", ordinals_of(grant),
@@ -150,6 +146,10 @@ Error with_flag(Error error) {
 std::uint64_t unix_ms_now() {
   const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
   return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
+}
+
+std::uint64_t unix_ms_before_now(Duration span) {
+  return saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(span.count()));
 }
 
 std::string local_time(std::uint64_t unix_ms) {

@@ -33,13 +33,12 @@ std::string demand_of(const v1::Recall& recall);
 Error with_flag(Error error);
 // "late", "recalled", "lingers:25s", "idle" or "preemptible": the first that applies, if any does.
 std::string yielding_of(const v1::Grant& grant);
-// "3d4h", "0s" for a holder at work, or empty where the driver cannot tell.
-std::string idle_time_of(const v1::Grant& grant);
 // A line of warning if it is to yield when idle and the driver cannot tell, or else nothing.
 std::string idleness_warning(const v1::Grant& grant);
 // Two lines for each grant that is recalled, the late ones first: its holder, and what it must do.
 std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list);
 std::uint64_t unix_ms_now();
+std::uint64_t unix_ms_before_now(Duration span);
 // "2026-01-31 14:00:00"
 std::string local_time(std::uint64_t unix_ms);
 // "1m30s"

@@ -192,7 +192,7 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
     std::string note = yielding_of(grant);
     if (grant.idle_for_ms() >= kShortestIdleShown) {
       note = cat(note == "idle" ? "offered" : note, note.empty() ? "" : " ",
-                 "idle:", idle_time_of(grant));
+                 "idle:", whole_seconds(grant.idle_for_ms()));
     }
     if (!note.empty()) {
       notes[grant.id()] = std::move(note);

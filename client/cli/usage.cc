@@ -121,8 +121,7 @@ Result<int> show_usage(const Arguments& arguments, Console& console) {
   request.set_by(ways.at(by));
   request.set_mine(arguments.mine);
   if (arguments.since) {
-    request.set_since_unix_ms(
-        saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(arguments.since->count())));
+    request.set_since_unix_ms(unix_ms_before_now(*arguments.since));
   }
   GPUADMIT_ASSIGN(const v1::GetUsageResponse report, console.daemon.call(request));
   GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console.daemon.call(v1::GetStatusRequest()));

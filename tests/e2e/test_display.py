@@ -36,6 +36,23 @@ def test_what_is_shown_fits_eighty_columns(host, command):
     assert max(map(len, host.cli(command, status=None).stdout.splitlines())) <= 80
 
 
+def test_an_ordinary_grant_or_waiter_takes_one_line(h100):
+    h100.grant("40GiB", "--label", "vllm serve Qwen/Qwen3-8B", holder=h100.gpu_process("20GiB"))
+    h100.grant("512MiB", "--label", "train.py", "--preemptible")
+    h100.waiter("70GiB", "--label", "finetune.py large")
+    _, server, job, _, _, waiter = h100.cli("grants").stdout.splitlines()
+    assert server.split()[2:5] == ["40.0G", "20.0G", "20.0G"]
+    assert server.endswith("  vllm serve Qwen/Qwen3-8B")
+    assert job.split()[2] == "512.0M"
+    assert job.endswith("  train.py [preemptible]")
+    assert waiter.endswith("  finetune.py large")
+
+
+def test_grants_shows_the_pid_where_there_is_room(h100):
+    grant = h100.grant("1GiB", "--label", "job")
+    assert h100.cli("grants").stdout.split()[-2:] == [str(grant["pid"]), "job"]
+
+
 def test_a_wide_character_takes_two_columns(h100):
     h100.grant("1GiB", "--label", "模" * 80)
     widths = [len(line) + line.count("模") for line in h100.cli("status").stdout.splitlines()]
