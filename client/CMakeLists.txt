@@ -13,7 +13,7 @@ gpuadmit_protos(gpuadmit_lite_messages ROOT ${api} FILES ${api_files} LITE)
 get_target_property(connection_sources gpuadmit_connection SOURCES)
 get_target_property(service_sources gpuadmit_services SOURCES)
 add_library(gpuadmit_client SHARED
-  client.cc grant.cc ${connection_sources} ${service_sources} ${api}/convert.cc)
+  client.cc first_release.cc grant.cc ${connection_sources} ${service_sources} ${api}/convert.cc)
 add_dependencies(gpuadmit_client gpuadmit_services)
 add_library(gpuadmit::client ALIAS gpuadmit_client)
 set_source_files_properties(${service_sources} PROPERTIES COMPILE_OPTIONS -w)

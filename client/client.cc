@@ -34,6 +34,20 @@ struct detail::ClientState {
     return reachable.emplace(std::move(records), status.simulated()).allowed({});
   }
 
+  Result<v1::AcquireResponse> acquire(const std::vector<RequestField>& fields,
+                                      const std::stop_token& stop) {
+    GPUADMIT_ASSIGN(v1::AcquireRequest request, to_api(fields));
+    const bool is_for_caller = !request.has_pid() && !request.lease_only() &&
+                               request.cgroup().empty() && request.pods().empty();
+    if (is_for_caller && request.devices().empty()) {
+      GPUADMIT_ASSIGN(const std::vector<std::string> devices, reachable_devices(stop));
+      request.mutable_devices()->Add(devices.begin(), devices.end());
+    }
+    GPUADMIT_ASSIGN(v1::AcquireResponse response, connection->acquire(std::move(request), stop));
+    GPUADMIT_TRY(connection->yield_at_gate(response));
+    return response;
+  }
+
   const std::shared_ptr<Connection> connection;
   std::mutex mutex;
   std::optional<Reachable> reachable;
@@ -44,35 +58,10 @@ Client::Client(const std::string& socket, Duration restart_patience)
 
 Result<Grant, Failure> Client::acquire_fields(const std::vector<detail::RequestField>& fields,
                                               const std::stop_token& stop) const {
-  auto message = detail::to_api(fields);
-  if (message && message->devices().empty() && !message->has_pid() && !message->lease_only() &&
-      message->cgroup().empty() && message->pods().empty()) {
-    const auto devices = state_->reachable_devices(stop);
-    if (!devices) {
-      return Failure(devices.error());
-    }
-    message->mutable_devices()->Add(devices->begin(), devices->end());
-  }
-  const auto& connection = state_->connection;
-  auto response = message ? connection->acquire(*message, stop) : message.error();
-  if (const Status yielded = response ? connection->yield_at_gate(*response) : Done{}; !yielded) {
-    return Failure(yielded.error());
-  }
+  const auto response = state_->acquire(fields, stop);
   GPUADMIT_TRY(detail::granted(response));
-  const auto state = std::make_shared<detail::GrantState>(connection, response->grant());
-  if (message->has_ttl_ms()) {
-    const std::scoped_lock lock(state->mutex);
-    state->in_background([&held = *state, grant = response->grant()](const std::stop_token& done) {
-      if (const auto why = held.connection->keep_renewing(grant, done)) {
-        held.revoke(*why);
-      }
-    });
-  }
-  if (const v1::Grant& grant = response->grant();
-      grant.preemptible() || grant.has_max_time_ms() || grant.has_yield_when_idle_ms()) {
-    const std::scoped_lock lock(state->mutex);
-    state->watch();
-  }
+  const auto state = std::make_shared<detail::GrantState>(state_->connection, response->grant());
+  state->start_threads(response->grant());
   return Grant(state);
 }
 
@@ -86,41 +75,6 @@ Result<std::vector<DeviceStatus>, Failure> Client::status() const {
     devices.push_back(from_api(device));
   }
   return devices;
-}
-
-// AcquireRequest as programs of the first release lay it out. It must not change.
-struct FirstReleaseRequest {
-  Bytes bytes;
-  std::optional<Bytes> max_bytes;
-  std::vector<std::string> devices;
-  std::optional<Capability> min_capability;
-  std::uint32_t gpu_count;
-  std::int32_t priority;
-  std::string label;
-  Duration wait;
-  std::string request_id;
-  std::optional<std::uint32_t> pid;
-  bool adopt, lease_only;
-  std::optional<Duration> ttl;
-  std::uint32_t processes, streams;
-  bool pack, gate;
-  std::optional<Duration> gate_timeout;
-};
-
-// Those programs call this as Client::acquire, whose `this` is passed as the first argument.
-Result<Grant, Failure> acquire_of_first_release(
-    const Client& client, const FirstReleaseRequest& in,
-    const std::stop_token&
-        stop) asm("_ZNK8gpuadmit6Client7acquireERKNS_14AcquireRequestERKSt10stop_token");
-Result<Grant, Failure> acquire_of_first_release(const Client& client, const FirstReleaseRequest& in,
-                                                const std::stop_token& stop) {
-  AcquireRequest request{in.bytes,      in.max_bytes,   in.devices, in.min_capability,
-                         in.gpu_count,  in.priority,    in.label,   in.wait,
-                         in.request_id, in.pid,         in.adopt,   in.lease_only,
-                         in.ttl,        in.processes,   in.streams, in.pack,
-                         in.gate,       in.gate_timeout};
-  request.accepts_mig.reset();
-  return client.acquire(request, stop);
 }
 
 }  // namespace gpuadmit

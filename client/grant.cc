@@ -110,7 +110,7 @@ void Grant::on_revoked(std::function<void(const Ending&)> callback) {
     state.call_back({std::move(callback)}, *state.revocation);
     return;
   }
-  state.callbacks.push_back(std::move(callback));
+  state.revocation_callbacks.push_back(std::move(callback));
   state.watch();
 }
 

@@ -34,9 +34,24 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
   GrantState& operator=(const GrantState&) = delete;
   ~GrantState() { budget->abandon(bytes); }
 
+  // Renews the lease, if there is one, and watches a grant whose request lets it be recalled.
+  void start_threads(const v1::Grant& grant) {
+    const std::scoped_lock lock(mutex);
+    if (grant.has_ttl_ms()) {
+      in_background([this, grant](const std::stop_token& done) {
+        if (const auto why = connection->keep_renewing(grant, done)) {
+          revoke(*why);
+        }
+      });
+    }
+    if (grant.preemptible() || grant.has_max_time_ms() || grant.has_yield_when_idle_ms()) {
+      watch();
+    }
+  }
+
   // Call with the mutex held. The thread keeps this alive, so a callback may destroy the Grant.
   void in_background(std::function<void(const std::stop_token&)> work) {
-    // A server is recalled again and again, and each time is a thread.
+    // Each recall's callbacks get a thread, so those that have ended must not pile up.
     threads.remove_if([](Worker& one) {
       const bool is_done = *one.is_done;
       if (is_done) {
@@ -105,7 +120,7 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
     }
     budget->close();
     revocation = why;
-    call_back(std::exchange(callbacks, {}), why);
+    call_back(std::exchange(revocation_callbacks, {}), why);
   }
 
   template <class Change>
@@ -162,6 +177,7 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
       budget->close();
     }
     std::list<Worker> running = std::exchange(threads, {});
+    // They are destroyed without the mutex, since what they have captured may use the Grant.
     const auto forgotten = std::exchange(recall_callbacks, {});
     lock.unlock();
     stop.request_stop();
@@ -195,7 +211,7 @@ struct GrantState : std::enable_shared_from_this<GrantState> {
   // The size that a waiting growth asks for, and how to end its wait.
   std::optional<std::pair<Bytes, std::stop_source>> growth;
   std::optional<Ending> revocation;
-  std::vector<std::function<void(const Ending&)>> callbacks;
+  std::vector<std::function<void(const Ending&)>> revocation_callbacks;
   std::optional<Recall> recall;
   std::uint64_t recall_count = 0;
   std::vector<std::function<void(const Recall&)>> recall_callbacks;
