@@ -19,6 +19,21 @@ Error disturbed_by(const std::string& others) {
   return failure(ErrorCode::kFailedPrecondition, others, " used the GPU meanwhile");
 }
 
+AcquireRequest request_for_all(const v1::GpuBackendDeviceStartupRecord& record,
+                               const Arguments& arguments) {
+  AcquireRequest request = arguments.request;
+  const v1::DeviceResourceProfile& profile = record.resource_profile();
+  // The host always has some of a unified device, as Windows has of a GPU under WSL2.
+  const bool is_shared = profile.terms().unified() || record.facts().integrated() ||
+                         record.memory_ownership().count_unattributed();
+  request.bytes = profile.grantable_bytes() / (is_shared ? 2 : 1);
+  request.max_bytes = profile.grantable_bytes();
+  request.devices = {record.uuid()};
+  request.label = "calibrate";
+  request.wait = kForever;
+  return request;
+}
+
 }  // namespace
 
 Result<v1::DeviceStatus> SoleUse::sample() {
@@ -41,8 +56,8 @@ Result<v1::DeviceStatus> SoleUse::sample() {
   }
 }
 
-// Where the driver gives no sizes it may not give our pids either. Such a stranger is left to make
-// the repeats disagree.
+// A use of no known size does not count: a driver that hides sizes may also hide which process is
+// ours. If it is a stranger's, the repeats will disagree.
 std::string SoleUse::others_in(const v1::DeviceStatus& device) const {
   std::vector<std::string> names;
   for (const v1::Use& use : device.uses()) {
@@ -66,16 +81,6 @@ Status SoleUse::take_the_rest(const v1::DeviceStatus& device) {
 
 Result<v1::AcquireResponse> SoleUse::take(const Arguments& arguments) {
   const auto deadline = Clock::now() + arguments.wait.value_or(kForever);
-  AcquireRequest request = arguments.request;
-  const v1::DeviceResourceProfile& profile = record_.resource_profile();
-  // The host always has some of a unified device, as Windows has of a GPU under WSL2.
-  const bool is_shared = profile.terms().unified() || record_.facts().integrated() ||
-                         record_.memory_ownership().count_unattributed();
-  request.bytes = profile.grantable_bytes() / (is_shared ? 2 : 1);
-  request.max_bytes = profile.grantable_bytes();
-  request.devices = {record_.uuid()};
-  request.label = "calibrate";
-  request.wait = kForever;
   GPUADMIT_ASSIGN(const v1::GetStatusResponse status, console_.fresh_status());
   std::string shown;
   const auto tell_of = [&](const std::string& others) {
@@ -86,8 +91,9 @@ Result<v1::AcquireResponse> SoleUse::take(const Arguments& arguments) {
   for (const v1::DeviceStatus& device : status.devices()) {
     tell_of(device.uuid() == record_.uuid() ? others_in(device) : "");
   }
-  GPUADMIT_ASSIGN(v1::AcquireResponse response,
-                  acquire_with_progress(console_, arguments, request, {}));
+  GPUADMIT_ASSIGN(
+      v1::AcquireResponse response,
+      acquire_with_progress(console_, arguments, request_for_all(record_, arguments), {}));
   if (response.has_refusal()) {
     return response;
   }

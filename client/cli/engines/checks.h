@@ -5,15 +5,16 @@
 
 namespace gpuadmit::cli {
 
-// Each adds its warnings, and fails for what must not be started.
-// Whatever holds the engine to its grant.
+// Both checks add their warnings, and fail for what must not be started.
+// This one applies with the limit and without it.
 Status check_placement(const Invocation& call, std::uint32_t gpu_count, bool is_enforced,
                        Argv& warnings);
-// Where only its own size setting does. `most` is the largest that the grant can be.
+// This one applies where only the engine's own size setting keeps it within its grant. `most` is
+// the largest that the grant can be.
 Status check_sizing(const Invocation& call, std::optional<Bytes> most, Argv& warnings);
 
-// Turns a failure into a warning where the engine may never be started like that. One with the
-// code kFailedPrecondition rests on no value of a flag.
+// Turns a failure into a warning where the engine may never be started like that. That includes one
+// that rests on a script's variables, which a failure with the code kFailedPrecondition never does.
 Status if_certain(const Invocation& call, const Status& status, Argv& warnings);
 
 // The name of a size setting of the user's, whose meaning a smaller GPU would change, or "".

@@ -49,7 +49,7 @@ bool is_shell_script(const Position& at, const std::string& text) {
          at.previous() == ".";
 }
 
-// A word that the script has not resolved, and that is no other word's value, may hold flags.
+// An unknown $NAME may expand to flags, unless it stands where a flag's value or a model does.
 bool may_hide_flags(const Argv& arguments) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].starts_with('$') &&

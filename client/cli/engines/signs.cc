@@ -83,14 +83,15 @@ bool Position::is_any(const Argv& phrases) const {
 
 bool Position::is_value() const { return is_flag(previous()) && previous() != "--"; }
 
-// In `strace -f llama-server -m x` it is, and in `pytest -k llama-server` it is not.
+// After a flag, a program's name may be run, as in `strace -f llama-server -m x`, or be only that
+// flag's value, as in `pytest -k llama-server`.
 bool Position::may_be_run() const {
   return !is_value() || (!after_script_ && !target_ &&
                          (is_launcher(base_name(words_[0])) || contains(*word_, "/") ||
                           (word_ + 1 != words_.end() && is_flag(word_[1]))));
 }
 
-// Elsewhere a bare name may be that of a package, a folder or an environment.
+// Where a program is expected. Elsewhere its name may be that of a package, folder or environment.
 bool Position::is_surely_run() const {
   const Argv of_packages = {"install", "uninstall", "add", "remove", "activate", "pip"};
   const auto first =

@@ -177,8 +177,7 @@ Result<std::vector<Invocation>> Preflight::invocations(const Arguments& argument
       GPUADMIT_TRY(if_certain(call, read, warnings));
     } else {
       call.is_certain = call.is_certain && call.place == Invocation::Place::kCommand;
-      warnings.push_back(cat(read.error().message,
-                             ", so a port or a size in it goes config_warnings; ",
+      warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
                              "give those as flags, or use --enforce"));
     }
   }
