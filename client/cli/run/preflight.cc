@@ -169,16 +169,18 @@ Result<std::vector<Invocation>> find_engines(const EngineTable& table, const std
 }  // namespace
 
 Result<std::vector<Invocation>> Preflight::invocations(const Arguments& arguments,
-                                                       const Argv& command, Argv& warnings) const {
+                                                       const Argv& command,
+                                                       Argv& config_warnings) const {
   GPUADMIT_ASSIGN(std::vector<Invocation> found, find_engines(table, arguments.engine, command));
   for (Invocation& call : found) {
     const Status read = call.place == Invocation::Place::kHidden ? Done{} : call.read_config();
     if (read || read.error().code == ErrorCode::kInvalidArgument) {
-      GPUADMIT_TRY(if_certain(call, read, warnings));
+      GPUADMIT_TRY(if_certain(call, read, config_warnings));
     } else {
       call.is_certain = call.is_certain && call.place == Invocation::Place::kCommand;
-      warnings.push_back(cat(read.error().message, ", so a port or a size in it goes unseen; ",
-                             "give those as flags, or use --enforce"));
+      config_warnings.push_back(cat(read.error().message,
+                                    ", so a port or a size in it goes unseen; ",
+                                    "give those as flags, or use --enforce"));
     }
   }
   return found;

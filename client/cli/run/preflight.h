@@ -17,7 +17,7 @@ struct Preflight {
   // The engines that the command starts, with their config files read.
   [[nodiscard]] Result<std::vector<Invocation>> invocations(const Arguments& arguments,
                                                             const Argv& command,
-                                                            Argv& warnings) const;
+                                                            Argv& config_warnings) const;
 };
 
 // Fails for a command that no grant could hold, so that nobody waits in the queue to hear that.
