@@ -72,7 +72,7 @@ std::string summary_of(const v1::Grant& grant) {
                       : cat(", idle; it would keep ", format_size(keep),
                             grant.idle().can_stop() ? " or end" : "");
   }
-  return grant.has_recall() ? cat(text, ", recalled ", task_of(grant.recall())) : text;
+  return grant.has_recall() ? cat(text, ", recalled ", demand_of(grant.recall())) : text;
 }
 
 // A script that has grown its grant allocates next, so its `run` must have moved the limit by then.
@@ -95,11 +95,7 @@ void await_limit(Console& console, v1::Grant& grant) {
 template <class Request>
 Result<int> change_grant(Request request, const Arguments& arguments, Console& console) {
   request.set_grant_id(arguments.grant_id);
-  auto answer = console.daemon.call(request);
-  if (!answer) {
-    return with_flag(answer.error());
-  }
-  auto& response = *answer;
+  GPUADMIT_ASSIGN(auto response, console.daemon.call(request));
   if (response.has_refusal()) {
     return console.refuse(response, response.refusal(), arguments.wait ? "" : kHintToWait);
   }
@@ -143,8 +139,8 @@ Result<int> acquire(const Arguments& arguments, Console& console) {
     return console.refuse(*response, response->refusal(), kHintToWait);
   }
   const v1::Grant& grant = response->grant();
-  if (const std::string doubt = doubt_of_idleness(grant); !doubt.empty()) {
-    say(doubt);
+  if (const std::string warning = idleness_warning(grant); !warning.empty()) {
+    say(warning);
   }
   if (!console.json) {
     say(cat(arguments.dry_run ? "would be granted " : "granted ", summary_of(grant)));
@@ -203,15 +199,12 @@ Result<int> busy(const Arguments& arguments, Console& console) {
 Result<int> recall(const Arguments& arguments, Console& console) {
   v1::RecallGrantRequest request;
   request.set_grant_id(arguments.grant_id);
-  const auto response = console.daemon.call(request);
-  if (!response) {
-    return with_flag(response.error());
-  }
-  const v1::Grant& grant = response->grant();
-  console.show(*response, response->has_grant()
-                              ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
-                                    task_of(grant.recall()), "\n")
-                              : printable(response->refusal().message()) + "\n");
+  GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+  const v1::Grant& grant = response.grant();
+  console.show(response, response.has_grant()
+                             ? cat("grant ", grant.id(), " of ", holder_of(grant), " is recalled ",
+                                   demand_of(grant.recall()), "\n")
+                             : printable(response.refusal().message()) + "\n");
   return kDone;
 }
 
@@ -220,11 +213,8 @@ Result<int> cancel(const Arguments& arguments, Console& console) {
   for (const std::string& id : arguments.waiter_ids) {
     v1::CancelWaiterRequest request;
     request.set_waiter_id(printable(id));
-    const auto response = console.daemon.call(request);
-    if (!response) {
-      return with_flag(response.error());
-    }
-    if (!response->cancelled()) {
+    GPUADMIT_ASSIGN(const auto response, console.daemon.call(request));
+    if (!response.cancelled()) {
       gone.push_back(printable(id));
     } else if (!console.json) {
       print(cat("waiter ", printable(id), " is cancelled\n"));

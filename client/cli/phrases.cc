@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <map>
 
 #include "core/base/text.h"
 #include "proto/convert.h"
@@ -74,7 +75,7 @@ std::string recalled_for(const v1::Grant& grant) {
              describe(from_api(grant.recall().waiter())));
 }
 
-std::string task_of(const v1::Recall& recall) {
+std::string demand_of(const v1::Recall& recall) {
   return cat(recall.late() ? "LATE to " : "to ",
              recall.keep_bytes() == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes()),
              recall.deadline_in_ms() < 1000 ? "" : " in " + whole_seconds(recall.deadline_in_ms()),
@@ -86,7 +87,7 @@ std::vector<std::string> recalls_of(const v1::ListGrantsResponse& list) {
   for (const bool late : {true, false}) {
     for (const v1::Grant& grant : list.grants()) {
       if (grant.has_recall() && grant.recall().late() == late) {
-        lines.push_back(cat(grant.id(), "  ", holder_of(grant), "\n", task_of(grant.recall())));
+        lines.push_back(cat(grant.id(), "  ", holder_of(grant), "\n", demand_of(grant.recall())));
       }
     }
   }
@@ -103,11 +104,7 @@ std::string yielding_of(const v1::Grant& grant) {
   return grant.has_idle() ? "idle" : grant.preemptible() ? "preemptible" : "";
 }
 
-std::string idle_time_of(const v1::Grant& grant) {
-  return grant.has_idle_for_ms() ? whole_seconds(grant.idle_for_ms()) : "";
-}
-
-std::string doubt_of_idleness(const v1::Grant& grant) {
+std::string idleness_warning(const v1::Grant& grant) {
   return grant.has_yield_when_idle_ms() && !grant.has_idle_for_ms()
              ? cat("gpuadmit: the driver cannot tell now who uses GPU ", ordinals_of(grant),
                    ", as under MIG or MPS, and --yield-when-idle does nothing until it can")
@@ -115,22 +112,33 @@ std::string doubt_of_idleness(const v1::Grant& grant) {
 }
 
 Error with_flag(Error error) {
-  for (const auto& [field, flag] :
-       {std::pair<std::string_view, const char*>{"grace_ms:", "--grace:"},
-        {"linger_ms:", "--linger:"},
-        {"keep_bytes:", "--keep:"},
-        {"grant_id: ", ""},
-        {"waiter_id: ", ""},
-        {"max_time_ms:", "--max-time:"},
-        {"yield_when_idle_ms:", "--yield-when-idle:"},
-        {"share_ppm:", "--mem:"},
-        {"max_bytes:", "--mem:"},
-        {"auto_size:", "--mem auto:"},
-        {"cgroup:", "--cgroup:"},
-        {"pods:", "--pod:"}}) {
-    if (error.message.starts_with(field)) {
-      error.message.replace(0, field.size(), flag);
-    }
+  // An empty flag is for a value that has none, and whose error quotes it.
+  static const std::map<std::string, std::string> flags = {
+      {"auto_size", "--mem auto"},
+      {"cgroup", "--cgroup"},
+      {"clear_fault", "--clear-fault"},
+      {"device", ""},
+      {"devices", "--device"},
+      {"gate_timeout_ms", "--gate-timeout"},
+      {"grace_ms", "--grace"},
+      {"grant_id", ""},
+      {"keep_bytes", "--keep"},
+      {"label", "--label"},
+      {"linger_ms", "--linger"},
+      {"max_bytes", "--mem"},
+      {"max_time_ms", "--max-time"},
+      {"pid", "--pid"},
+      {"pods", "--pod"},
+      {"processes", "--processes"},
+      {"request_id", "--request-id"},
+      {"share_ppm", "--mem"},
+      {"ttl_ms", "--ttl"},
+      {"waiter_id", ""},
+      {"yield_when_idle_ms", "--yield-when-idle"}};
+  if (const auto found = flags.find(error.message.substr(0, error.message.find(": ")));
+      found != flags.end()) {
+    const auto& [field, flag] = *found;
+    error.message.replace(0, field.size() + 2, flag.empty() ? "" : flag + ": ");
   }
   return error;
 }
@@ -138,6 +146,10 @@ Error with_flag(Error error) {
 std::uint64_t unix_ms_now() {
   const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
   return static_cast<std::uint64_t>(std::chrono::floor<Duration>(since_epoch).count());
+}
+
+std::uint64_t unix_ms_before_now(Duration span) {
+  return saturating_sub(unix_ms_now(), static_cast<std::uint64_t>(span.count()));
 }
 
 std::string local_time(std::uint64_t unix_ms) {

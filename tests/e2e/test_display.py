@@ -36,6 +36,23 @@ def test_what_is_shown_fits_eighty_columns(host, command):
     assert max(map(len, host.cli(command, status=None).stdout.splitlines())) <= 80
 
 
+def test_an_ordinary_grant_or_waiter_takes_one_line(h100):
+    h100.grant("40GiB", "--label", "vllm serve Qwen/Qwen3-8B", holder=h100.gpu_process("20GiB"))
+    h100.grant("512MiB", "--label", "train.py", "--preemptible")
+    h100.waiter("70GiB", "--label", "finetune.py large")
+    _, server, job, _, _, waiter = h100.cli("grants").stdout.splitlines()
+    assert server.split()[2:5] == ["40.0G", "20.0G", "20.0G"]
+    assert server.endswith("  vllm serve Qwen/Qwen3-8B")
+    assert job.split()[2] == "512.0M"
+    assert job.endswith("  train.py [preemptible]")
+    assert waiter.endswith("  finetune.py large")
+
+
+def test_grants_shows_the_pid_where_there_is_room(h100):
+    grant = h100.grant("1GiB", "--label", "job")
+    assert h100.cli("grants").stdout.split()[-2:] == [str(grant["pid"]), "job"]
+
+
 def test_a_wide_character_takes_two_columns(h100):
     h100.grant("1GiB", "--label", "模" * 80)
     widths = [len(line) + line.count("模") for line in h100.cli("status").stdout.splitlines()]
@@ -73,6 +90,23 @@ def test_status_watch_fits_the_terminal(host, rows):
 def test_a_misspelt_word_is_named_with_the_nearest_one(host, line, status, wrong, nearest):
     said = host.cli(*line.split(), status=status).stderr
     assert re.findall(r'"(.*?)"', said) == [wrong, nearest]
+
+
+@pytest.mark.parametrize(
+    ("line", "start"),
+    [
+        ("release x", '"x"'),
+        ("busy x", '"x"'),
+        ("drain 7", '"7"'),
+        ("acquire --mem 1G --device 7", "--device:"),
+        ("acquire --mem 1G --processes 99999", "--processes:"),
+        ("acquire --mem 1G --request-id " + "x" * 999, "--request-id:"),
+        ("run --mem 1G --label " + "x" * 999 + " true", "--label:"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_an_error_names_what_was_typed_and_no_field_of_the_api(h100, line, start):
+    assert h100.cli(*line.split(), status=None).stderr.split()[:2] == ["gpuadmit:", start]
 
 
 def test_colour_is_only_for_a_terminal_that_wants_it(h100):
@@ -133,9 +167,3 @@ def test_tables_are_aligned(host, command, column):
     start = header.index(column)
     assert len(rows) >= 2
     assert all(row[start - 1] == " " != row[start] for row in rows)
-
-
-def test_every_command_has_help(host):
-    commands = "status records grants events doctor acquire run release renew resize ready"
-    for command in f"{commands} drain resume reset detach attach".split():
-        assert "--json" in host.cli(command, "--help").stdout

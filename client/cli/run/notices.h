@@ -1,10 +1,11 @@
-// What `gpuadmit run` tells its user of the command's use of its grant.
+// What `gpuadmit run` tells its user of a refusal, and of the command's use of its grant.
 #pragma once
 
-#include "core/base/units.h"
-#include "gpuadmit/v1/types.pb.h"
+#include "client/cli/console.h"
 
 namespace gpuadmit::cli {
+
+void tell_of_refusal(const Console& console, const v1::AcquireResponse& response);
 
 class Notices {
  public:
@@ -12,7 +13,7 @@ class Notices {
   void update(const v1::Grant& grant, bool has_limit, bool limit_is_attached);
 
  private:
-  Bytes overran_ = 0;
+  Bytes overran_ = 0;  // the size of the grant at the last notice of an overrun
   bool escaped_ = false;
 };
 
