@@ -20,9 +20,10 @@
 namespace gpuadmit::serve {
 namespace {
 
-// An engine that falls asleep fills the host's memory at the speed of PCIe.
+// How often the host's memory is read. An engine that falls asleep fills it at the speed of PCIe.
 constexpr Duration kWhileFallingAsleep{20};
 constexpr Duration kWhileAsleep{1000};
+// How often it looks whether the last connection has ended.
 constexpr Duration kWhileClosing{10};
 
 // Whether less of the host's memory is available than the floor, by default a tenth of all.
@@ -77,13 +78,13 @@ void Program::set_alarm(Instant when) {
     if (error) {
       return;
     }
-    pool_.tend(now());
+    pool_.update(now());
     watch_host();
     if (pool_.has_closed() && !server_.has_connections()) {
       exit(cli::kDone);
     }
     if (pool_.is_closing()) {
-      pool_.tend_at(now() + kWhileClosing);
+      pool_.update_at(now() + kWhileClosing);
     }
   });
 }
@@ -94,7 +95,7 @@ void Program::watch_host() {
     if (host_is_short(pool_.settings().host_floor)) {
       pool_.relieve_host(now());
     }
-    pool_.tend_at(now() + (is_filling ? kWhileFallingAsleep : kWhileAsleep));
+    pool_.update_at(now() + (is_filling ? kWhileFallingAsleep : kWhileAsleep));
   }
 }
 
@@ -131,7 +132,10 @@ void Program::reload() {
 
 void Program::on_signal(int number) {
   if (number == SIGHUP) {
-    return pool_.is_closing() ? void() : reload();
+    if (!pool_.is_closing()) {
+      reload();
+    }
+    return;
   }
   if (pool_.is_closing()) {
     say("stopping now");
@@ -140,7 +144,7 @@ void Program::on_signal(int number) {
   say("stopping once the requests have finished; a second signal stops at once");
   server_.stop_listening();
   pool_.close(now());
-  pool_.tend_at(now());
+  pool_.update_at(now());
 }
 
 void Program::exit(int status) {

@@ -26,9 +26,9 @@ class Stage : serve::Pool::Host {
         grants_[model] = id;
         Report report;
         report.set_granted("its memory");
-        model->hear(report, rig_.now);
+        model->on_report(report, rig_.now);
         report.set_ready(true);
-        model->hear(report, rig_.now);
+        model->on_report(report, rig_.now);
       });
     };
     pool.configure(std::move(settings), rig_.now);
@@ -44,7 +44,7 @@ class Stage : serve::Pool::Host {
       require(rig_.now != core::kNever, "a model waits for ever");
       if (alarm_ <= rig_.now) {
         alarm_ = core::kNever;
-        pool.tend(rig_.now);
+        pool.update(rig_.now);
       }
       while (!tasks_.empty() && tasks_.begin()->first <= rig_.now) {
         tasks_.extract(tasks_.begin()).mapped()();
@@ -69,7 +69,7 @@ class Stage : serve::Pool::Host {
     }
     void stop() override {
       stage_.rig_.ledger.end(stage_.grants_.extract(&model_).mapped(), {});
-      stage_.at(stage_.now(), [&model = model_, when = stage_.now()] { model.gone(when); });
+      stage_.at(stage_.now(), [&model = model_, when = stage_.now()] { model.on_keeper_exit(when); });
     }
     [[nodiscard]] std::uint16_t port() const override { return 0; }
     std::string output() override { return ""; }
@@ -98,7 +98,7 @@ class Stage : serve::Pool::Host {
         report.mutable_recall()->set_is_own_user(true);
         report.mutable_recall()->set_deadline_in_ms(static_cast<std::uint64_t>(
             std::chrono::ceil<Duration>(grant->recall->deadline - rig_.now).count()));
-        pool.find(grant->request.label)->hear(report, rig_.now);
+        pool.find(grant->request.label)->on_report(report, rig_.now);
       }
     }
   }
@@ -109,7 +109,7 @@ class Stage : serve::Pool::Host {
   std::map<const Model*, core::GrantId> grants_;
 };
 
-struct Request : serve::Caller {
+struct Request : serve::PendingRequest {
   void admit() override {
     stage->at(stage->now() + length, [this] {
       is_answered = true;
@@ -146,7 +146,7 @@ Figures replay_requests(std::istream& lines, int room) {
     stage.at(request.arrival, [&] {
       most_loaded =
           std::max(most_loaded, static_cast<double>(stage.pool.count(Model::State::kReady)));
-      stage.pool.find(request.model)->ask(request, stage.now());
+      stage.pool.find(request.model)->enqueue(request, stage.now());
     });
   }
   stage.play();

@@ -8,7 +8,7 @@ namespace {
 
 using std::chrono::seconds;
 
-class BackOff : public testing::Test, Pool::Host, Caller {
+class BackOff : public testing::Test, Pool::Host, PendingRequest {
  protected:
   BackOff() { pool_.configure({.models = {{.name = "a"}}}, now_); }
 
@@ -17,25 +17,25 @@ class BackOff : public testing::Test, Pool::Host, Caller {
     start();
     Report report;
     report.mutable_failure()->set_message("it has exited");
-    model().hear(report, now_);
-    model().gone(now_);
+    model().on_report(report, now_);
+    model().on_keeper_exit(now_);
     return pause_;
   }
   Duration ask_after(Duration time) {
     now_ += time;
     pause_ = {};
-    model().ask(*this, now_);
+    model().enqueue(*this, now_);
     return pause_;
   }
   void run_for(Duration time) {
     start();
     Report report;
     report.set_ready(true);
-    model().hear(report, now_);
+    model().on_report(report, now_);
     now_ += time;
     model().finish(now_);
     model().stop("it is recalled", now_);
-    model().gone(now_);
+    model().on_keeper_exit(now_);
   }
 
   Model& model() { return *pool_.find("a"); }
@@ -53,7 +53,7 @@ class BackOff : public testing::Test, Pool::Host, Caller {
     ASSERT_EQ(model().state(), Model::State::kWaiting);
     Report report;
     report.set_granted("its memory");
-    model().hear(report, now_);
+    model().on_report(report, now_);
   }
 
   Result<std::unique_ptr<Keeper>> start_keeper(Model& /*model*/, const Start& /*start*/) override {

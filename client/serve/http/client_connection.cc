@@ -11,10 +11,10 @@ namespace {
 // A larger body is counted against kMostBodyBytes, and is not read on the loop's thread.
 constexpr Bytes kSmallBody = 64 * kKiB;
 constexpr Bytes kLeastBytesPerSecond = 16 * kKiB;
-// Times client_timeout: between two requests, and for a client that does not read.
-constexpr int kPatience = 6;
+// How many times client_timeout a client may pause between two requests, or leave a reply unread.
+constexpr int kIdleTimeouts = 6;
 
-// It takes as long however much of a key is right.
+// Compares in constant time, so that an answer's delay does not tell how much of a key is right.
 bool has_key(const Request& request, const Argv& keys) {
   bool found = false;
   for (const std::string& given : request.keys) {
@@ -31,19 +31,19 @@ bool has_key(const Request& request, const Argv& keys) {
 
 }  // namespace
 
-ClientConnection::ClientConnection(Commons& commons, Socket socket)
-    : commons_(commons), wire_(Wire::of(std::move(socket), *this)) {
-  reader_.reset(commons_.pool.settings().max_body);
+ClientConnection::ClientConnection(ServerContext& context, Socket socket)
+    : context_(context), socket_(BufferedSocket::of(std::move(socket), *this)) {
+  reader_.reset(context_.pool.settings().max_body);
 }
 
 void ClientConnection::enter(State state) {
   state_ = state;
-  heard_ = since_ = now();
+  last_input_ = since_ = now();
 }
 
 void ClientConnection::on_input() {
   if (state_ == State::kClosing) {
-    wire_->input().clear();
+    socket_->input().clear();
   } else if (state_ == State::kForwarded) {
     forwarding_.value().on_client_input();
   } else {
@@ -63,33 +63,33 @@ void ClientConnection::on_sent() {
 void ClientConnection::on_end(const error_code& /*why*/) { end(); }
 
 void ClientConnection::read_request() {
-  if (state_ == State::kBetween && !wire_->input().empty() && wire_->unsent() == 0) {
+  if (state_ == State::kBetween && !socket_->input().empty() && socket_->unsent() == 0) {
     enter(State::kHead);
-    reader_.reset(commons_.pool.settings().max_body);
+    reader_.reset(context_.pool.settings().max_body);
   }
   while (state_ == State::kHead || state_ == State::kBody) {
-    const auto progress = reader_.read(wire_->input(), request_);
+    const auto progress = reader_.read(socket_->input(), request_);
     if (!progress) {
       refuse(progress.error());
     } else if (*progress == RequestReader::Progress::kHead) {
       accept_head();
-    } else if (!hold_body(std::max(reader_.body_bytes(), request_.body.size()))) {
+    } else if (!count_body(std::max(reader_.body_bytes(), request_.body.size()))) {
       refuse({503, "too_many_bodies",
               cat("the bodies of all requests are larger than ", format_size(kMostBodyBytes)),
               std::chrono::seconds(1)});
     } else if (*progress == RequestReader::Progress::kWhole) {
       dispatch();
     } else {
-      heard_ = now();
+      last_input_ = now();
       break;
     }
   }
-  wire_->read_on();
+  socket_->resume_reading();
 }
 
-// Whatever can be refused without the body, is.
+// Makes every check that needs no body, so that no body is read in vain.
 void ClientConnection::accept_head() {
-  const Pool& pool = commons_.pool;
+  const Pool& pool = context_.pool;
   auto route = find_route(
       request_.target, [&](std::string_view name) { return pool.find(name) != nullptr; },
       pool.settings().private_paths);
@@ -115,29 +115,29 @@ void ClientConnection::accept_head() {
   route_ = *std::move(route);
   enter(State::kBody);
   if (request_.expects_continue && request_.has_body && request_.knows_chunks) {
-    wire_->send("HTTP/1.1 100 Continue\r\n\r\n");
+    socket_->send("HTTP/1.1 100 Continue\r\n\r\n");
   }
 }
 
-bool ClientConnection::hold_body(Bytes bytes) {
+bool ClientConnection::count_body(Bytes bytes) {
   bytes = bytes > kSmallBody ? bytes : 0;
-  commons_.body_bytes += bytes - std::exchange(held_, bytes);
-  return bytes == 0 || commons_.body_bytes <= kMostBodyBytes;
+  context_.body_bytes += bytes - std::exchange(counted_body_bytes_, bytes);
+  return bytes == 0 || context_.body_bytes <= kMostBodyBytes;
 }
 
 void ClientConnection::dispatch() {
-  const Pool& pool = commons_.pool;
+  const Pool& pool = context_.pool;
   switch (route_.kind) {
     case Route::Kind::kHealth:
       return answer(health_page());
     case Route::Kind::kMetrics:
-      return answer(metrics_page(pool, commons_.connections.size()));
+      return answer(metrics_page(pool, context_.connections.size()));
     case Route::Kind::kAllModels:
-      return answer(models_page(pool, nullptr, commons_.started));
+      return answer(models_page(pool, nullptr, context_.started));
     case Route::Kind::kOneModel:
       return answer(pool.find(route_.model) == nullptr
                         ? page_of(unknown_model(pool, route_.model))
-                        : models_page(pool, pool.find(route_.model), commons_.started));
+                        : models_page(pool, pool.find(route_.model), context_.started));
     case Route::Kind::kEngine:
       return find_model();
   }
@@ -145,57 +145,61 @@ void ClientConnection::dispatch() {
 
 void ClientConnection::find_model() {
   if (route_.is_named) {
-    return ask(route_.model);
+    return enqueue(route_.model);
   }
   if (request_.body.size() <= kSmallBody) {
-    return ask(model_in_body(request_.content_type, request_.body));
+    return enqueue(model_in_body(request_.content_type, request_.body));
   }
   // Nothing else touches the request in this state, and the connection lives until it is back.
   enter(State::kFindingModel);
-  asio::post(commons_.reader, [self = shared_from_this()]() mutable {
+  asio::post(context_.body_reader, [self = shared_from_this()]() mutable {
     auto name = model_in_body(self->request_.content_type, self->request_.body);
-    asio::io_context& io = self->commons_.io;
+    asio::io_context& io = self->context_.io;
     asio::post(io, [back = std::move(self), found = std::move(name)] {
-      back->state_ == State::kFindingModel ? back->ask(found) : void(back->hold_body(0));
+      if (back->state_ == State::kFindingModel) {
+        back->enqueue(found);
+      } else {
+        back->count_body(0);  // the client has gone meanwhile
+      }
     });
   });
 }
 
-void ClientConnection::ask(const Result<std::string, Problem>& in_body) {
+void ClientConnection::enqueue(const Result<std::string, Problem>& in_body) {
   if (!in_body && route_.model.empty()) {
     return answer(page_of(in_body.error()));
   }
   const std::string& name = in_body ? *in_body : route_.model;
-  model_ = commons_.pool.find(name);
+  model_ = context_.pool.find(name);
   if (model_ == nullptr) {
-    return answer(page_of(unknown_model(commons_.pool, name)));
+    return answer(page_of(unknown_model(context_.pool, name)));
   }
   state_ = State::kQueued;
-  was_refused_ = false;
-  model_->ask(*this, now());
+  was_requeued_ = false;
+  model_->enqueue(*this, now());
 }
 
 void ClientConnection::admit() {
   state_ = State::kForwarded;
   // Where we check no keys, the engine may.
   std::string head = request_.head(model_->settings().start.prefix() + route_.target,
-                                   commons_.pool.settings().keys.empty());
-  forwarding_.emplace(commons_.io, commons_.spares, model_->keeper()->port(), std::move(head),
-                      request_, *wire_,
-                      [this](const Forwarding::Outcome& outcome) { forwarded(outcome); });
+                                   context_.pool.settings().keys.empty());
+  forwarding_.emplace(context_.io, context_.spares, model_->keeper()->port(), std::move(head),
+                      request_, *socket_,
+                      [this](const Forwarding::Outcome& outcome) { on_forwarded(outcome); });
 }
 
 void ClientConnection::turn_away(const Problem& problem) { answer(page_of(problem)); }
 
-void ClientConnection::forwarded(const Forwarding::Outcome& outcome) {
+void ClientConnection::on_forwarded(const Forwarding::Outcome& outcome) {
   using Kind = Forwarding::Outcome::Kind;
   forwarding_.reset();
-  if (outcome.kind == Kind::kRefused && !std::exchange(was_refused_, true)) {
+  if (outcome.kind == Kind::kUnreached && !std::exchange(was_requeued_, true)) {
     state_ = State::kQueued;
-    return model_->ask_again(*this, now());
+    return model_->requeue(*this, now());
   }
-  request_.keeps_alive = request_.keeps_alive && outcome.kind != Kind::kOver;
-  if (outcome.kind == Kind::kAnswered || outcome.kind == Kind::kOver) {
+  request_.keeps_alive = request_.keeps_alive && outcome.kind != Kind::kMustClose;
+  if (outcome.kind == Kind::kAnswered || outcome.kind == Kind::kMustClose) {
     await_next();
   } else {
     answer(page_of(model_->failure(outcome.why)));
@@ -204,12 +208,12 @@ void ClientConnection::forwarded(const Forwarding::Outcome& outcome) {
 }
 
 void ClientConnection::answer(const Page& page) {
-  request_.keeps_alive = request_.keeps_alive && !commons_.pool.is_closing();
-  wire_->send(page.text(request_));
+  request_.keeps_alive = request_.keeps_alive && !context_.pool.is_closing();
+  socket_->send(page.text(request_));
   await_next();
 }
 
-// What follows cannot be told from the rest of this request.
+// Also closes the connection, since the next request cannot be told from the rest of this one.
 void ClientConnection::refuse(const Problem& problem) {
   request_.keeps_alive = false;
   answer(page_of(problem));
@@ -219,28 +223,28 @@ void ClientConnection::await_next() {
   enter(request_.keeps_alive ? State::kBetween : State::kClosing);
   Request done;
   std::swap(request_, done);
-  hold_body(0);
+  count_body(0);
   if (state_ == State::kClosing) {
     // To close with input unread would reset the connection, and could lose the answer.
     reader_.reset(0);
-    wire_->input().clear();
-    wire_->end_output();
-    wire_->read_on();
-  } else if (!wire_->input().empty()) {
-    asio::post(commons_.io, [self = shared_from_this()] { self->read_request(); });
+    socket_->input().clear();
+    socket_->end_output();
+    socket_->resume_reading();
+  } else if (!socket_->input().empty()) {
+    asio::post(context_.io, [self = shared_from_this()] { self->read_request(); });
   }
 }
 
 void ClientConnection::sweep(Instant now) {
-  const Duration timeout = commons_.pool.settings().client_timeout;
-  const bool has_sent_all = wire_->unsent() == 0;
+  const Duration timeout = context_.pool.settings().client_timeout;
+  const bool has_sent_all = socket_->unsent() == 0;
   if (state_ == State::kForwarded) {
-    hold_body(request_.body.size());
+    count_body(request_.body.size());
   }
-  if (wire_->is_broken() || now >= core::postponed(wire_->stalled_since(), kPatience * timeout) ||
-      (has_sent_all && state_ == State::kBetween && now >= since_ + kPatience * timeout) ||
+  if (socket_->is_broken() || now >= core::postponed(socket_->stalled_since(), kIdleTimeouts * timeout) ||
+      (has_sent_all && state_ == State::kBetween && now >= since_ + kIdleTimeouts * timeout) ||
       (has_sent_all && state_ == State::kClosing && now >= since_ + timeout) ||
-      (has_sent_all && commons_.pool.is_closing() && state_ != State::kBody &&
+      (has_sent_all && context_.pool.is_closing() && state_ != State::kBody &&
        silent_since() != kNever)) {
     return end();
   }
@@ -249,7 +253,7 @@ void ClientConnection::sweep(Instant now) {
     refuse(
         {408, "too_slow",
          cat("no whole request has come within ", format_duration(timeout), " (client_timeout)")});
-  } else if (state_ == State::kBody && now >= std::min(heard_, since_ + earned) + timeout) {
+  } else if (state_ == State::kBody && now >= std::min(last_input_, since_ + earned) + timeout) {
     refuse(
         {408, "too_slow",
          cat("the body has paused for ", format_duration(timeout), " (client_timeout), or comes ",
@@ -259,11 +263,11 @@ void ClientConnection::sweep(Instant now) {
 
 Instant ClientConnection::silent_since() const {
   if (state_ == State::kBody) {
-    return heard_;
+    return last_input_;
   }
   const bool is_silent =
       state_ == State::kBetween || state_ == State::kHead || state_ == State::kClosing;
-  return is_silent && wire_->unsent() == 0 ? since_ : kNever;
+  return is_silent && socket_->unsent() == 0 ? since_ : kNever;
 }
 
 void ClientConnection::evict(const Problem& problem) {
@@ -278,19 +282,19 @@ void ClientConnection::end() {
   if (last == State::kEnded) {
     return;
   }
-  wire_->close();
+  socket_->close();
   forwarding_.reset();
   if (last != State::kFindingModel) {
-    hold_body(0);
+    count_body(0);
   }
   if (last == State::kQueued) {
     model_->withdraw(*this, now());
   } else if (last == State::kForwarded) {
     model_->finish(now());
   }
-  // Its callers are still at work in it.
-  asio::post(commons_.io, [self = shared_from_this()] {});
-  commons_.connections.erase(this);
+  // Its own methods are still on the stack, so it must outlive this turn of the loop.
+  asio::post(context_.io, [self = shared_from_this()] {});
+  context_.connections.erase(this);
 }
 
 }  // namespace gpuadmit::serve

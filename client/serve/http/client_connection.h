@@ -15,22 +15,22 @@ namespace gpuadmit::serve {
 class ClientConnection;
 
 // What all connections share.
-struct Commons {
+struct ServerContext {
   asio::io_context& io;
   Pool& pool;
   const std::int64_t started;  // a Unix time
   std::map<const ClientConnection*, std::shared_ptr<ClientConnection>> connections;
-  SpareWires spares;
+  SpareSockets spares;
   Bytes body_bytes = 0;
   // Reads large bodies, so that they hold up nobody else.
-  asio::thread_pool reader{1};
+  asio::thread_pool body_reader{1};
 };
 
 class ClientConnection : public std::enable_shared_from_this<ClientConnection>,
-                         Wire::Listener,
-                         Caller {
+                         BufferedSocket::Listener,
+                         PendingRequest {
  public:
-  ClientConnection(Commons& commons, Socket socket);
+  ClientConnection(ServerContext& context, Socket socket);
 
   // Acts on its time limits.
   void sweep(Instant now);
@@ -51,27 +51,28 @@ class ClientConnection : public std::enable_shared_from_this<ClientConnection>,
   void enter(State state);
   void read_request();
   void accept_head();
-  bool hold_body(Bytes bytes);
+  // Against kMostBodyBytes, in place of what it had counted. Returns whether that fits.
+  bool count_body(Bytes bytes);
   void dispatch();
   void find_model();
-  void ask(const Result<std::string, Problem>& in_body);
-  void forwarded(const Forwarding::Outcome& outcome);
+  void enqueue(const Result<std::string, Problem>& in_body);
+  void on_forwarded(const Forwarding::Outcome& outcome);
   void answer(const Page& page);
   void refuse(const Problem& problem);
   void await_next();
   void end();
 
-  Commons& commons_;
-  const std::shared_ptr<Wire> wire_;
+  ServerContext& context_;
+  const std::shared_ptr<BufferedSocket> socket_;
   State state_ = State::kHead;
   Instant since_ = now();
-  Instant heard_ = since_;  // the last of its body
+  Instant last_input_ = since_;  // when some of the request last came
   RequestReader reader_;
   Request request_;
   Route route_;
-  Bytes held_ = 0;
+  Bytes counted_body_bytes_ = 0;
   Model* model_ = nullptr;
-  bool was_refused_ = false;
+  bool was_requeued_ = false;
   std::optional<Forwarding> forwarding_;
 };
 

@@ -6,37 +6,8 @@ namespace gpuadmit::serve {
 
 using Kind = Forwarding::Outcome::Kind;
 
-std::shared_ptr<Wire> SpareWires::take(std::uint16_t port) {
-  for (std::vector<Spare>& spares = spares_[port]; !spares.empty();) {
-    std::shared_ptr<Wire> wire = std::move(spares.back().wire);
-    spares.pop_back();
-    if (wire->is_open()) {
-      return wire;
-    }
-  }
-  return nullptr;
-}
-
-void SpareWires::put(std::uint16_t port, std::shared_ptr<Wire> wire) {
-  wire->set_listener(nullptr);
-  spares_[port].push_back({std::move(wire)});
-}
-
-bool SpareWires::sweep() {
-  for (auto& [port, spares] : spares_) {
-    for (Spare& spare : spares) {
-      if (std::exchange(spare.is_old, true)) {
-        spare.wire->close();
-      }
-    }
-    std::erase_if(spares, [](const Spare& spare) { return !spare.wire->is_open(); });
-  }
-  std::erase_if(spares_, [](const auto& one) { return one.second.empty(); });
-  return !spares_.empty();
-}
-
-Forwarding::Forwarding(asio::io_context& io, SpareWires& spares, std::uint16_t port,
-                       std::string head, Request& request, Wire& client, Done done)
+Forwarding::Forwarding(asio::io_context& io, SpareSockets& spares, std::uint16_t port,
+                       std::string head, Request& request, BufferedSocket& client, Done done)
     : io_(io),
       spares_(spares),
       port_(port),
@@ -53,12 +24,12 @@ Forwarding::~Forwarding() {
   }
 }
 
-void Forwarding::begin(std::shared_ptr<Wire> spare) {
+void Forwarding::begin(std::shared_ptr<BufferedSocket> spare) {
   // The engine may have closed a spare one just now.
   may_retry_ = spare != nullptr;
-  engine_ = may_retry_ ? std::move(spare) : Wire::connect(io_, port_, *this);
+  engine_ = may_retry_ ? std::move(spare) : BufferedSocket::connect(io_, port_, *this);
   engine_->set_listener(this);
-  body_sent_ = std::min(request_.body.size(), Wire::kEnough);
+  body_sent_ = std::min(request_.body.size(), BufferedSocket::kHighWater);
   engine_->send(cat(head_, std::string_view(request_.body).substr(0, body_sent_)));
   send_body();
 }
@@ -66,7 +37,7 @@ void Forwarding::begin(std::shared_ptr<Wire> spare) {
 void Forwarding::send_body() {
   const std::string_view body = request_.body;
   while (body_sent_ < body.size() && engine_->unsent() == 0) {
-    const std::string_view piece = body.substr(body_sent_, Wire::kEnough);
+    const std::string_view piece = body.substr(body_sent_, BufferedSocket::kHighWater);
     engine_->send(piece);
     body_sent_ += piece.size();
   }
@@ -83,15 +54,15 @@ void Forwarding::on_sent() {
 void Forwarding::on_client_input() {
   if (is_websocket_ && engine_->unsent() == 0) {
     engine_->send(std::exchange(client_.input(), {}));
-    client_.read_on();
+    client_.resume_reading();
   }
 }
 
-void Forwarding::on_client_sent() { pass_on(); }
+void Forwarding::on_client_sent() { relay_reply(); }
 
 void Forwarding::on_input() {
   may_retry_ = false;
-  pass_on();
+  relay_reply();
 }
 
 void Forwarding::on_end(const error_code& why) {
@@ -102,16 +73,16 @@ void Forwarding::on_end(const error_code& why) {
   if (!engine_->has_connected()) {
     // After a retry, this request may be what has killed the engine.
     const bool is_refused = why == asio::error::connection_refused && !has_retried_;
-    return end(is_refused ? Kind::kRefused : Kind::kUnanswered,
+    return end(is_refused ? Kind::kUnreached : Kind::kUnanswered,
                "its engine cannot be reached: " + why.message());
   }
   engine_end_ = why;
-  pass_on();
+  relay_reply();
 }
 
-// The reply stays in the engine's wire while the client is behind, which holds the engine back.
-void Forwarding::pass_on() {
-  if (client_.unsent() >= Wire::kEnough) {
+// The reply stays in the engine's socket while the client is behind, which holds the engine back.
+void Forwarding::relay_reply() {
+  if (client_.unsent() >= BufferedSocket::kHighWater) {
     return;
   }
   std::string output;
@@ -119,13 +90,13 @@ void Forwarding::pass_on() {
     const auto progress = relay_.relay(engine_->input(), output);
     if (!progress) {
       client_.send(output);
-      return end(relay_.has_begun() ? Kind::kOver : Kind::kUnanswered, progress.error().message);
+      return end(relay_.has_begun() ? Kind::kMustClose : Kind::kUnanswered, progress.error().message);
     }
     if (*progress == ReplyRelay::Progress::kWhole) {
       client_.send(output);
       if (relay_.engine_keeps_alive() && has_sent_all_ && engine_->unsent() == 0 &&
           engine_->input().empty()) {
-        engine_->read_on();
+        engine_->resume_reading();
         spares_.put(port_, std::exchange(engine_, nullptr));
       }
       return end(Kind::kAnswered);
@@ -142,12 +113,12 @@ void Forwarding::pass_on() {
         !is_websocket_ && *engine_end_ == asio::error::eof && relay_.finish(output);
     client_.send(output);
     return end(is_whole             ? Kind::kAnswered
-               : relay_.has_begun() ? Kind::kOver
+               : relay_.has_begun() ? Kind::kMustClose
                                     : Kind::kUnanswered,
                "its engine has closed the connection without an answer");
   }
   client_.send(output);
-  engine_->read_on();
+  engine_->resume_reading();
 }
 
 void Forwarding::end(Outcome::Kind kind, std::string why) {

@@ -2,39 +2,20 @@
 #pragma once
 
 #include <functional>
-#include <map>
 
 #include "client/serve/http/reply_relay.h"
-#include "client/serve/http/wire.h"
+#include "client/serve/http/spare_sockets.h"
 
 namespace gpuadmit::serve {
 
-// Connections to engines that have just been used. They are not kept long: llama.cpp gives each a
-// thread, of which it has few.
-class SpareWires {
- public:
-  // Or null.
-  std::shared_ptr<Wire> take(std::uint16_t port);
-  void put(std::uint16_t port, std::shared_ptr<Wire> wire);
-  // Closes those that have not been used since the last call. Returns whether any is left.
-  bool sweep();
-
- private:
-  struct Spare {
-    std::shared_ptr<Wire> wire;
-    bool is_old = false;
-  };
-  std::map<std::uint16_t, std::vector<Spare>> spares_;
-};
-
-class Forwarding : Wire::Listener {
+class Forwarding : BufferedSocket::Listener {
  public:
   struct Outcome {
     enum class Kind {
       kAnswered,
-      kRefused,     // the engine has seen nothing of the request
+      kUnreached,     // the engine has seen nothing of the request
       kUnanswered,  // and the client nothing of a reply
-      kOver,        // the reply was cut short, or was a WebSocket
+      kMustClose,        // the reply was cut short, or was a WebSocket
     };
     Kind kind = Kind::kAnswered;
     std::string why;
@@ -43,8 +24,8 @@ class Forwarding : Wire::Listener {
   using Done = std::function<void(const Outcome&)>;
 
   // The request's body is dropped once the reply has begun.
-  Forwarding(asio::io_context& io, SpareWires& spares, std::uint16_t port, std::string head,
-             Request& request, Wire& client, Done done);
+  Forwarding(asio::io_context& io, SpareSockets& spares, std::uint16_t port, std::string head,
+             Request& request, BufferedSocket& client, Done done);
   Forwarding(const Forwarding&) = delete;
   Forwarding& operator=(const Forwarding&) = delete;
   ~Forwarding() override;
@@ -54,22 +35,22 @@ class Forwarding : Wire::Listener {
   void on_client_sent();
 
  private:
-  void begin(std::shared_ptr<Wire> spare);
+  void begin(std::shared_ptr<BufferedSocket> spare);
   void send_body();
   void end(Outcome::Kind kind, std::string why = "");
   void on_input() override;
   void on_sent() override;
   void on_end(const error_code& why) override;
-  void pass_on();
+  void relay_reply();
 
   asio::io_context& io_;
-  SpareWires& spares_;
+  SpareSockets& spares_;
   const std::uint16_t port_;
   const std::string head_;
   Request& request_;
-  Wire& client_;
+  BufferedSocket& client_;
   Done done_;
-  std::shared_ptr<Wire> engine_;
+  std::shared_ptr<BufferedSocket> engine_;
   ReplyRelay relay_{request_};
   std::size_t body_sent_ = 0;
   bool has_sent_all_ = false;

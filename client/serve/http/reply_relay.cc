@@ -81,7 +81,11 @@ Result<ReplyRelay::Progress> ReplyRelay::relay(std::string& input, std::string& 
         return invalid("its engine's reply is not HTTP: it has status ", status);
       }
       is_websocket = status == 101 && request_.wants_websocket;
-      status / 100 == 1 && !is_websocket ? begin_message() : put_head(output);
+      if (status / 100 == 1 && !is_websocket) {
+        begin_message();  // the real reply follows an interim one
+      } else {
+        put_head(output);
+      }
     }
   }
   input.erase(0, input.size() - rest.size());

@@ -25,12 +25,12 @@ std::string decoded(std::string_view text) {
 
 std::string_view path_of(std::string_view target) { return target.substr(0, target.find('?')); }
 
-// The most that any server could make of the path: "/a/b", and no two ways to write one.
-std::string plainest(std::string_view target) {
+// As "/a/b": decoded, in lower case and with single slashes, since some engine may read it so.
+std::string normalized_path(std::string_view target) {
   std::string plain;
-  for (const char letter : "/" + decoded(path_of(target))) {
+  for (const char letter : "/" + lowercase(decoded(path_of(target)))) {
     if (letter != '/' && letter != '\\') {
-      plain += letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+      plain += letter;
     } else if (!plain.ends_with('/')) {
       plain += '/';
     }
@@ -38,8 +38,8 @@ std::string plainest(std::string_view target) {
   return plain.substr(0, plain.size() - (plain.ends_with('/') ? 1 : 0));
 }
 
-bool is_tricky(std::string_view target) {
-  const std::string path = plainest(target) + "/";
+bool is_unsafe(std::string_view target) {
+  const std::string path = normalized_path(target) + "/";
   return !target.starts_with('/') || cli::contains(target, "#") || cli::contains(path, "/./") ||
          cli::contains(path, "/../") ||
          std::ranges::any_of(path, [](unsigned char one) { return one < ' ' || one == 0x7f; });
@@ -72,7 +72,7 @@ Route route_by_name(std::string_view rest, const std::function<bool(std::string_
 Result<Route, Problem> find_route(std::string_view target,
                                   const std::function<bool(std::string_view)>& is_model,
                                   const std::vector<std::string>& private_paths) {
-  if (is_tricky(target)) {
+  if (is_unsafe(target)) {
     return Problem{
         400, "bad_path",
         cat(quote(target), " must begin with /, and may have no . or .. as a part, no # ",
@@ -100,7 +100,7 @@ Result<Route, Problem> find_route(std::string_view target,
                        "/health and /metrics")};
   }
   // An engine may have a prefix of its own before its routes.
-  const std::string plain = plainest(route.target);
+  const std::string plain = normalized_path(route.target);
   for (const std::string& closed : private_paths) {
     if (plain.ends_with(closed)) {
       return Problem{403, "private_route",

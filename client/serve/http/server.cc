@@ -11,7 +11,7 @@ constexpr Duration kSweepInterval{100};
 
 }  // namespace
 
-// Each has a connection to an engine too, and may have left a spare one to another.
+// A client takes up to three descriptors: its own, its engine's, and a spare one to another engine.
 std::size_t most_connections(std::size_t models) {
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -21,11 +21,11 @@ std::size_t most_connections(std::size_t models) {
 }
 
 Server::Server(asio::io_context& io, Pool& pool)
-    : commons_{io, pool, std::time(nullptr)}, acceptor_(io), accept_pause_(io), sweeper_(io) {}
+    : context_{io, pool, std::time(nullptr)}, acceptor_(io), accept_pause_(io), sweeper_(io) {}
 
 Status Server::listen(const std::string& address, std::uint16_t port) {
   try {
-    acceptor_ = {commons_.io, {asio::ip::make_address(address), port}};
+    acceptor_ = {context_.io, {asio::ip::make_address(address), port}};
   } catch (const boost::system::system_error& error) {
     return failure(ErrorCode::kFailedPrecondition, "cannot listen on ", address, ", port ", port,
                    ": ", error.code().message());
@@ -48,18 +48,18 @@ void Server::accept() {
       take(std::move(socket));
       return accept();
     }
-    // The host has run out of something.
+    // Descriptors or memory have run out, and to try again at once would spin.
     accept_pause_.expires_after(kSweepInterval);
     accept_pause_.async_wait([this](const error_code& /*error*/) { accept(); });
   });
 }
 
 void Server::take(Socket socket) {
-  auto& connections = commons_.connections;
-  const auto added = std::make_shared<ClientConnection>(commons_, std::move(socket));
+  auto& connections = context_.connections;
+  const auto added = std::make_shared<ClientConnection>(context_, std::move(socket));
   connections.emplace(added.get(), added);
-  // Silent clients cannot keep others out. If all the others have a request, it is the new one.
-  if (const std::size_t most = commons_.pool.settings().max_connections;
+  // Silent clients cannot keep others out. If all the others have a request, the new one goes.
+  if (const std::size_t most = context_.pool.settings().max_connections;
       connections.size() > most) {
     const auto quietest = std::ranges::min_element(
         connections, {}, [](const auto& one) { return one.second->silent_since(); });
@@ -76,10 +76,10 @@ void Server::sweep() {
   sweeper_.expires_after(kSweepInterval);
   sweeper_.async_wait([this](const error_code& /*error*/) {
     const Instant time = now();
-    for (auto next = commons_.connections.begin(); next != commons_.connections.end();) {
+    for (auto next = context_.connections.begin(); next != context_.connections.end();) {
       (next++)->second->sweep(time);
     }
-    is_sweeping_ = commons_.spares.sweep() || has_connections();
+    is_sweeping_ = context_.spares.sweep() || has_connections();
     if (is_sweeping_) {
       sweep();
     }

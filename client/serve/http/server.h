@@ -16,14 +16,14 @@ class Server {
   Status listen(const std::string& address, std::uint16_t port);
   // Connections end as soon as they have no request, once the pool is closing.
   void stop_listening();
-  [[nodiscard]] bool has_connections() const { return !commons_.connections.empty(); }
+  [[nodiscard]] bool has_connections() const { return !context_.connections.empty(); }
 
  private:
   void accept();
   void take(Socket socket);
   void sweep();
 
-  Commons commons_;
+  ServerContext context_;
   asio::basic_socket_acceptor<asio::ip::tcp, asio::io_context::executor_type> acceptor_;
   asio::steady_timer accept_pause_;
   asio::steady_timer sweeper_;

@@ -1,15 +1,12 @@
 #include "client/serve/keeper/engine_routes.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "client/cli/run/readiness.h"
+#include "client/serve/keeper/ports.h"
 #include "core/base/check.h"
-#include "os/files.h"
 #include "os/sleep.h"
 
 namespace gpuadmit::serve {
@@ -20,16 +17,6 @@ using Clock = std::chrono::steady_clock;
 // As long as a recall's usual grace.
 constexpr Duration kSleepLimit = std::chrono::seconds(30);
 constexpr Duration kPollLimit = std::chrono::seconds(30);
-
-// Of bind and connect.
-bool succeeds(decltype(&::connect) call, const char* address, std::uint32_t port) {
-  sockaddr_in place{.sin_family = AF_INET, .sin_port = htons(static_cast<std::uint16_t>(port))};
-  inet_pton(AF_INET, address, &place.sin_addr);
-  const os::Fd probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const timeval patience{.tv_sec = 1};  // a firewall may drop the probe
-  setsockopt(probe.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  return call(probe.get(), reinterpret_cast<const sockaddr*>(&place), sizeof(place)) == 0;
-}
 
 cli::Url url_of(const Start& start, const std::string& target) {
   return {"127.0.0.1", cat(start.port()), target};
@@ -55,7 +42,7 @@ Status poll(const cli::Url& url, Duration limit, const std::stop_token& stop,
   }
 }
 
-Status change(const Start& start, bool to_sleep, Duration limit, const std::stop_token& stop) {
+Status set_sleeping(const Start& start, bool to_sleep, Duration limit, const std::stop_token& stop) {
   const auto end = Clock::now() + limit;
   const cli::Url url =
       url_of(start, start.prefix() + (to_sleep ? start.sleep_path() : start.wake_path()));
@@ -78,24 +65,6 @@ Status change(const Start& start, bool to_sleep, Duration limit, const std::stop
 
 }  // namespace
 
-Result<std::uint16_t> choose_port() {
-  constexpr std::uint16_t kFirst = 20000;
-  constexpr std::uint16_t kLast = 29999;
-  // In turn, since an engine that is still starting has not bound its port.
-  static std::uint32_t next = std::random_device()() % kFirst;
-  for (int tries = 0; tries < 100; ++tries) {
-    const auto port = static_cast<std::uint16_t>(kFirst + next++ % (kLast - kFirst + 1));
-    if (succeeds(::bind, "127.0.0.1", port)) {
-      return port;
-    }
-  }
-  return os::system_error(cat("no port from ", kFirst, " to ", kLast, " could be had"));
-}
-
-bool is_listened_on(const char* address, std::uint32_t port) {
-  return succeeds(::connect, address, port);
-}
-
 Status await_ready(const Start& start, const std::stop_token& stop) {
   const Status ready = poll(url_of(start, start.ready_path()), Duration(start.start_timeout_ms()),
                             stop, &cli::Answer::is_ok);
@@ -111,11 +80,11 @@ Status await_ready(const Start& start, const std::stop_token& stop) {
 }
 
 Status put_to_sleep(const Start& start, const std::stop_token& stop) {
-  return change(start, true, kSleepLimit, stop);
+  return set_sleeping(start, true, kSleepLimit, stop);
 }
 
 Status wake_up(const Start& start, const std::stop_token& stop) {
-  return change(start, false, Duration(start.start_timeout_ms()), stop);
+  return set_sleeping(start, false, Duration(start.start_timeout_ms()), stop);
 }
 
 }  // namespace gpuadmit::serve

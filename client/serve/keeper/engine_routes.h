@@ -8,10 +8,6 @@
 
 namespace gpuadmit::serve {
 
-// One that nothing listens on now. It is below the range that the kernel gives to clients.
-Result<std::uint16_t> choose_port();
-bool is_listened_on(const char* address, std::uint32_t port);
-
 Status await_ready(const Start& start, const std::stop_token& stop);
 Status put_to_sleep(const Start& start, const std::stop_token& stop);
 Status wake_up(const Start& start, const std::stop_token& stop);

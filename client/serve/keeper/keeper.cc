@@ -1,6 +1,6 @@
 // The process that holds one model's grant, and whose descendants are its engine. The daemon
 // charges use by process tree, so each model needs one. It stops the engine when its channel ends,
-// which is also how it outlives a `serve` that was killed by no more than a moment.
+// so a `serve` that is killed leaves no engine behind.
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -14,8 +14,8 @@
 #include "client/cli/run/process_tree.h"
 #include "client/cli/signals.h"
 #include "client/serve/keeper/channel.h"
-#include "client/serve/keeper/engine_routes.h"
-#include "client/serve/keeper/holding.h"
+#include "client/serve/keeper/held_grant.h"
+#include "client/serve/keeper/ports.h"
 #include "client/serve/settings/engine_command.h"
 #include "core/base/check.h"
 #include "os/sleep.h"
@@ -30,8 +30,27 @@ using std::chrono::seconds;
 constexpr Duration kTimeToExit = seconds(8);
 // What outlives SIGKILL for this long is stuck in the driver. The daemon charges it as an orphan.
 constexpr Duration kTimeToDie = seconds(10);
-constexpr Duration kDaemonPatience = seconds(30);
+constexpr Duration kDaemonWait = seconds(30);
 constexpr Duration kDaemonRetry{100};
+
+struct Task {
+  Order order;
+  std::stop_token giving_up;  // for a wake
+};
+
+Status carry_out(HeldGrant& held, const Task& task) {
+  if (task.order.has_offer()) {
+    held.offer(task.order.offer());
+  } else if (task.order.busy()) {
+    held.say_busy();
+  } else if (task.order.wake()) {
+    const Status woken = held.wake(task.giving_up);
+    return woken ? woken : prefixed("it could not wake", woken.error());
+  } else if (const Status asleep = held.sleep(task.order.sleep()); !asleep) {
+    return prefixed("it could not sleep", asleep.error());
+  }
+  return Done{};
+}
 
 // The process ends in run(), so its threads are never joined.
 class ModelKeeper {
@@ -43,18 +62,13 @@ class ModelKeeper {
   void fail(Failure::Kind kind, const std::string& message);
 
  private:
-  struct Task {
-    Order order;
-    std::stop_token giving_up;
-  };
-
   Result<v1::GetStatusResponse> await_daemon();
   Result<v1::Grant> acquire();
   Status launch(const v1::Grant& grant);
-  void keep();
+  void run_engine();
   void grant_ended(const Result<v1::Grant>& last);
   void read_orders();
-  void obey();
+  void carry_out_orders();
   void stop();
 
   const int channel_;
@@ -66,7 +80,7 @@ class ModelKeeper {
   std::atomic<bool> has_failed_ = false;
   cli::Launcher launcher_{arguments_, console_, stopping_.get_token()};
   std::string grant_id_;
-  std::optional<Holding> holding_;
+  std::optional<HeldGrant> held_;
   std::optional<cli::Monitor> monitor_;
 
   std::mutex mutex_;
@@ -88,7 +102,7 @@ void ModelKeeper::stop() {
   }).detach();
 }
 
-// Only the first is a cause.
+// Only the first failure is reported, since the later ones follow from stopping.
 void ModelKeeper::fail(Failure::Kind kind, const std::string& message) {
   if (!stopping_.stop_requested() && !has_failed_.exchange(true)) {
     Report report;
@@ -103,7 +117,7 @@ Result<v1::GetStatusResponse> ModelKeeper::await_daemon() {
   const std::stop_token stop = stopping_.get_token();
   for (Duration waited{};; waited += kDaemonRetry) {
     auto status = console_.daemon.call(v1::GetStatusRequest(), {stop});
-    if (status || status.error().code != ErrorCode::kNoDaemon || waited >= kDaemonPatience ||
+    if (status || status.error().code != ErrorCode::kNoDaemon || waited >= kDaemonWait ||
         !os::sleep_for(kDaemonRetry, stop)) {
       return status;
     }
@@ -143,22 +157,22 @@ Status ModelKeeper::launch(const v1::Grant& grant) {
   if (launcher_.approach().library) {
     GPUADMIT_ASSIGN(limit, cli::LimitServer::create(grant));
   }
-  Holding& holding = holding_.emplace(console_, start_, launcher_.request(), grant,
+  HeldGrant& held = held_.emplace(console_, start_, launcher_.request(), grant,
                                       limit != nullptr, stopping_.get_token(),
                                       [this](const Report& one) { send_on(channel_, one); });
   cli::Monitor& monitor = monitor_.emplace(
       console_, grant, std::move(limit),
-      cli::Monitor::Observer{[&holding](const v1::Grant& now) { holding.follow(now); },
+      cli::Monitor::Observer{[&held](const v1::Grant& now) { held.follow(now); },
                              [this](const Result<v1::Grant>& last) { grant_ended(last); }});
   GPUADMIT_ASSIGN(const cli::Launch launch, launcher_.prepare(grant, monitor.limit()));
-  send_on(channel_, granted(grant));
+  send_on(channel_, granted_report(grant));
   GPUADMIT_TRY(tree_.start(launch.command));
   monitor.start("");
-  std::thread([this] { obey(); }).detach();
+  std::thread([this] { carry_out_orders(); }).detach();
   return Done{};
 }
 
-void ModelKeeper::keep() {
+void ModelKeeper::run_engine() {
   const Result<v1::Grant> grant = acquire();
   if (!grant) {
     const ErrorCode code = grant.error().code;
@@ -168,7 +182,7 @@ void ModelKeeper::keep() {
                                                : Failure::ENGINE,
                 grant.error().message);
   }
-  // The wait may have been long.
+  // The port was free before the wait for memory, which may have been long.
   if (is_listened_on("127.0.0.1", start_.port())) {
     return fail(Failure::START_AFRESH, cat("port ", start_.port(), " has been taken meanwhile"));
   }
@@ -185,9 +199,9 @@ void ModelKeeper::keep() {
   tree_.reap_descendants(true);
 }
 
-void ModelKeeper::obey() {
-  Holding& holding = holding_.value();
-  if (const Status ready = holding.start(); !ready) {
+void ModelKeeper::carry_out_orders() {
+  HeldGrant& held = held_.value();
+  if (const Status ready = held.start(); !ready) {
     return fail(Failure::ENGINE, ready.error().message);
   }
   std::unique_lock lock(mutex_);
@@ -195,15 +209,8 @@ void ModelKeeper::obey() {
     const Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    if (task.order.has_offer()) {
-      holding.offer(task.order.offer());
-    } else if (task.order.busy()) {
-      holding.say_busy();
-    } else if (const Status done = task.order.wake() ? holding.wake(task.giving_up)
-                                                     : holding.sleep(task.order.sleep());
-               !done) {
-      return fail(Failure::START_AFRESH, cat("it could not ", task.order.wake() ? "wake" : "sleep",
-                                             ": ", done.error().message));
+    if (const Status done = carry_out(held, task); !done) {
+      return fail(Failure::START_AFRESH, done.error().message);
     }
     lock.lock();
   }
@@ -232,7 +239,7 @@ void ModelKeeper::read_orders() {
 
 void ModelKeeper::run() {
   std::thread([this] { read_orders(); }).detach();
-  keep();
+  run_engine();
   if (monitor_) {
     monitor_->finish();
   }

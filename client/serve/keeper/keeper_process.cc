@@ -10,7 +10,7 @@
 
 #include "client/cli/commands.h"
 #include "client/serve/keeper/channel.h"
-#include "client/serve/keeper/engine_routes.h"
+#include "client/serve/keeper/ports.h"
 #include "core/base/check.h"
 #include "os/spawn.h"
 #include "os/unix_socket.h"
@@ -33,11 +33,11 @@ class KeeperProcess : public Keeper {
         channel_(io, channel.release()),
         pipe_(io, pipe.release()),
         on_line_(std::move(on_line)) {
-    await(channel_, &KeeperProcess::hear);
+    await(channel_, &KeeperProcess::read_report);
     await(pipe_, &KeeperProcess::follow_output);
   }
 
-  // One that takes no orders cannot be trusted with a recall.
+  // A keeper whose channel is full has stopped reading, and would never give its memory back.
   void order(const Order& order) override {
     if (!send_on(channel_.native_handle(), order, MSG_DONTWAIT) && errno == EAGAIN) {
       kill(pid_, SIGKILL);
@@ -63,22 +63,22 @@ class KeeperProcess : public Keeper {
                       });
   }
 
-  void hear() {
+  void read_report() {
     if (pollfd waiting{channel_.native_handle(), POLLIN}; poll(&waiting, 1, 0) <= 0) {
-      return await(channel_, &KeeperProcess::hear);
+      return await(channel_, &KeeperProcess::read_report);
     }
     const auto report = receive_on<Report>(channel_.native_handle());
     read_output();
     if (report) {
-      await(channel_, &KeeperProcess::hear);
-      return model_.hear(*report, now());
+      await(channel_, &KeeperProcess::read_report);
+      return model_.on_report(*report, now());
     }
     // A keeper that was killed has left its engine. Until it is reaped, the group's id is its own.
     kill(-pid_, SIGKILL);
     kill(pid_, SIGKILL);
     TEMP_FAILURE_RETRY(waitpid(pid_, nullptr, 0));
     end_line();
-    model_.gone(now());  // destroys this
+    model_.on_keeper_exit(now());  // destroys this
   }
 
   void follow_output() {
@@ -139,7 +139,7 @@ Result<std::unique_ptr<Keeper>> spawn_keeper(asio::io_context& io, const std::st
   const os::Fd writer(ends[1]);
   fcntl(reader.get(), F_SETFL, O_NONBLOCK);
 
-  // The link holds even when an upgrade has replaced the file.
+  // /proc/self/exe is this very program, even when an upgrade has replaced its file.
   os::Command command{.arguments = {cli::kModelKeeper, socket},
                       .program = "/proc/self/exe",
                       .redirect = {{STDIN_FILENO, channel[1].get()},

@@ -37,55 +37,55 @@ void Model::configure(const ModelSettings& settings, Instant now) {
   }
   settings_ = settings;
   is_listed_ = true;
-  tend(now);
+  update(now);
 }
 
 void Model::remove(Instant now) {
   is_listed_ = false;
   retiring_ = "it is no longer in the file";
   turn_away_all({404, "model_not_found", cat("the model ", settings_.name, " has been removed")});
-  tend(now);
+  update(now);
 }
 
-void Model::ask(Caller& caller, Instant now) {
+void Model::enqueue(PendingRequest& request, Instant now) {
   ++counts_.requests;
   counts_.found_unloaded += state_ == State::kReady ? 0 : 1;
   demand_.count(now);
   if (queue_.size() >= pool_.settings().max_waiting) {
     ++counts_.turned_away;
-    return caller.turn_away(
+    return request.turn_away(
         {503, "too_many_waiting",
          cat(queue_.size(), " requests wait for ", settings_.name, " already (max_waiting)"),
          kRetryAfter});
   }
-  queue_.push_back({&caller, now});
-  tend(now);
+  queue_.push_back({&request, now});
+  update(now);
 }
 
-void Model::ask_again(Caller& caller, Instant now) {
+void Model::requeue(PendingRequest& request, Instant now) {
   if (state_ == State::kReady) {
     retiring_ = "its engine accepts no connections";
   }
-  queue_.push_back({&caller, now});
+  queue_.push_back({&request, now});
   if (!is_listed_) {
     remove(now);
   }
   finish(now);
 }
 
-void Model::withdraw(Caller& caller, Instant now) {
-  std::erase_if(queue_, [&](const Queued& one) { return one.caller == &caller; });
-  tend(now);
+void Model::withdraw(PendingRequest& request, Instant now) {
+  std::erase_if(queue_, [&](const Queued& one) { return one.request == &request; });
+  update(now);
 }
 
 void Model::finish(Instant now) {
   if (--in_flight_ == 0) {
     idle_since_ = now;
   }
-  tend(now);
+  update(now);
 }
 
-void Model::hear(const Report& report, Instant now) {
+void Model::on_report(const Report& report, Instant now) {
   if (state_ == State::kStopping) {
     return;
   }
@@ -126,10 +126,10 @@ void Model::hear(const Report& report, Instant now) {
     case Report::KIND_NOT_SET:
       break;
   }
-  tend(now);
+  update(now);
 }
 
-void Model::gone(Instant now) {
+void Model::on_keeper_exit(Instant now) {
   if (state_ != State::kStopping) {
     Report::Failure killed;
     killed.set_message("the process that held its grant was killed");
@@ -138,7 +138,7 @@ void Model::gone(Instant now) {
   keeper_.reset();
   retiring_.clear();
   enter(State::kStopped, now);
-  tend(now);
+  update(now);
 }
 
 void Model::become_ready(Instant now) {
@@ -162,7 +162,7 @@ void Model::fail(const Report::Failure& report, Instant now) {
   forget_old_failures(now);
   const bool was_starting = state_ == State::kWaiting || state_ == State::kStarting;
   if (report.kind() == Report::Failure::GPU) {
-    moves_ = state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
+    seeks_other_gpu_ = state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
   } else if (const bool is_refused = report.kind() == Report::Failure::NO_MEMORY;
              is_refused || report.kind() == Report::Failure::NO_DAEMON) {
     failure_ = {503, is_refused ? "no_memory" : "no_daemon",
@@ -190,7 +190,7 @@ void Model::stop(std::string_view why, Instant now) {
   enter(keeper_ != nullptr ? State::kStopping : State::kStopped, now);
 }
 
-void Model::tend(Instant now) {
+void Model::update(Instant now) {
   if (pool_.is_closing() && queue_.empty()) {
     retiring_ = "gpuadmit serve is stopping";
   }
@@ -199,33 +199,33 @@ void Model::tend(Instant now) {
     stop(retiring_, now);
   }
   if (state_ == State::kStopped) {
-    tend_stopped(now);
-  } else if (state_ == State::kWaiting && !is_wanted() && !moves_) {
+    update_stopped(now);
+  } else if (state_ == State::kWaiting && !is_wanted() && !seeks_other_gpu_) {
     stop("no request waits for it any more", now);
   } else if (state_ == State::kReady) {
-    tend_ready(now);
+    update_ready(now);
   } else if (state_ == State::kFallingAsleep || state_ == State::kAsleep) {
-    tend_asleep(now);
+    update_asleep(now);
   } else if (state_ == State::kWaitingToWake) {
-    tend_waiting_to_wake(now);
+    update_waiting_to_wake(now);
   } else if (runs && recall_) {
     say_busy();
   }
   turn_away_overdue(now);
 }
 
-void Model::tend_stopped(Instant now) {
+void Model::update_stopped(Instant now) {
   if (failure_ && retry_at_ - now > kShortBackOff) {
     failure_->retry_after = std::chrono::ceil<Duration>(retry_at_ - now);
     turn_away_all(*failure_);
   }
-  moves_ = moves_ && is_listed_ && !pool_.is_closing();
-  if ((!is_wanted() && !moves_) || !reached(retry_at_, now)) {
+  seeks_other_gpu_ = seeks_other_gpu_ && is_listed_ && !pool_.is_closing();
+  if ((!is_wanted() && !seeks_other_gpu_) || !reached(retry_at_, now)) {
     return;
   }
   Start start = settings_.start;
-  moves_ = !is_wanted();
-  start.set_only_if_free(moves_);
+  seeks_other_gpu_ = !is_wanted();
+  start.set_only_if_free(seeks_other_gpu_);
   retiring_.clear();
   enter(State::kWaiting, now);
   auto started = pool_.start_keeper(*this, start);
@@ -244,7 +244,7 @@ bool Model::is_wanted() const {
 
 bool Model::reached(Instant when, Instant now) {
   if (now < when) {
-    pool_.tend_at(when);
+    pool_.update_at(when);
   }
   return now >= when;
 }
@@ -259,7 +259,7 @@ void Model::forget_old_failures(Instant now) {
 void Model::enter(State state, Instant now) {
   forget_old_failures(now);
   if (state_ == State::kWaiting) {
-    moves_ = false;
+    seeks_other_gpu_ = false;
   }
   state_ = state;
   since_ = now;
@@ -276,7 +276,7 @@ void Model::say(std::string_view what) const { pool_.say(cat(settings_.name, " "
 void Model::turn_away_all(const Problem& problem) {
   counts_.turned_away += queue_.size();
   for (const Queued& one : std::exchange(queue_, {})) {
-    one.caller->turn_away(problem);
+    one.request->turn_away(problem);
   }
 }
 
@@ -299,11 +299,11 @@ void Model::turn_away_overdue(Instant now) {
   const Duration wait = pool_.settings().wait;
   while (!queue_.empty() && state_ != State::kStarting && state_ != State::kWaking &&
          reached(queue_.front().since + wait, now)) {
-    Caller& caller = *queue_.front().caller;
+    PendingRequest& request = *queue_.front().request;
     queue_.pop_front();
     ++counts_.turned_away;
-    pool_.tend_at(now);
-    caller.turn_away({503, "wait_elapsed", why_overdue(), kRetryAfter});
+    pool_.update_at(now);
+    request.turn_away({503, "wait_elapsed", why_overdue(), kRetryAfter});
   }
 }
 

@@ -16,16 +16,16 @@ using core::kNever;
 class Pool;
 
 // A request. Neither call may call back into the model.
-class Caller {
+class PendingRequest {
  public:
-  virtual ~Caller() = default;
+  virtual ~PendingRequest() = default;
   // It is now in flight, until Model::finish().
   virtual void admit() = 0;
   virtual void turn_away(const Problem& problem) = 0;
 };
 
-// One run of a model's engine, under one grant. It answers later, through Model::hear(), and last
-// through Model::gone().
+// One run of a model's engine, under one grant. It answers later, through Model::on_report(), and last
+// through Model::on_keeper_exit().
 class Keeper {
  public:
   virtual ~Keeper() = default;
@@ -70,18 +70,18 @@ class Model {
   void configure(const ModelSettings& settings, Instant now);
   void remove(Instant now);
 
-  void ask(Caller& caller, Instant now);
+  void enqueue(PendingRequest& request, Instant now);
   // For an admitted request that found nobody listening. It waits for a fresh start.
-  void ask_again(Caller& caller, Instant now);
-  void withdraw(Caller& caller, Instant now);
+  void requeue(PendingRequest& request, Instant now);
+  void withdraw(PendingRequest& request, Instant now);
   void finish(Instant now);
 
-  void hear(const Report& report, Instant now);
-  void gone(Instant now);
+  void on_report(const Report& report, Instant now);
+  void on_keeper_exit(Instant now);
   // At once, whatever is in flight.
   void stop(std::string_view why, Instant now);
   // Does what is due, and tells the pool when to call it again.
-  void tend(Instant now);
+  void update(Instant now);
 
   [[nodiscard]] const ModelSettings& settings() const { return settings_; }
   [[nodiscard]] bool is_listed() const { return is_listed_; }
@@ -100,7 +100,7 @@ class Model {
 
  private:
   struct Queued {
-    Caller* caller;
+    PendingRequest* request;
     Instant since;
   };
   struct Offer {
@@ -117,7 +117,7 @@ class Model {
 
   // model.cc
   [[nodiscard]] bool is_wanted() const;
-  // Whether `when` has come. If not, tend() will be called then.
+  // Whether `when` has come. If not, update() will be called then.
   bool reached(Instant when, Instant now);
   void forget_old_failures(Instant now);
   void enter(State state, Instant now);
@@ -125,7 +125,7 @@ class Model {
   void turn_away_all(const Problem& problem);
   [[nodiscard]] std::string why_overdue() const;
   void turn_away_overdue(Instant now);
-  void tend_stopped(Instant now);
+  void update_stopped(Instant now);
   void become_ready(Instant now);
   void fail(const Report::Failure& report, Instant now);
 
@@ -134,11 +134,11 @@ class Model {
   [[nodiscard]] Bytes likely_kept() const;
   [[nodiscard]] Instant turn_of(Instant waiting_since) const;
   void give_turn(Instant now);
-  void tend_ready(Instant now);
-  void tend_idle(Instant now);
-  void tend_busy(Instant now);
-  void tend_asleep(Instant now);
-  void tend_waiting_to_wake(Instant now);
+  void update_ready(Instant now);
+  void update_idle(Instant now);
+  void update_busy(Instant now);
+  void update_asleep(Instant now);
+  void update_waiting_to_wake(Instant now);
   void offer(bool is_busy, Instant now);
   void say_busy();
   void yield(bool may_sleep, std::string_view why, Instant now);
@@ -155,7 +155,7 @@ class Model {
   Instant since_;
   std::unique_ptr<Keeper> keeper_;
   std::string retiring_;  // why it must stop as soon as nothing is in flight
-  bool moves_ = false;    // its GPU has failed
+  bool seeks_other_gpu_ = false;    // its GPU has failed
   bool stays_asleep_ = false;
 
   Instant idle_since_;

@@ -26,16 +26,16 @@ void Pool::configure(Settings settings, Instant now) {
   }
 }
 
-void Pool::tend(Instant now) {
+void Pool::update(Instant now) {
   alarm_ = kNever;
   for (auto& [name, model] : models_) {
-    model.tend(now);
+    model.update(now);
   }
 }
 
 void Pool::close(Instant now) {
   is_closing_ = true;
-  tend(now);
+  update(now);
 }
 
 // The one that is filling the memory just now, and otherwise the one that is least missed.
@@ -82,10 +82,10 @@ void Pool::state_changed(Instant now) {
   if (std::exchange(first_waiting_since_, first) != first) {
     first_in_line_since_ = now;
   }
-  tend_at(now);
+  update_at(now);
 }
 
-void Pool::tend_at(Instant when) {
+void Pool::update_at(Instant when) {
   if (when < alarm_) {
     alarm_ = when;
     host_.set_alarm(when);

@@ -13,7 +13,7 @@ class Pool {
    public:
     virtual ~Host() = default;
     virtual Result<std::unique_ptr<Keeper>> start_keeper(Model& model, const Start& start) = 0;
-    // Asks for a call of tend() at that time, in place of any that was asked for before.
+    // Asks for a call of update() at that time, in place of any that was asked for before.
     virtual void set_alarm(Instant when) = 0;
     virtual void say(std::string line) = 0;
   };
@@ -21,7 +21,7 @@ class Pool {
   explicit Pool(Host& host) : host_(host) {}
 
   void configure(Settings settings, Instant now);
-  void tend(Instant now);
+  void update(Instant now);
   // Each engine stops once its model's requests have been answered.
   void close(Instant now);
   // Stops one sleeper, since the host is short of memory.
@@ -42,7 +42,7 @@ class Pool {
   [[nodiscard]] Instant first_waiting_since() const { return first_waiting_since_; }
   [[nodiscard]] Instant first_in_line_since() const { return first_in_line_since_; }
   void state_changed(Instant now);
-  void tend_at(Instant when);
+  void update_at(Instant when);
   Result<std::unique_ptr<Keeper>> start_keeper(Model& model, const Start& start) {
     return host_.start_keeper(model, start);
   }

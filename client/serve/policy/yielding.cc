@@ -17,7 +17,7 @@ constexpr double kWorthOfWork = 1e12;
 // After a recall that was not for a model's turn.
 constexpr Duration kOfferPause = std::chrono::seconds(5);
 // A closed model that is not recalled for so long is of no use to the other, and opens again.
-constexpr Duration kRecallPatience = std::chrono::seconds(1);
+constexpr Duration kRecallWait = std::chrono::seconds(1);
 // Until it has been measured.
 constexpr Bytes kLikelyKept = 2 * kGiB;
 
@@ -52,33 +52,33 @@ void Model::give_turn(Instant now) {
   }
   unrecalled_since_ = recall_ ? kNever : std::min(unrecalled_since_, now);
   if (!closed_for_.empty() && (pool_.waiting_since(closed_for_) == kNever ||
-                               reached(core::postponed(unrecalled_since_, kRecallPatience), now))) {
+                               reached(core::postponed(unrecalled_since_, kRecallWait), now))) {
     closed_for_.clear();
   }
 }
 
-void Model::tend_ready(Instant now) {
+void Model::update_ready(Instant now) {
   give_turn(now);
   while (!queue_.empty() && closed_for_.empty() && retiring_.empty()) {
-    Caller& caller = *queue_.front().caller;
+    PendingRequest& request = *queue_.front().request;
     queue_.pop_front();
     ++in_flight_;
     active_since_ = std::min(active_since_, now);
-    caller.admit();
+    request.admit();
   }
   if (settings_.pinned || !retiring_.empty()) {
     return offer_ || recall_ ? say_busy() : void();
   }
   // A client's next request often follows at once, and a twentieth of a swap is cheap to wait.
-  const Duration settling = std::clamp(time_to_come_back() / 20, Duration(5), Duration(1000));
-  if (in_flight_ == 0 && (!closed_for_.empty() || reached(idle_since_ + settling, now))) {
-    tend_idle(now);
+  const Duration idle_delay = std::clamp(time_to_come_back() / 20, Duration(5), Duration(1000));
+  if (in_flight_ == 0 && (!closed_for_.empty() || reached(idle_since_ + idle_delay, now))) {
+    update_idle(now);
   } else {
-    tend_busy(now);
+    update_busy(now);
   }
 }
 
-void Model::tend_idle(Instant now) {
+void Model::update_idle(Instant now) {
   active_since_ = kNever;
   if (recall_) {
     yield(recall_->keep > 0, cat(quote(recall_->waiter), " needs the memory"), now);
@@ -90,12 +90,12 @@ void Model::tend_idle(Instant now) {
   }
 }
 
-void Model::tend_busy(Instant now) {
+void Model::update_busy(Instant now) {
   if (!closed_for_.empty()) {
     // It must not be late, so it declines and offers anew.
-    if (recall_ && reached(recall_->deadline + kRecallPatience, now)) {
+    if (recall_ && reached(recall_->deadline + kRecallWait, now)) {
       say_busy();
-      pool_.tend_at(now);
+      pool_.update_at(now);
     }
     return offer(true, now);
   }
@@ -111,7 +111,7 @@ void Model::tend_busy(Instant now) {
   }
 }
 
-void Model::tend_asleep(Instant now) {
+void Model::update_asleep(Instant now) {
   if (recall_ && recall_->keep == 0 && (state_ == State::kFallingAsleep || queue_.empty())) {
     return stop("what it keeps asleep is needed too", now);
   }
@@ -127,7 +127,7 @@ void Model::tend_asleep(Instant now) {
   enter(State::kWaitingToWake, now);
 }
 
-void Model::tend_waiting_to_wake(Instant now) {
+void Model::update_waiting_to_wake(Instant now) {
   if (queue_.empty() && !std::exchange(stays_asleep_, true)) {
     Order order;
     order.set_stay_asleep(true);
@@ -148,7 +148,7 @@ void Model::offer(bool is_busy, Instant now) {
     return;
   }
   offer_ = {value, now + demand_.time_to_fall(kWorthTolerance, now), is_busy};
-  pool_.tend_at(offer_->stale);
+  pool_.update_at(offer_->stale);
   Order order;
   order.mutable_offer()->set_worth(value + (is_busy ? kWorthOfWork : 0));
   if (settings_.sleeps() && state_ == State::kReady) {

@@ -139,7 +139,7 @@ cli::Arguments arguments_to_examine(Start start) {
   start.set_port(1);
   cli::Arguments arguments = arguments_of(start);
   Argv launcher = {"env"};
-  // That one narrows the keeper's choice, as it does when it is set before `gpuadmit run`.
+  // CUDA_VISIBLE_DEVICES only narrows the keeper's choice of GPUs, as it does for `gpuadmit run`.
   std::ranges::copy_if(start.environment(), std::back_inserter(launcher), [](const auto& entry) {
     return !entry.starts_with("CUDA_VISIBLE_DEVICES=");
   });

@@ -11,7 +11,7 @@ Status complete_command(const cli::EngineTable& engines, bool sleeps, ModelSetti
                         Argv& warnings);
 // What `gpuadmit run` would be given for this start.
 cli::Arguments arguments_of(const Start& start);
-// The same before there is a keeper to have the model's variables: they stand in the command.
+// The same for a check in `serve` itself, which lacks the model's variables: `env` sets them.
 cli::Arguments arguments_to_examine(Start start);
 
 }  // namespace gpuadmit::serve

@@ -60,7 +60,8 @@ void check_name(const TomlTable& table, std::string_view key, const std::string&
   }
 }
 
-// What a shell would have seen to. These would otherwise show only after another model has yielded.
+// Catches words that were written for a shell. They would otherwise fail only at the start, after
+// another model has yielded.
 void check_word(const TomlTable& table, std::string_view key, const std::string& word) {
   const std::string value = word.substr(word.find('=') + 1);
   if (value.starts_with("~/") || value.starts_with("$HOME") || value.starts_with("${HOME}")) {
@@ -225,6 +226,23 @@ void read_models(const TomlTable& root, const cli::EngineTable& engines, const s
   }
 }
 
+// In the form in which find_route() compares them.
+Argv private_paths_of(const cli::EngineTable& engines) {
+  Argv found;
+  for (const cli::Engine& engine : engines.engines) {
+    Argv paths = engine.private_paths;
+    paths.insert(paths.end(), {engine.sleep_path, engine.wake_path, engine.asleep_path});
+    for (const std::string& path : paths) {
+      const std::string plain = lowercase(path.substr(0, path.find('?')));
+      const std::vector<std::string_view> parts = split(plain, "/");
+      if (!parts.empty()) {
+        found.push_back("/" + join({parts.begin(), parts.end()}, "/"));
+      }
+    }
+  }
+  return found;
+}
+
 }  // namespace
 
 Result<Settings> parse_settings(const std::string& file, std::string_view text,
@@ -256,17 +274,7 @@ Result<Settings> parse_settings(const std::string& file, std::string_view text,
   if (const auto& error = root.error()) {
     return invalid(error->message(file));
   }
-  for (const cli::Engine& engine : engines.engines) {
-    Argv paths = engine.private_paths;
-    paths.insert(paths.end(), {engine.sleep_path, engine.wake_path, engine.asleep_path});
-    for (const std::string& path : paths) {
-      const std::string plain = lowercase(path.substr(0, path.find('?')));
-      const std::vector<std::string_view> parts = split(plain, "/");
-      if (!parts.empty()) {
-        settings.private_paths.push_back("/" + join({parts.begin(), parts.end()}, "/"));
-      }
-    }
-  }
+  settings.private_paths = private_paths_of(engines);
   return settings;
 }
 

@@ -15,10 +15,10 @@ namespace gpuadmit::serve {
 using Socket = asio::basic_stream_socket<asio::ip::tcp, asio::io_context::executor_type>;
 
 // No method calls the listener: that happens only from the loop.
-class Wire : public std::enable_shared_from_this<Wire> {
+class BufferedSocket : public std::enable_shared_from_this<BufferedSocket> {
  public:
   // Reading pauses while input() holds this much, and a sender should pause while unsent() does.
-  static constexpr std::size_t kEnough = 64 * kKiB;
+  static constexpr std::size_t kHighWater = 64 * kKiB;
 
   class Listener {
    public:
@@ -26,21 +26,21 @@ class Wire : public std::enable_shared_from_this<Wire> {
     virtual void on_input() = 0;
     // What could not be sent at once has gone out.
     virtual void on_sent() = 0;
-    // The wire is closed, though input() may still hold something.
+    // The socket is closed, though input() may still hold something.
     virtual void on_end(const error_code& why) = 0;
   };
 
-  static std::shared_ptr<Wire> of(Socket accepted, Listener& listener);
+  static std::shared_ptr<BufferedSocket> of(Socket accepted, Listener& listener);
   // What is sent meanwhile waits.
-  static std::shared_ptr<Wire> connect(asio::io_context& io, std::uint16_t port,
+  static std::shared_ptr<BufferedSocket> connect(asio::io_context& io, std::uint16_t port,
                                        Listener& listener);
-  explicit Wire(Socket socket) : socket_(std::move(socket)) {}
+  explicit BufferedSocket(Socket socket) : socket_(std::move(socket)) {}
 
-  // Without one, any input closes the wire.
+  // Without one, any input closes the socket.
   void set_listener(Listener* listener) { listener_ = listener; }
   [[nodiscard]] std::string& input() { return input_; }
   // Call it after taking from input() outside on_input().
-  void read_on();
+  void resume_reading();
 
   void send(std::string_view data);
   [[nodiscard]] std::size_t unsent() const { return output_.size(); }

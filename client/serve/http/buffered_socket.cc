@@ -1,37 +1,37 @@
-#include "client/serve/http/wire.h"
+#include "client/serve/http/buffered_socket.h"
 
 namespace gpuadmit::serve {
 
-std::shared_ptr<Wire> Wire::of(Socket accepted, Listener& listener) {
-  auto wire = std::make_shared<Wire>(std::move(accepted));
-  wire->listener_ = &listener;
-  wire->begin();
-  return wire;
+std::shared_ptr<BufferedSocket> BufferedSocket::of(Socket accepted, Listener& listener) {
+  auto self = std::make_shared<BufferedSocket>(std::move(accepted));
+  self->listener_ = &listener;
+  self->begin();
+  return self;
 }
 
-std::shared_ptr<Wire> Wire::connect(asio::io_context& io, std::uint16_t port, Listener& listener) {
-  auto wire = std::make_shared<Wire>(Socket(io));
-  wire->listener_ = &listener;
-  wire->socket_.async_connect({asio::ip::address_v4::loopback(), port},
-                              [wire](const error_code& error) {
-                                if (error || wire->is_closed_) {
-                                  return wire->end(error);
+std::shared_ptr<BufferedSocket> BufferedSocket::connect(asio::io_context& io, std::uint16_t port, Listener& listener) {
+  auto self = std::make_shared<BufferedSocket>(Socket(io));
+  self->listener_ = &listener;
+  self->socket_.async_connect({asio::ip::address_v4::loopback(), port},
+                              [self](const error_code& error) {
+                                if (error || self->is_closed_) {
+                                  return self->end(error);
                                 }
-                                wire->begin();
-                                wire->flush();
+                                self->begin();
+                                self->flush();
                               });
-  return wire;
+  return self;
 }
 
-void Wire::begin() {
+void BufferedSocket::begin() {
   has_connected_ = true;
   error_code ignored;
   socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
-  read_on();
+  resume_reading();
 }
 
-void Wire::read_on() {
-  if (is_reading_ || is_closed_ || !has_connected_ || input_.size() >= kEnough) {
+void BufferedSocket::resume_reading() {
+  if (is_reading_ || is_closed_ || !has_connected_ || input_.size() >= kHighWater) {
     return;
   }
   is_reading_ = true;
@@ -44,12 +44,12 @@ void Wire::read_on() {
         }
         input_.append(block_.get(), count);
         listener_->on_input();
-        read_on();
+        resume_reading();
       });
 }
 
 // A peer that has stopped reading may have answered first, so the end is left to the reader.
-std::size_t Wire::write(std::string_view data) {
+std::size_t BufferedSocket::write(std::string_view data) {
   const ssize_t count =
       ::send(socket_.native_handle(), data.data(), data.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (count < 0 && errno != EAGAIN && errno != EINTR) {
@@ -59,7 +59,7 @@ std::size_t Wire::write(std::string_view data) {
   return count < 0 ? 0 : static_cast<std::size_t>(count);
 }
 
-void Wire::send(std::string_view data) {
+void BufferedSocket::send(std::string_view data) {
   if (is_closed_ || is_broken_ || data.empty()) {
     return;
   }
@@ -71,15 +71,18 @@ void Wire::send(std::string_view data) {
   }
 }
 
-void Wire::await_room() {
+void BufferedSocket::await_room() {
   stalled_since_ = now();
   socket_.async_wait(Socket::wait_write,
                      [this, self = shared_from_this()](const error_code& error) {
-                       error || is_closed_ ? end(error) : flush();
+                       if (error || is_closed_) {
+                         return end(error);
+                       }
+                       flush();
                      });
 }
 
-void Wire::flush() {
+void BufferedSocket::flush() {
   output_.erase(0, write(output_));
   if (!output_.empty()) {
     return await_room();
@@ -94,14 +97,14 @@ void Wire::flush() {
   }
 }
 
-void Wire::end_output() {
+void BufferedSocket::end_output() {
   ends_output_ = true;
   if (error_code ignored; unsent() == 0) {
     socket_.shutdown(Socket::shutdown_send, ignored);
   }
 }
 
-void Wire::end(const error_code& why) {
+void BufferedSocket::end(const error_code& why) {
   Listener* listener = listener_;
   close();
   if (listener != nullptr) {
@@ -109,7 +112,7 @@ void Wire::end(const error_code& why) {
   }
 }
 
-void Wire::close() {
+void BufferedSocket::close() {
   is_closed_ = true;
   listener_ = nullptr;
   error_code ignored;

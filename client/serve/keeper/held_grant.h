@@ -9,13 +9,13 @@
 
 namespace gpuadmit::serve {
 
-class Holding {
+class HeldGrant {
  public:
-  using Tell = std::function<void(const Report&)>;
+  using SendReport = std::function<void(const Report&)>;
 
   // `request` is the one that got the grant. `stop` ends every wait.
-  Holding(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
-          bool is_enforced, std::stop_token stop, Tell tell);
+  HeldGrant(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
+          bool is_enforced, std::stop_token stop, SendReport send);
 
   // On the thread that watches, with each state of the grant.
   void follow(const v1::Grant& now);
@@ -28,7 +28,7 @@ class Holding {
   Status wake(const std::stop_token& giving_up);
 
  private:
-  [[nodiscard]] detail::CallOptions patiently() const { return {stop_, kForever}; }
+  [[nodiscard]] detail::CallOptions without_limit() const { return {stop_, kForever}; }
   void set_idle(v1::SetIdleRequest request);
   Result<v1::ResizeResponse> resize(Bytes bytes, Duration wait, const std::stop_token& stop);
   Status shrink();
@@ -42,16 +42,16 @@ class Holding {
   const v1::Grant grant_;
   const bool is_enforced_;
   const std::stop_token stop_;
-  const Tell tell_;
+  const SendReport send_;
   Bytes kept_ = 0;
 
-  std::string recall_;  // the count and the waiter of the one that stands
+  std::string recall_;  // tells the recall last reported from a new one: its count and its waiter
   std::mutex mutex_;
   std::condition_variable_any changed_;
   Bytes limit_ = 0;
 };
 
 // "grant 3-17, 20.0 GiB on GPU 0"
-Report granted(const v1::Grant& grant);
+Report granted_report(const v1::Grant& grant);
 
 }  // namespace gpuadmit::serve

@@ -1,4 +1,4 @@
-#include "client/serve/keeper/holding.h"
+#include "client/serve/keeper/held_grant.h"
 
 #include "client/cli/phrases.h"
 #include "client/requests.h"
@@ -16,7 +16,7 @@ Status unless_refused(const Result<v1::ResizeResponse>& response) {
   return Done{};
 }
 
-Report ready() {
+Report ready_report() {
   Report report;
   report.set_ready(true);
   return report;
@@ -24,70 +24,71 @@ Report ready() {
 
 }  // namespace
 
-Report granted(const v1::Grant& grant) {
+Report granted_report(const v1::Grant& grant) {
   Report report;
   report.set_granted(cat("grant ", grant.id(), ", ", format_size(grant.bytes()), " on GPU ",
                          cli::ordinals_of(grant)));
   return report;
 }
 
-Holding::Holding(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
-                 bool is_enforced, std::stop_token stop, Tell tell)
+HeldGrant::HeldGrant(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
+                 bool is_enforced, std::stop_token stop, SendReport send)
     : console_(console),
       start_(start),
       request_(std::move(request)),
       grant_(std::move(grant)),
       is_enforced_(is_enforced),
       stop_(std::move(stop)),
-      tell_(std::move(tell)) {}
+      send_(std::move(send)) {}
 
-void Holding::follow(const v1::Grant& now) {
+void HeldGrant::follow(const v1::Grant& now) {
   const v1::Recall& recall = now.recall();
   const std::string latest =
       now.has_recall() ? cat(now.recall_count(), " ", recall.waiter().pid()) : "";
   if (!now.has_ending() && std::exchange(recall_, latest) != latest) {
     Report report;
-    report.set_recall_withdrawn(true);
     if (now.has_recall()) {
       report.mutable_recall()->set_keep_bytes(recall.keep_bytes());
       report.mutable_recall()->set_deadline_in_ms(recall.deadline_in_ms());
       report.mutable_recall()->set_waiter(recall.waiter().name());
       report.mutable_recall()->set_is_own_user(recall.waiter().user() == now.user());
       report.mutable_recall()->set_is_final(recall.cause() > v1::Recall::WAITER);
+    } else {
+      report.set_recall_withdrawn(true);
     }
-    tell_(report);
+    send_(report);
   }
   const std::scoped_lock lock(mutex_);
   limit_ = now.bytes();
   changed_.notify_all();
 }
 
-// The limit follows the watch, and not the answer to a resize.
-void Holding::await_limit(Bytes bytes) {
+// The engine's limit is set when the watch shows the new size, which may be after the resize returns.
+void HeldGrant::await_limit(Bytes bytes) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, stop_, [&] { return !is_enforced_ || limit_ == bytes; });
 }
 
-Status Holding::start() {
+Status HeldGrant::start() {
   GPUADMIT_TRY(await_ready(start_, stop_));
-  tell_(ready());
+  send_(ready_report());
   if (grant_.gate() == v1::Grant::STARTING) {
     v1::MarkReadyRequest request;
     request.set_grant_id(grant_.id());
-    std::ignore = console_.daemon.call(request, patiently());
+    std::ignore = console_.daemon.call(request, without_limit());
   }
   return Done{};
 }
 
-void Holding::set_idle(v1::SetIdleRequest request) {
+void HeldGrant::set_idle(v1::SetIdleRequest request) {
   request.set_grant_id(grant_.id());
-  if (const auto done = console_.daemon.call(request, patiently());
+  if (const auto done = console_.daemon.call(request, without_limit());
       !done && !stop_.stop_requested()) {
     cli::say("gpuadmit: the daemon has not taken an offer: " + done.error().message);
   }
 }
 
-void Holding::offer(const Order::Offer& offer) {
+void HeldGrant::offer(const Order::Offer& offer) {
   v1::SetIdleRequest request;
   request.set_worth(offer.worth());
   if (offer.keep_bytes() > 0 && offer.keep_bytes() < grant_.bytes()) {
@@ -97,13 +98,13 @@ void Holding::offer(const Order::Offer& offer) {
   set_idle(request);
 }
 
-void Holding::say_busy() {
+void HeldGrant::say_busy() {
   v1::SetIdleRequest request;
   request.set_busy(true);
   set_idle(request);
 }
 
-Result<v1::ResizeResponse> Holding::resize(Bytes bytes, Duration wait,
+Result<v1::ResizeResponse> HeldGrant::resize(Bytes bytes, Duration wait,
                                            const std::stop_token& stop) {
   v1::ResizeRequest request;
   request.set_grant_id(grant_.id());
@@ -112,10 +113,10 @@ Result<v1::ResizeResponse> Holding::resize(Bytes bytes, Duration wait,
   return console_.daemon.call(request, {stop, kForever});
 }
 
-Result<Bytes> Holding::measure_use() {
+Result<Bytes> HeldGrant::measure_use() {
   v1::GetStatusRequest sample;
   sample.set_fresh(true);
-  GPUADMIT_TRY(console_.daemon.call(sample, patiently()));
+  GPUADMIT_TRY(console_.daemon.call(sample, without_limit()));
   GPUADMIT_ASSIGN(const v1::Grant now,
                   console_.daemon.watch(grant_.id(), stop_, [](const v1::Grant&) { return true; }));
   Bytes most = 0;
@@ -125,21 +126,21 @@ Result<Bytes> Holding::measure_use() {
   return most;
 }
 
-Status Holding::shrink() {
+Status HeldGrant::shrink() {
   const auto response = resize(kept_, Duration::zero(), stop_);
   GPUADMIT_TRY(unless_refused(response));
-  // It keeps more than it had offered to. The next offer is to stop.
+  // A recall still stands if it keeps more than it had offered to. It declines, and next offers to stop.
   if (response->grant().has_recall()) {
     say_busy();
   }
   await_limit(kept_);
   Report report;
   report.set_asleep(kept_);
-  tell_(report);
+  send_(report);
   return Done{};
 }
 
-Status Holding::sleep(Bytes likely_kept) {
+Status HeldGrant::sleep(Bytes likely_kept) {
   GPUADMIT_TRY(put_to_sleep(start_, stop_));
   GPUADMIT_ASSIGN(const Bytes used, measure_use());
   kept_ = used > 0 ? used : likely_kept;
@@ -149,7 +150,7 @@ Status Holding::sleep(Bytes likely_kept) {
   return shrink();
 }
 
-Result<bool> Holding::fits_elsewhere() {
+Result<bool> HeldGrant::fits_elsewhere() {
   GPUADMIT_ASSIGN(v1::AcquireRequest request, detail::to_api(detail::fields_of(request_)));
   request.set_wait_ms(0);
   request.set_dry_run(true);
@@ -157,7 +158,7 @@ Result<bool> Holding::fits_elsewhere() {
   return response.has_grant();
 }
 
-Status Holding::wake(const std::stop_token& giving_up) {
+Status HeldGrant::wake(const std::stop_token& giving_up) {
   say_busy();
   auto response = resize(grant_.bytes(), Duration::zero(), stop_);
   if (response && response->refusal().waiting_can_help()) {
@@ -174,9 +175,9 @@ Status Holding::wake(const std::stop_token& giving_up) {
   }
   GPUADMIT_TRY(unless_refused(response));
   await_limit(grant_.bytes());
-  tell_(granted(grant_));
+  send_(granted_report(grant_));
   GPUADMIT_TRY(wake_up(start_, stop_));
-  tell_(ready());
+  send_(ready_report());
   return Done{};
 }
 
