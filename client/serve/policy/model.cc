@@ -1,4 +1,3 @@
-// A model's requests, its starts and its failures. yielding.cc has how it gives memory back.
 #include "client/serve/policy/model.h"
 
 #include <algorithm>
@@ -13,27 +12,20 @@ using std::chrono::seconds;
 
 // A request waits out a back-off that has no more than this left.
 constexpr Duration kShortBackOff = seconds(5);
-// An engine that has been ready for as long has its failures forgotten.
-constexpr Duration kLongestBackOff = seconds(60);
 constexpr Duration kRetryAfter = seconds(5);
-
-// None after the first failure, and then 1, 2, 4... seconds.
-Duration back_off(unsigned failures) {
-  return failures < 2
-             ? Duration::zero()
-             : std::min<Duration>(seconds(1 << std::min(failures - 2, 8U)), kLongestBackOff);
-}
+// Until it has been measured.
+constexpr Bytes kLikelyKept = 2 * kGiB;
 
 }  // namespace
 
 void Model::configure(const ModelSettings& settings, Instant now) {
-  if (settings.start.SerializeAsString() != settings_.start.SerializeAsString()) {
-    retiring_ = keeper_ != nullptr ? "its settings have changed" : "";
+  const std::string start = settings.start.SerializeAsString();
+  is_outdated_ = start != started_with_;
+  if (start != settings_.start.SerializeAsString()) {
     kept_.reset();
     counts_.wakes.last = {};
     failure_.reset();
-    failures_in_a_row_ = 0;
-    retry_at_ = now;
+    back_off_ = {};
   }
   settings_ = settings;
   is_listed_ = true;
@@ -42,7 +34,6 @@ void Model::configure(const ModelSettings& settings, Instant now) {
 
 void Model::remove(Instant now) {
   is_listed_ = false;
-  retiring_ = "it is no longer in the file";
   turn_away_all({404, "model_not_found", cat("the model ", settings_.name, " has been removed")});
   update(now);
 }
@@ -64,7 +55,7 @@ void Model::enqueue(PendingRequest& request, Instant now) {
 
 void Model::requeue(PendingRequest& request, Instant now) {
   if (state_ == State::kReady) {
-    retiring_ = "its engine accepts no connections";
+    why_unfit_ = "its engine accepts no connections";
   }
   queue_.push_back({&request, now});
   if (!is_listed_) {
@@ -80,7 +71,7 @@ void Model::withdraw(PendingRequest& request, Instant now) {
 
 void Model::finish(Instant now) {
   if (--in_flight_ == 0) {
-    idle_since_ = now;
+    yielding_.on_last_request_finished(now);
   }
   update(now);
 }
@@ -107,18 +98,17 @@ void Model::on_report(const Report& report, Instant now) {
       break;
     case Report::kRecall:
       if (report.recall().is_final()) {
-        retiring_ = "its grant is recalled for " + printable(report.recall().waiter());
-        recall_.reset();
-        break;
+        why_unfit_ = "its grant is recalled for " + printable(report.recall().waiter());
+        yielding_.on_recall_withdrawn();  // this one takes the place of a waiter's
+      } else {
+        yielding_.on_recall(report.recall(), now);
       }
-      recall_ = {report.recall().keep_bytes(), now + clamp_span(report.recall().deadline_in_ms()),
-                 report.recall().waiter(), report.recall().is_own_user()};
       break;
     case Report::kRecallWithdrawn:
-      recall_.reset();
+      yielding_.on_recall_withdrawn();
       break;
     case Report::kGrantEnded:
-      retiring_ = "its grant has ended: " + report.grant_ended();
+      why_unfit_ = "its grant has ended: " + report.grant_ended();
       break;
     case Report::kFailure:
       fail(report.failure(), now);
@@ -136,7 +126,6 @@ void Model::on_keeper_exit(Instant now) {
     fail(killed, now);
   }
   keeper_.reset();
-  retiring_.clear();
   enter(State::kStopped, now);
   update(now);
 }
@@ -148,7 +137,6 @@ void Model::become_ready(Instant now) {
   loads.last = std::chrono::ceil<Duration>(now - since_);
   say(cat("is ready after ", format_duration(loads.last)));
   failure_.reset();
-  idle_since_ = now;
   enter(State::kReady, now);
 }
 
@@ -167,14 +155,12 @@ void Model::fail(const Report::Failure& report, Instant now) {
              is_refused || report.kind() == Report::Failure::NO_DAEMON) {
     failure_ = {503, is_refused ? "no_memory" : "no_daemon",
                 cat(settings_.name, ": ", report.message()), kRetryAfter};
-    retry_at_ = now + (settings_.pinned ? kRetryAfter : Duration::zero());
+    back_off_.pause_until(now + (settings_.pinned ? kRetryAfter : Duration::zero()));
     turn_away_all(*failure_);
   } else if (report.kind() == Report::Failure::ENGINE) {
     ++counts_.failures;
-    ++failures_in_a_row_;
-    retry_at_ = now + back_off(failures_in_a_row_);
     failure_ = failure(report.message());
-    failure_->retry_after = back_off(failures_in_a_row_);
+    failure_->retry_after = back_off_.count_failure(now);
     if (was_starting) {
       turn_away_all(*failure_);
     }
@@ -191,42 +177,72 @@ void Model::stop(std::string_view why, Instant now) {
 }
 
 void Model::update(Instant now) {
-  if (pool_.is_closing() && queue_.empty()) {
-    retiring_ = "gpuadmit serve is stopping";
-  }
   const bool runs = state_ != State::kStopped && state_ != State::kStopping;
-  if (runs && !retiring_.empty() && in_flight_ == 0) {
-    stop(retiring_, now);
-  }
-  if (state_ == State::kStopped) {
+  if (runs && in_flight_ == 0 && !why_retiring().empty()) {
+    stop(why_retiring(), now);
+  } else if (state_ == State::kStopped) {
     update_stopped(now);
   } else if (state_ == State::kWaiting && !is_wanted() && !seeks_other_gpu_) {
     stop("no request waits for it any more", now);
-  } else if (state_ == State::kReady) {
-    update_ready(now);
-  } else if (state_ == State::kFallingAsleep || state_ == State::kAsleep) {
-    update_asleep(now);
-  } else if (state_ == State::kWaitingToWake) {
-    update_waiting_to_wake(now);
-  } else if (runs && recall_) {
-    say_busy();
+  } else {
+    admit_queued(now);
+    take(yielding_.update(now), now);
   }
   turn_away_overdue(now);
 }
 
+void Model::admit_queued(Instant now) {
+  if (state_ != State::kReady) {
+    return;
+  }
+  yielding_.update_turn(now);
+  while (!queue_.empty() && yielding_.closed_for().empty() && why_retiring().empty()) {
+    PendingRequest& request = *queue_.front().request;
+    queue_.pop_front();
+    ++in_flight_;
+    yielding_.on_request_admitted(now);
+    request.admit();
+  }
+}
+
+void Model::take(const Yielding::Step& step, Instant now) {
+  Order order;
+  switch (step.kind) {
+    case Yielding::Step::Kind::kNone:
+      return;
+    case Yielding::Step::Kind::kStop:
+      return stop(step.why, now);
+    case Yielding::Step::Kind::kSleep:
+      say(cat("falls asleep: ", step.why));
+      order.set_sleep(likely_kept());
+      enter(State::kFallingAsleep, now);
+      break;
+    case Yielding::Step::Kind::kWake:
+      order.set_wake(true);
+      enter(State::kWaitingToWake, now);
+      break;
+    case Yielding::Step::Kind::kStayAsleep:
+      order.set_stay_asleep(true);
+      break;
+  }
+  keeper_->order(order);
+}
+
 void Model::update_stopped(Instant now) {
-  if (failure_ && retry_at_ - now > kShortBackOff) {
-    failure_->retry_after = std::chrono::ceil<Duration>(retry_at_ - now);
+  if (failure_ && back_off_.until() - now > kShortBackOff) {
+    failure_->retry_after = std::chrono::ceil<Duration>(back_off_.until() - now);
     turn_away_all(*failure_);
   }
   seeks_other_gpu_ = seeks_other_gpu_ && is_listed_ && !pool_.is_closing();
-  if ((!is_wanted() && !seeks_other_gpu_) || !reached(retry_at_, now)) {
+  if ((!is_wanted() && !seeks_other_gpu_) || !pool_.is_due(back_off_.until(), now)) {
     return;
   }
   Start start = settings_.start;
   seeks_other_gpu_ = !is_wanted();
   start.set_only_if_free(seeks_other_gpu_);
-  retiring_.clear();
+  started_with_ = settings_.start.SerializeAsString();
+  is_outdated_ = false;
+  why_unfit_.clear();
   enter(State::kWaiting, now);
   auto started = pool_.start_keeper(*this, start);
   if (started) {
@@ -242,17 +258,26 @@ bool Model::is_wanted() const {
   return !queue_.empty() || (settings_.pinned && is_listed_ && !pool_.is_closing());
 }
 
-bool Model::reached(Instant when, Instant now) {
-  if (now < when) {
-    pool_.update_at(when);
+Bytes Model::likely_kept() const {
+  return kept_.value_or(std::min(kLikelyKept, settings_.start.bytes() / 2));
+}
+
+// Only what has happened to the engine is stored. The other causes can pass, as when a second
+// reload undoes the first.
+std::string_view Model::why_retiring() const {
+  if (pool_.is_closing() && queue_.empty()) {
+    return "gpuadmit serve is stopping";
   }
-  return now >= when;
+  if (!is_listed_) {
+    return "it is no longer in the file";
+  }
+  return is_outdated_ ? std::string_view("its settings have changed") : why_unfit_;
 }
 
 void Model::forget_old_failures(Instant now) {
   const bool has_run = state_ == State::kReady || state_ == State::kAsleep;
-  if (has_run && !failure_ && now - since_ >= kLongestBackOff) {
-    failures_in_a_row_ = 0;
+  if (has_run && !failure_ && now - since_ >= BackOff::kLongest) {
+    back_off_.forget_failures();
   }
 }
 
@@ -263,11 +288,7 @@ void Model::enter(State state, Instant now) {
   }
   state_ = state;
   since_ = now;
-  stays_asleep_ = false;
-  active_since_ = kNever;
-  offer_.reset();
-  recall_.reset();
-  closed_for_.clear();
+  yielding_ = Yielding(pool_, *this, now);
   pool_.state_changed(now);
 }
 
@@ -283,8 +304,9 @@ void Model::turn_away_all(const Problem& problem) {
 std::string Model::why_overdue() const {
   const std::string within = cat(" within ", format_duration(pool_.settings().wait), " (wait)");
   if (state_ == State::kReady) {
+    const std::string_view why = why_retiring();
     return cat(settings_.name, " must stop, because ",
-               retiring_.empty() ? cat("it is the turn of ", closed_for_) : retiring_,
+               why.empty() ? cat("it is the turn of ", yielding_.closed_for()) : std::string(why),
                ", and its requests in flight have not ended", within);
   }
   // Until the engine starts, the output is the keeper's account of its wait.
@@ -298,7 +320,7 @@ std::string Model::why_overdue() const {
 void Model::turn_away_overdue(Instant now) {
   const Duration wait = pool_.settings().wait;
   while (!queue_.empty() && state_ != State::kStarting && state_ != State::kWaking &&
-         reached(queue_.front().since + wait, now)) {
+         pool_.is_due(queue_.front().since + wait, now)) {
     PendingRequest& request = *queue_.front().request;
     queue_.pop_front();
     ++counts_.turned_away;

@@ -5,17 +5,14 @@
 #include <memory>
 
 #include "client/serve/base/problem.h"
+#include "client/serve/policy/back_off.h"
 #include "client/serve/policy/demand.h"
+#include "client/serve/policy/yielding.h"
 #include "client/serve/settings/settings.h"
 
 namespace gpuadmit::serve {
 
-using core::Instant;
-using core::kNever;
-
-class Pool;
-
-// A request. Neither call may call back into the model.
+// A request that waits for a model. Neither call may call back into the model.
 class PendingRequest {
  public:
   virtual ~PendingRequest() = default;
@@ -64,7 +61,9 @@ class Model {
     Loads wakes;
   };
 
-  explicit Model(Pool& pool) : pool_(pool) {}
+  explicit Model(Pool& pool) : pool_(pool), yielding_(pool, *this, {}) {}
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
 
   // An engine that runs with other settings stops once it has no request in flight.
   void configure(const ModelSettings& settings, Instant now);
@@ -93,7 +92,12 @@ class Model {
   [[nodiscard]] std::size_t queued() const { return queue_.size(); }
   // kNever unless it waits for memory.
   [[nodiscard]] Instant waiting_since() const;
-  [[nodiscard]] double worth(Instant now) const;
+  [[nodiscard]] const Demand& demand() const { return demand_; }
+  [[nodiscard]] double worth(Instant now) const { return yielding_.worth(now); }
+  // Asleep.
+  [[nodiscard]] Bytes likely_kept() const;
+  // Why its engine takes no more requests, and stops once it has none in flight. Otherwise empty.
+  [[nodiscard]] std::string_view why_retiring() const;
   [[nodiscard]] Keeper* keeper() const { return keeper_.get(); }
   // For a request whose engine has let it down.
   [[nodiscard]] Problem failure(std::string_view what) const;
@@ -103,22 +107,8 @@ class Model {
     PendingRequest* request;
     Instant since;
   };
-  struct Offer {
-    double worth = 0;
-    Instant stale;
-    bool is_busy = false;
-  };
-  struct Recall {
-    Bytes keep = 0;
-    Instant deadline;
-    std::string waiter;
-    bool is_own_user = false;
-  };
 
-  // model.cc
   [[nodiscard]] bool is_wanted() const;
-  // Whether `when` has come. If not, update() will be called then.
-  bool reached(Instant when, Instant now);
   void forget_old_failures(Instant now);
   void enter(State state, Instant now);
   void say(std::string_view what) const;
@@ -126,22 +116,10 @@ class Model {
   [[nodiscard]] std::string why_overdue() const;
   void turn_away_overdue(Instant now);
   void update_stopped(Instant now);
+  void admit_queued(Instant now);
+  void take(const Yielding::Step& step, Instant now);
   void become_ready(Instant now);
   void fail(const Report::Failure& report, Instant now);
-
-  // yielding.cc
-  [[nodiscard]] Duration time_to_come_back() const;
-  [[nodiscard]] Bytes likely_kept() const;
-  [[nodiscard]] Instant turn_of(Instant waiting_since) const;
-  void give_turn(Instant now);
-  void update_ready(Instant now);
-  void update_idle(Instant now);
-  void update_busy(Instant now);
-  void update_asleep(Instant now);
-  void update_waiting_to_wake(Instant now);
-  void offer(bool is_busy, Instant now);
-  void say_busy();
-  void yield(bool may_sleep, std::string_view why, Instant now);
 
   Pool& pool_;
   ModelSettings settings_;
@@ -153,23 +131,16 @@ class Model {
 
   State state_ = State::kStopped;
   Instant since_;
+  Yielding yielding_;
   std::unique_ptr<Keeper> keeper_;
-  std::string retiring_;  // why it must stop as soon as nothing is in flight
-  bool seeks_other_gpu_ = false;    // its GPU has failed
-  bool stays_asleep_ = false;
+  std::string started_with_;  // the keeper's settings, serialized
+  bool is_outdated_ = false;  // they are no longer the file's
+  std::string why_unfit_;     // what has happened to the keeper's grant or engine
 
-  Instant idle_since_;
-  Instant active_since_ = kNever;  // the first request since it was last offered as idle
-  std::optional<Offer> offer_;
-  std::optional<Recall> recall_;
-  std::string closed_for_;  // the model whose turn it is
-  Instant unrecalled_since_ = kNever;
-  Instant no_offer_until_;
-  std::optional<Bytes> kept_;  // when it last slept
-
+  std::optional<Bytes> kept_;       // when it last slept
+  bool seeks_other_gpu_ = false;    // its own has failed, so it starts unasked if one has room
   std::optional<Problem> failure_;  // until it is ready again
-  unsigned failures_in_a_row_ = 0;
-  Instant retry_at_;
+  BackOff back_off_;
 };
 
 }  // namespace gpuadmit::serve

@@ -24,6 +24,11 @@ void Pool::configure(Settings settings, Instant now) {
       model.remove(now);
     }
   }
+  // Otherwise the pool would grow with every name that the file has ever had.
+  std::erase_if(models_, [](const auto& entry) {
+    const Model& model = entry.second;
+    return !model.is_listed() && model.state() == State::kStopped && model.in_flight() == 0;
+  });
 }
 
 void Pool::update(Instant now) {
@@ -83,6 +88,13 @@ void Pool::state_changed(Instant now) {
     first_in_line_since_ = now;
   }
   update_at(now);
+}
+
+bool Pool::is_due(Instant when, Instant now) {
+  if (now < when) {
+    update_at(when);
+  }
+  return now >= when;
 }
 
 void Pool::update_at(Instant when) {

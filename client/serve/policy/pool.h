@@ -28,7 +28,8 @@ class Pool {
   void relieve_host(Instant now);
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
-  // By name or alias, or null. A model outlives its removal from the file.
+  // By name or alias, or null. A model that leaves the file lives on while it has an engine or a
+  // request in flight.
   [[nodiscard]] Model* find(std::string_view name) const;
   // In the order of the file.
   [[nodiscard]] const std::vector<Model*>& listed() const { return listed_; }
@@ -40,9 +41,12 @@ class Pool {
   [[nodiscard]] Instant waiting_since(std::string_view name) const;
   // Of the model that has waited longest for memory, or kNever.
   [[nodiscard]] Instant first_waiting_since() const { return first_waiting_since_; }
+  // Since when that model has been the one.
   [[nodiscard]] Instant first_in_line_since() const { return first_in_line_since_; }
   void state_changed(Instant now);
   void update_at(Instant when);
+  // Whether `when` has come. If not, update() will be called then.
+  bool is_due(Instant when, Instant now);
   Result<std::unique_ptr<Keeper>> start_keeper(Model& model, const Start& start) {
     return host_.start_keeper(model, start);
   }
