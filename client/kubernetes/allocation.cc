@@ -16,18 +16,18 @@ struct Parameters {
 
 Status read_parameters(const google::protobuf::Value& given, Parameters& parameters) {
   if (!given.has_struct_value()) {
-    return invalid(quote(to_text(given)), " is not a map, such as {enforce: true}");
+    return invalid(quote(to_json(given)), " is not a map, such as {enforce: true}");
   }
   for (const auto& [key, value] : given.struct_value().fields()) {
     if (key == "enforce") {
       if (!value.has_bool_value()) {
-        return invalid("enforce: ", to_text(value), " is not true or false, without quotes");
+        return invalid("enforce: ", to_json(value), " is not true or false, without quotes");
       }
       parameters.enforce = value.bool_value();
     } else if (key == "processes") {
       const double number = value.number_value();
       if (number < 1 || number > kMostProcesses || number != std::floor(number)) {
-        return invalid("processes: ", to_text(value), " is not a whole number from 1 to ",
+        return invalid("processes: ", to_json(value), " is not a whole number from 1 to ",
                        kMostProcesses, ", without quotes");
       }
       parameters.processes = static_cast<std::uint32_t>(number);

@@ -41,7 +41,7 @@ CURLcode transfer(CURL* handle, const std::stop_token& stop) {
 }
 
 Error error_of(long status, const std::string& reply, const std::string& token_file) {
-  const Result<Object> said = from_text<Object>(reply);
+  const Result<Object> said = from_json<Object>(reply);
   const std::string message = said ? said->message() : quote(reply);
   switch (status) {
     case 401:
@@ -64,7 +64,7 @@ struct ApiServer::Exchange {
   std::string path;
   std::string body;
   Duration limit;
-  // Without it, the reply is kept whole. It gets "{}" once the reply has begun.
+  // For a watch; otherwise the reply is kept whole. Its first line is "{}", the empty event.
   std::function<void(const std::string&)> on_line;
   std::string reply;
   long status = 0;
@@ -151,7 +151,7 @@ Result<std::string> ApiServer::call(const char* method, const std::string& path,
 std::jthread ApiServer::watch(std::string path, std::function<void(const Event&)> on_event) const {
   return std::jthread([this, path = std::move(path),
                        on_event = std::move(on_event)](const std::stop_token& stop) {
-    Trouble trouble("watching " + path);
+    FailureLog failures("watching " + path);
     Duration pause{};
     while (os::sleep_for(pause, stop)) {
       pause = std::clamp<Duration>(2 * pause, 500ms, kSlowestRetry);
@@ -159,14 +159,14 @@ std::jthread ApiServer::watch(std::string path, std::function<void(const Event&)
           cat("&watch=1&resourceVersion=0&timeoutSeconds=", kWatchLength.count());
       Exchange exchange{"GET", path + query, "", kWatchLength + kCallLimit};
       exchange.on_line = [&](const std::string& line) {
-        if (const Result<Event> event = from_text<Event>(line); event && event->type() != "ERROR") {
-          trouble.note(event);
+        if (const Result<Event> event = from_json<Event>(line); event && event->type() != "ERROR") {
+          failures.note(event);
           on_event(*event);
         }
       };
       const auto began = std::chrono::steady_clock::now();
       if (const Status status = perform(exchange, stop); !stop.stop_requested()) {
-        trouble.note(status);
+        failures.note(status);
       }
       pause = std::chrono::steady_clock::now() - began > kSlowestRetry ? Duration() : pause;
     }

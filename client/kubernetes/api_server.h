@@ -11,7 +11,7 @@
 namespace gpuadmit::kubernetes {
 
 inline constexpr const char* kResourceApi = "/apis/resource.k8s.io/v1";
-// It gives no answer, or says that it cannot now.
+// The API server gives no answer, or says that it cannot now.
 inline constexpr ErrorCode kApiAway = ErrorCode::kLimitReached;
 
 // Any thread may use it. Each call connects and reads the token anew, since the kubelet rotates

@@ -2,7 +2,6 @@
 
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <filesystem>
 
 #include "client/cli/engines/size_setting.h"
@@ -45,10 +44,6 @@ void add_variables(const Grants& grants, bool enforce, CdiSpec::Edits& edits) {
 
 }  // namespace
 
-Bytes least_size(const Grants& grants) {
-  return std::ranges::min_element(grants, {}, &v1::Grant::bytes)->bytes();
-}
-
 ClaimFiles::ClaimFiles(const Options& options)
     : claims_dir_(options.own_dir() + "/claims"), cdi_dir_(options.cdi_dir) {}
 
@@ -81,7 +76,7 @@ Result<std::set<std::string>> ClaimFiles::uids() const {
 Result<ClaimRecord> ClaimFiles::load(const std::string& uid) const {
   const std::string path = folder(uid) + kRecord;
   GPUADMIT_ASSIGN(const std::string text, os::read_file(path));
-  Result<ClaimRecord> record = from_text<ClaimRecord>(text);
+  Result<ClaimRecord> record = from_json<ClaimRecord>(text);
   if (!record || record->uid() != uid || record->parts().empty() || record->pods().empty()) {
     return invalid(path, " is damaged");
   }
@@ -91,10 +86,10 @@ Result<ClaimRecord> ClaimFiles::load(const std::string& uid) const {
 Status ClaimFiles::store(const ClaimRecord& record) const {
   GPUADMIT_TRY(make_folders());
   GPUADMIT_TRY(os::make_directories(folder(record.uid())));
-  return write_if_changed(folder(record.uid()) + kRecord, to_text(record));
+  return write_if_changed(folder(record.uid()) + kRecord, to_json(record));
 }
 
-Status ClaimFiles::offer(const ClaimRecord& record, const Grants& grants) const {
+Status ClaimFiles::write_cdi(const ClaimRecord& record, const Grants& grants) const {
   CdiSpec spec;
   spec.set_cdi_version("0.6.0");
   spec.set_kind(kClaimKind);
@@ -105,17 +100,17 @@ Status ClaimFiles::offer(const ClaimRecord& record, const Grants& grants) const 
   if (record.enforce()) {
     GPUADMIT_TRY(make_limit_files(folder(record.uid()), record, edits));
   }
-  return write_if_changed(cdi_file(record.uid()), to_text(spec));
+  return write_if_changed(cdi_file(record.uid()), to_json(spec));
 }
 
 // A crash may have left the draft of write_durably().
-Status ClaimFiles::revoke(const std::string& uid) const {
+Status ClaimFiles::remove_cdi(const std::string& uid) const {
   GPUADMIT_TRY(remove_path(cdi_file(uid) + ".new"));
   return remove_path(cdi_file(uid));
 }
 
 Status ClaimFiles::remove(const std::string& uid) const {
-  GPUADMIT_TRY(revoke(uid));
+  GPUADMIT_TRY(remove_cdi(uid));
   return remove_path(folder(uid));
 }
 

@@ -10,9 +10,6 @@ namespace gpuadmit::kubernetes {
 
 inline constexpr const char* kClaimKind = "gpuadmit/claim";
 
-// What a container may allocate on each of the claim's GPUs.
-Bytes least_size(const Grants& grants);
-
 class ClaimFiles {
  public:
   explicit ClaimFiles(const Options& options);
@@ -24,8 +21,8 @@ class ClaimFiles {
   [[nodiscard]] Result<ClaimRecord> load(const std::string& uid) const;
   [[nodiscard]] Status store(const ClaimRecord& record) const;
   // A container of the claim can start only between these two.
-  [[nodiscard]] Status offer(const ClaimRecord& record, const Grants& grants) const;
-  [[nodiscard]] Status revoke(const std::string& uid) const;
+  [[nodiscard]] Status write_cdi(const ClaimRecord& record, const Grants& grants) const;
+  [[nodiscard]] Status remove_cdi(const std::string& uid) const;
   [[nodiscard]] Status remove(const std::string& uid) const;
 
  private:

@@ -67,6 +67,10 @@ bool uses_gpu(const Grants& grants) {
                              [](const v1::Grant& one) { return one.devices(0).used_bytes() > 0; });
 }
 
+Bytes least_size(const Grants& grants) {
+  return std::ranges::min_element(grants, {}, &v1::Grant::bytes)->bytes();
+}
+
 ClaimGrants::ClaimGrants(const std::string& socket, std::stop_token stop)
     : daemon_(socket, Duration::zero()),
       options_{.stop = std::move(stop), .answer_limit = kAnswerLimit} {}

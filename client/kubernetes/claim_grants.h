@@ -15,6 +15,8 @@ struct Unclaimed {
 };
 
 bool uses_gpu(const Grants& grants);
+// What a container may allocate on each of the claim's GPUs.
+Bytes least_size(const Grants& grants);
 
 // Any thread may use it.
 class ClaimGrants {

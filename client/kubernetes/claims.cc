@@ -13,7 +13,7 @@ constexpr Duration kRetry{500};
 
 // After an error the kubelet lets more than a minute pass, so a short absence is waited out.
 template <class Work>
-auto patiently(Clock::time_point until, const std::stop_token& stop, const Work& work) {
+auto retry_while_away(Clock::time_point until, const std::stop_token& stop, const Work& work) {
   while (true) {
     auto outcome = work();
     const bool is_away = !outcome && (outcome.error().code == ErrorCode::kNoDaemon ||
@@ -26,40 +26,40 @@ auto patiently(Clock::time_point until, const std::stop_token& stop, const Work&
 
 }  // namespace
 
-Result<std::pair<std::string, std::string>> address_of(const std::string& name) {
+Result<ClaimAddress> address_of(const std::string& name) {
   const std::vector<std::string_view> parts = split(name, "/");
   if (parts.size() != 2 || !std::ranges::all_of(parts, is_object_name)) {
     return invalid(quote(name), " is not the namespace and name of a claim");
   }
-  return std::pair(cat(kResourceApi, "/namespaces/", parts[0], "/resourceclaims"),
-                   std::string(parts[1]));
+  return ClaimAddress{cat(kResourceApi, "/namespaces/", parts[0], "/resourceclaims"),
+                      std::string(parts[1])};
 }
 
 Claims::Claims(const Options& options, const ApiServer& api, ClaimGrants& grants,
                std::stop_token stop)
     : options_(options), api_(api), grants_(grants), files_(options), stop_(std::move(stop)) {}
 
-Result<Claims::Turn> Claims::take_turn(const std::string& uid, Clock::time_point until) {
+Result<Claims::Lock> Claims::lock_claim(const std::string& uid, Clock::time_point until) {
   if (!is_uid(uid)) {
     return invalid(quote(uid), " is not the UID of a claim");
   }
   std::unique_lock lock(mutex_);
-  if (!turn_ended_.wait_until(lock, stop_, until, [&] { return !busy_.contains(uid); })) {
+  if (!unlocked_.wait_until(lock, stop_, until, [&] { return !locked_.contains(uid); })) {
     return failure(ErrorCode::kFailedPrecondition,
                    "an earlier call for this claim is still waiting");
   }
-  busy_.insert(uid);
-  return Turn(nullptr, [this, uid](void* /*nothing*/) {
+  locked_.insert(uid);
+  return Lock(nullptr, [this, uid](void* /*nothing*/) {
     const std::scoped_lock ending(mutex_);
-    busy_.erase(uid);
-    turn_ended_.notify_all();
+    locked_.erase(uid);
+    unlocked_.notify_all();
   });
 }
 
 Result<std::optional<ClaimRecord>> Claims::look_up(const std::string& uid,
                                                    const std::string& name) {
   GPUADMIT_ASSIGN(const auto address, address_of(name));
-  const auto claim = from_text<Claim>(api_.call("GET", cat(address.first, "/", address.second)));
+  const auto claim = from_json<Claim>(api_.call("GET", cat(address.collection, "/", address.name)));
   if (!claim && claim.error().code != ErrorCode::kNotFound) {
     return claim.error();
   }
@@ -85,9 +85,9 @@ Result<Grants> Claims::establish(const ClaimRecord& record, Clock::time_point un
   GPUADMIT_TRY(files_.store(record));
   Result<Grants> held = grants_.hold(record, until, listed, stop_);
   if (held) {
-    GPUADMIT_TRY(files_.offer(record, *held));
+    GPUADMIT_TRY(files_.write_cdi(record, *held));
   } else if (held.error().code != ErrorCode::kNoDaemon && !stop_.stop_requested()) {
-    GPUADMIT_TRY(files_.revoke(record.uid()));
+    GPUADMIT_TRY(files_.remove_cdi(record.uid()));
   }
   return held;
 }
@@ -113,10 +113,10 @@ Result<ClaimRecord> Claims::try_prepare(const std::string& uid, const std::strin
 
 Result<ClaimRecord> Claims::prepare(const std::string& uid, const std::string& name,
                                     Clock::time_point until) {
-  GPUADMIT_ASSIGN(const Turn turn, take_turn(uid, until));
+  GPUADMIT_ASSIGN(const Lock lock, lock_claim(uid, until));
   const bool is_new = !files_.load(uid);
   Result<ClaimRecord> record =
-      patiently(until, stop_, [&] { return try_prepare(uid, name, until); });
+      retry_while_away(until, stop_, [&] { return try_prepare(uid, name, until); });
   if (record) {
     say("prepared ", name);
   } else {
@@ -132,10 +132,10 @@ Result<ClaimRecord> Claims::prepare(const std::string& uid, const std::string& n
 }
 
 Status Claims::unprepare(const std::string& uid, Clock::time_point until) {
-  GPUADMIT_ASSIGN(const Turn turn, take_turn(uid, until));
+  GPUADMIT_ASSIGN(const Lock lock, lock_claim(uid, until));
   const Result<ClaimRecord> record = files_.load(uid);
   const std::string name = record ? record->name() : uid;
-  const Result<bool> ended = patiently(until, stop_, [&]() -> Result<bool> {
+  const Result<bool> ended = retry_while_away(until, stop_, [&]() -> Result<bool> {
     // The kubelet of 1.34 asks for a pod that it never prepared, though another has the claim.
     if (record && record->shareable()) {
       GPUADMIT_TRY(grants_.status(true));
@@ -152,8 +152,11 @@ Status Claims::unprepare(const std::string& uid, Clock::time_point until) {
     say("error: cannot unprepare ", name, ": ", ended.error().message);
     return ended.error();
   }
-  *ended ? say("unprepared ", name)
-         : say(name, " still uses the GPU, so it keeps its grant until it ends");
+  if (*ended) {
+    say("unprepared ", name);
+  } else {
+    say(name, " still uses the GPU, so it keeps its grant until it ends");
+  }
   return Done{};
 }
 

@@ -13,7 +13,7 @@ namespace gpuadmit::kubernetes {
 class Claims {
  public:
   // The right to work on one claim, for as long as it is kept.
-  using Turn = std::shared_ptr<void>;
+  using Lock = std::shared_ptr<void>;
 
   Claims(const Options& options, const ApiServer& api, ClaimGrants& grants, std::stop_token stop);
 
@@ -26,8 +26,8 @@ class Claims {
   // How many have found no room, which a claim that the kubelet has forgotten may be taking.
   [[nodiscard]] std::uint64_t refusals() const { return refusals_; }
 
-  Result<Turn> take_turn(const std::string& uid, Clock::time_point until = {});
-  // These need the claim's turn. The first gives nothing where no pod has the claim on this node.
+  Result<Lock> lock_claim(const std::string& uid, Clock::time_point until = {});
+  // These need the claim's lock. The first gives nothing where no pod has the claim on this node.
   Result<std::optional<ClaimRecord>> look_up(const std::string& uid, const std::string& name);
   Result<Grants> establish(const ClaimRecord& record, Clock::time_point until,
                            const Grants& listed = {});
@@ -47,11 +47,14 @@ class Claims {
   std::atomic<std::uint64_t> changes_ = 0;
   std::atomic<std::uint64_t> refusals_ = 0;
   std::mutex mutex_;
-  std::condition_variable_any turn_ended_;
-  std::set<std::string> busy_;
+  std::condition_variable_any unlocked_;
+  std::set<std::string> locked_;
 };
 
-// The collection that has the claim, and its name there.
-Result<std::pair<std::string, std::string>> address_of(const std::string& name);
+struct ClaimAddress {
+  std::string collection;  // a path on the API server
+  std::string name;
+};
+Result<ClaimAddress> address_of(const std::string& name);
 
 }  // namespace gpuadmit::kubernetes

@@ -33,7 +33,7 @@ class Server final : public dra::DRAPlugin::Service, public registry::Registrati
 
   Status start() {
     grpc::ServerBuilder builder;
-    // The kubelet calls as soon as it sees the second.
+    // The kubelet calls the endpoint as soon as it sees the socket for registration.
     for (const std::string& path : {endpoint(), registration()}) {
       GPUADMIT_TRY(os::check_socket_path(path));
       GPUADMIT_TRY(os::make_directories(os::parent_of(path)));

@@ -80,7 +80,7 @@ Status make_limit_files(const std::string& folder, const ClaimRecord& record,
 }
 
 // It is never mapped here: a container that cut it short would then kill the plugin.
-Result<bool> keep_limit(const std::string& folder, const ClaimRecord& record, Bytes limit) {
+Result<bool> write_limit(const std::string& folder, const ClaimRecord& record, Bytes limit) {
   const std::string path = cat(folder, "/", kCounters);
   const os::Fd file(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!file || (lseek(file.get(), 0, SEEK_END) != sizeof(CounterFile) &&

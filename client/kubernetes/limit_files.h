@@ -10,7 +10,7 @@ Status make_limit_files(const std::string& folder, const ClaimRecord& record,
                         CdiSpec::Edits& edits);
 // Sets the limit, and mends what a container may have damaged. Returns whether a process has
 // started CUDA under it.
-Result<bool> keep_limit(const std::string& folder, const ClaimRecord& record, Bytes limit);
+Result<bool> write_limit(const std::string& folder, const ClaimRecord& record, Bytes limit);
 
 struct Counts {
   std::uint64_t raises = 0;

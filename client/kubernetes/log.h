@@ -13,17 +13,17 @@ void say(const Parts&... parts) {
   std::fputs(cat(printable(cat(parts...)), "\n").c_str(), stderr);
 }
 
-// Of work that is repeated: each failure is said once, and so is its end.
-class Trouble {
+// For work that is repeated: each failure is logged once, and so is its end.
+class FailureLog {
  public:
-  explicit Trouble(std::string work) : work_(std::move(work)) {}
+  explicit FailureLog(std::string work) : work_(std::move(work)) {}
 
   // Returns whether it worked.
   template <class T>
   bool note(const Result<T>& outcome) {
     const std::string now = outcome ? "" : outcome.error().message;
     if (now != last_) {
-      outcome ? say(work_, " works again") : say("error: ", work_, ": ", now);
+      say(outcome ? cat(work_, " works again") : cat("error: ", work_, ": ", now));
       last_ = now;
     }
     return outcome.ok();

@@ -14,38 +14,38 @@ namespace {
 constexpr Duration kTick = std::chrono::seconds(1);
 
 // Bytes that are held back wait for a sample, which then says whose they are.
-Result<v1::GetStatusResponse> read_status(ClaimGrants& daemon) {
-  Result<v1::GetStatusResponse> status = daemon.status(false);
+Result<v1::GetStatusResponse> read_status(ClaimGrants& grants) {
+  Result<v1::GetStatusResponse> status = grants.status(false);
   const auto holds_back = [](const v1::DeviceStatus& gpu) { return gpu.held_back_bytes() > 0; };
-  return status && std::ranges::any_of(status->devices(), holds_back) ? daemon.status(true)
+  return status && std::ranges::any_of(status->devices(), holds_back) ? grants.status(true)
                                                                       : status;
 }
 
 Status run(const Options& options, const std::stop_token& stop) {
   const ApiServer api(options, stop);
-  ClaimGrants daemon(options.socket, stop);
-  Claims claims(options, api, daemon, stop);
+  ClaimGrants grants(options.socket, stop);
+  Claims claims(options, api, grants, stop);
   GPUADMIT_TRY(claims.files().make_folders());
   const Result<os::Fd> lock = os::lock_file(options.own_dir() + "/lock");
   if (!lock && lock.error().code == ErrorCode::kFailedPrecondition) {
     return invalid("another gpuadmit-kubelet-plugin is running on this node");
   }
   GPUADMIT_TRY(lock);
-  Reconciler reconciler(api, daemon, claims);
-  Publisher publisher(options, api, daemon);
+  Reconciler reconciler(api, grants, claims);
+  Publisher publisher(options, api, grants);
   GPUADMIT_ASSIGN(const auto server,
-                  serve_kubelet(options, claims, [&] { reconciler.doubt_all(); }));
+                  serve_kubelet(options, claims, [&] { reconciler.recheck_all(); }));
   say("serving the node ", options.node);
 
-  Trouble trouble("asking the daemon");
+  FailureLog failures("asking the daemon");
   do {
-    const Result<v1::GetStatusResponse> status = read_status(daemon);
+    const Result<v1::GetStatusResponse> status = read_status(grants);
     if (stop.stop_requested()) {
       break;
     }
     publisher.follow(status, Clock::now());
-    if (trouble.note(status)) {
-      reconciler.tend(*status, Clock::now());
+    if (failures.note(status)) {
+      reconciler.update(*status, Clock::now());
     }
   } while (os::sleep_for(kTick, stop));
   return Done{};

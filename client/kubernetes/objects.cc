@@ -4,13 +4,13 @@
 
 namespace gpuadmit::kubernetes {
 
-std::string to_text(const google::protobuf::Message& message) {
+std::string to_json(const google::protobuf::Message& message) {
   std::string text;
   invariant(google::protobuf::util::MessageToJsonString(message, &text).ok(), "it has a JSON form");
   return text;
 }
 
-Status read_into(const std::string& text, google::protobuf::Message& message) {
+Status parse_json(const std::string& text, google::protobuf::Message& message) {
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = true;
   if (!google::protobuf::util::JsonStringToMessage(text, &message, options).ok()) {

@@ -12,15 +12,15 @@ inline constexpr const char* kTurnOnSharing =
     "turn on the feature gate DRAConsumableCapacity in the API server, the scheduler and the "
     "kubelet";
 
-std::string to_text(const google::protobuf::Message& message);
+std::string to_json(const google::protobuf::Message& message);
 // Unknown keys are passed over.
-Status read_into(const std::string& text, google::protobuf::Message& message);
+Status parse_json(const std::string& text, google::protobuf::Message& message);
 
 template <class Message>
-Result<Message> from_text(const Result<std::string>& text) {
+Result<Message> from_json(const Result<std::string>& text) {
   GPUADMIT_TRY(text);
   Message message;
-  GPUADMIT_TRY(read_into(*text, message));
+  GPUADMIT_TRY(parse_json(*text, message));
   return message;
 }
 

@@ -11,18 +11,18 @@ constexpr Duration kLongestPause = std::chrono::seconds(8);
 
 }  // namespace
 
-Publisher::Publisher(const Options& options, const ApiServer& api, ClaimGrants& daemon)
-    : daemon_(daemon), offers_(options.rise_delay), slices_(api, options.node) {}
+Publisher::Publisher(const Options& options, const ApiServer& api, ClaimGrants& grants)
+    : grants_(grants), offers_(options.rise_delay), slices_(api, options.node) {}
 
 Result<std::vector<Offer>> Publisher::offers_for(v1::GetStatusResponse status,
                                                  Clock::time_point now) {
-  driver_.note(status.driver_problem().empty() ? Status(Done{}) : invalid(status.driver_problem()));
+  driver_failures_.note(status.driver_problem().empty() ? Status(Done{}) : invalid(status.driver_problem()));
   if (const std::string summary = summary_of(status); summary != summary_) {
-    GPUADMIT_ASSIGN(records_, daemon_.gpus());
-    GPUADMIT_ASSIGN(unclaimed_, daemon_.unclaimed(status));
+    GPUADMIT_ASSIGN(records_, grants_.gpus());
+    GPUADMIT_ASSIGN(unclaimed_, grants_.unclaimed(status));
     summary_ = summary;
   }
-  // It counts as the host's own use.
+  // What pods hold beyond their claims counts as the host's own use.
   for (v1::DeviceStatus& gpu : *status.mutable_devices()) {
     const Unclaimed& unclaimed = unclaimed_[gpu.uuid()];
     gpu.set_pod_bytes(saturating_sub(gpu.pod_bytes(), unclaimed.bytes));
@@ -40,7 +40,7 @@ void Publisher::follow(const Result<v1::GetStatusResponse>& status, Clock::time_
   const Status written = offers ? slices_.publish(*offers, now)
                                 : slices_.withdraw_all("the daemon does not answer", now);
   pause_ =
-      trouble_.note(written) ? Duration() : std::min(2 * pause_ + Duration(500), kLongestPause);
+      failures_.note(written) ? Duration() : std::min(2 * pause_ + Duration(500), kLongestPause);
   next_try_ = now + pause_;
 }
 

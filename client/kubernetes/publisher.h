@@ -9,14 +9,14 @@ namespace gpuadmit::kubernetes {
 
 class Publisher {
  public:
-  Publisher(const Options& options, const ApiServer& api, ClaimGrants& daemon);
+  Publisher(const Options& options, const ApiServer& api, ClaimGrants& grants);
 
   void follow(const Result<v1::GetStatusResponse>& status, Clock::time_point now);
 
  private:
   Result<std::vector<Offer>> offers_for(v1::GetStatusResponse status, Clock::time_point now);
 
-  ClaimGrants& daemon_;
+  ClaimGrants& grants_;
   Offers offers_;
   Slices slices_;
   std::vector<GpuRecord> records_;
@@ -25,8 +25,8 @@ class Publisher {
   Clock::time_point answered_at_ = Clock::now();
   Clock::time_point next_try_;
   Duration pause_{};
-  Trouble trouble_{"publishing"};
-  Trouble driver_{"the daemon's use of the driver"};
+  FailureLog failures_{"publishing"};
+  FailureLog driver_failures_{"the daemon's use of the driver"};
 };
 
 }  // namespace gpuadmit::kubernetes

@@ -18,15 +18,15 @@ constexpr Duration kLongestWait = std::chrono::hours(24);
 Reconciler::Reconciler(const ApiServer& api, ClaimGrants& grants, Claims& claims)
     : api_(api), grants_(grants), claims_(claims) {}
 
-void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now) {
+void Reconciler::update(const v1::GetStatusResponse& status, Clock::time_point now) {
   const std::string summary = summary_of(status);
-  if (has_news_.exchange(false) || doubts_ || summary != summary_ ||
+  if (has_news_.exchange(false) || rechecks_all_ || summary != summary_ ||
       claims_.changes() != changes_ || now >= retry_at_.value_or(Clock::time_point::max())) {
     summary_ = summary;
     changes_ = claims_.changes();
     retry_at_.reset();
     limits_due_at_ = now;
-    if (!trouble_.note(reconcile_all(now))) {
+    if (!failures_.note(reconcile_all(now))) {
       retry_at_ = now + kNextPass;
     }
   }
@@ -34,12 +34,12 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
     return;
   }
   limits_due_at_ = now + kLimitCheck;
-  for (auto& [uid, known] : known_) {
-    if (known.record.enforce() && !known.grants.empty()) {
-      if (const auto turn = claims_.take_turn(uid); turn && claims_.changes() == changes_) {
-        if (const Status kept = keep_limit_of(known); !kept) {
-          known.trouble.note(kept);
-          known.grants.clear();
+  for (auto& [uid, claim] : tracked_) {
+    if (claim.record.enforce() && !claim.grants.empty()) {
+      if (const auto lock = claims_.lock_claim(uid); lock && claims_.changes() == changes_) {
+        if (const Status kept = update_limit(claim); !kept) {
+          claim.failures.note(kept);
+          claim.grants.clear();
           retry_at_ = now + kNextPass;
         }
       }
@@ -49,81 +49,81 @@ void Reconciler::tend(const v1::GetStatusResponse& status, Clock::time_point now
 
 Status Reconciler::reconcile_all(Clock::time_point now) {
   const std::uint64_t refusals = claims_.refusals();
-  const bool doubts = doubts_.exchange(false) || refusals != refusals_;
+  const bool rechecks_all = rechecks_all_.exchange(false) || refusals != refusals_;
   refusals_ = refusals;
   auto uids = claims_.files().uids();
   auto listed = grants_.list();
   if (!uids || !listed) {
-    doubts_ = doubts_ || doubts;
+    rechecks_all_ = rechecks_all_ || rechecks_all;
     return uids ? listed.error() : uids.error();
   }
   for (const auto& [uid, grants] : *listed) {
     uids->insert(uid);
   }
-  std::erase_if(known_, [&](const auto& entry) { return !uids->contains(entry.first); });
+  std::erase_if(tracked_, [&](const auto& entry) { return !uids->contains(entry.first); });
   api_failure_.reset();
   for (const std::string& uid : *uids) {
-    Known& known = known_.try_emplace(uid, Known{Trouble("claim " + uid)}).first->second;
+    Tracked& claim = tracked_.try_emplace(uid, Tracked{FailureLog("claim " + uid)}).first->second;
     {
       const std::scoped_lock lock(mutex_);
-      known.is_doubtful = std::exchange(known.may_have_ended, false) || known.is_doubtful || doubts;
+      claim.needs_recheck = std::exchange(claim.may_have_ended, false) || claim.needs_recheck || rechecks_all;
     }
-    // A call that has the turn does its own waiting, and will count as a change when it ends.
-    if (const auto turn = claims_.take_turn(uid); !turn) {
-      known.waiter = {};
-    } else if (!known.trouble.note(reconcile(uid, (*listed)[uid], known))) {
+    // A call that has the lock does its own waiting, and will count as a change when it ends.
+    if (const auto lock = claims_.lock_claim(uid); !lock) {
+      claim.waiter = {};
+    } else if (!claim.failures.note(reconcile(uid, (*listed)[uid], claim))) {
       retry_at_ = now + kNextPass;
     }
   }
   return Done{};
 }
 
-// `listed` is from before the turn, so no grant is taken or ended on its word.
-Status Reconciler::reconcile(const std::string& uid, const Grants& listed, Known& known) {
+// `listed` was read before the claim was locked, so it is read again to take or end a grant.
+Status Reconciler::reconcile(const std::string& uid, const Grants& listed, Tracked& claim) {
   const Result<ClaimRecord> stored = claims_.files().load(uid);
-  known.record = stored ? *stored : ClaimRecord();
-  known.grants.clear();
-  const Result<bool> has_ended = known.is_doubtful || !stored ? settle_doubt(uid, known) : false;
+  claim.record = stored ? *stored : ClaimRecord();
+  claim.grants.clear();
+  const Result<bool> has_ended = claim.needs_recheck || !stored ? recheck(uid, claim) : false;
   if (has_ended && *has_ended) {
-    known.record.Clear();
-    known.waiter = {};
+    claim.record.Clear();
+    claim.waiter = {};
     return claims_.discard(uid);
   }
-  if (!known.record.parts().empty()) {
-    follow_pods(known);
-    Result<Grants> held = claims_.establish(known.record, {}, listed);
+  if (!claim.record.parts().empty()) {
+    follow_pods(claim);
+    Result<Grants> held = claims_.establish(claim.record, {}, listed);
     if (!held && held.error().code == ErrorCode::kRefused) {
-      wait_for_grants(known);
+      wait_for_grants(claim);
     }
-    GPUADMIT_ASSIGN(known.grants, std::move(held));
-    known.waiter = {};
-    if (listed.size() < known.grants.size() && claims_.changes() == changes_) {
-      say(known.record.name(), " has its grants again");
+    GPUADMIT_ASSIGN(claim.grants, std::move(held));
+    claim.waiter = {};
+    if (listed.size() < claim.grants.size() && claims_.changes() == changes_) {
+      say(claim.record.name(), " has its grants again");
     }
   }
   GPUADMIT_TRY(has_ended);
   return Done{};
 }
 
-Result<bool> Reconciler::settle_doubt(const std::string& uid, Known& known) {
+Result<bool> Reconciler::recheck(const std::string& uid, Tracked& claim) {
   GPUADMIT_ASSIGN(auto listed, grants_.list());
   const Grants& grants = listed[uid];
-  if (known.record.name().empty() && grants.empty()) {
+  if (claim.record.name().empty() && grants.empty()) {
     return true;
   }
   // An API server that does not answer would cost each claim its time limit.
   if (api_failure_) {
     return *api_failure_;
   }
-  const std::string name = known.record.name().empty() ? grants[0].label() : known.record.name();
+  const std::string name = claim.record.name().empty() ? grants[0].label() : claim.record.name();
   const auto found = claims_.look_up(uid, name);
   if (!found) {
     api_failure_ = found.error().code == kApiAway ? std::optional(found.error()) : std::nullopt;
     return found.error();
   }
   if (*found) {
-    known.record = **found;
-    known.is_doubtful = false;
+    claim.record = **found;
+    claim.needs_recheck = false;
     return false;
   }
   if (uses_gpu(grants)) {
@@ -134,58 +134,59 @@ Result<bool> Reconciler::settle_doubt(const std::string& uid, Known& known) {
 }
 
 // The kubelet prepares a claim only for its first pod.
-void Reconciler::follow_pods(Known& known) {
-  const auto address = address_of(known.record.name());
-  if (known.record.shareable() && address && !known.watch.joinable()) {
+void Reconciler::follow_pods(Tracked& claim) {
+  const auto address = address_of(claim.record.name());
+  if (claim.record.shareable() && address && !claim.watch.joinable()) {
     const std::string path =
-        cat(address->first, "?fieldSelector=metadata.name%3D", address->second);
-    known.watch = api_.watch(path, [this, &known, uid = known.record.uid()](const Event& event) {
+        cat(address->collection, "?fieldSelector=metadata.name%3D", address->name);
+    claim.watch = api_.watch(path, [this, &claim, uid = claim.record.uid()](const Event& event) {
       const std::scoped_lock lock(mutex_);
       const bool is_ours = event.object().metadata().uid() == uid;
-      known.watched = is_ours ? event.object() : known.watched;
-      known.may_have_ended = known.may_have_ended || !is_ours || event.type() == "DELETED" ||
+      claim.watched = is_ours ? event.object() : claim.watched;
+      claim.may_have_ended = claim.may_have_ended || !is_ours || event.type() == "DELETED" ||
                              event.object().status().reserved_for().empty();
       has_news_ = true;
     });
   }
   const std::scoped_lock lock(mutex_);
-  if (known.watched) {
-    add_pods(*known.watched, known.record);
+  if (claim.watched) {
+    add_pods(*claim.watched, claim.record);
   }
 }
 
-// Asking again and again would never pass the host's waiters. What this gains shows in the status.
-void Reconciler::wait_for_grants(Known& known) {
-  if (!known.waiter.joinable() || known.waited.wait_for(Duration()) == std::future_status::ready) {
+// Requests that do not wait would never pass the host's waiters. Once this one is granted, the
+// daemon's status changes, and the next pass finds the grants.
+void Reconciler::wait_for_grants(Tracked& claim) {
+  if (!claim.waiter.joinable() || claim.waited.wait_for(Duration()) == std::future_status::ready) {
     std::packaged_task<void(const std::stop_token&)> wait(
-        [this, record = known.record](const std::stop_token& stop) {
+        [this, record = claim.record](const std::stop_token& stop) {
           std::ignore = grants_.hold(record, Clock::now() + kLongestWait, {}, stop);
         });
-    known.waited = wait.get_future();
-    known.waiter = std::jthread(std::move(wait));
+    claim.waited = wait.get_future();
+    claim.waiter = std::jthread(std::move(wait));
   }
 }
 
-Status Reconciler::keep_limit_of(Known& known) {
-  const Bytes limit = least_size(known.grants);
+Status Reconciler::update_limit(Tracked& claim) {
+  const Bytes limit = least_size(claim.grants);
   GPUADMIT_ASSIGN(const bool attached,
-                  keep_limit(claims_.files().folder(known.record.uid()), known.record, limit));
-  for (v1::Grant& grant : known.grants) {
+                  write_limit(claims_.files().folder(claim.record.uid()), claim.record, limit));
+  for (v1::Grant& grant : claim.grants) {
     GPUADMIT_ASSIGN(grant, grants_.report_limit(grant, limit, attached));
   }
-  if (const Clock::time_point now = Clock::now(); attached && now >= known.counts_due_at) {
-    known.count_interval = std::min(known.count_interval + kLimitCheck, kLongestCountInterval);
-    known.counts_due_at = now + known.count_interval;
-    return report_counts(known);
+  if (const Clock::time_point now = Clock::now(); attached && now >= claim.counts_due_at) {
+    claim.count_interval = std::min(claim.count_interval + kLimitCheck, kLongestCountInterval);
+    claim.counts_due_at = now + claim.count_interval;
+    return report_counts(claim);
   }
   return Done{};
 }
 
-Status Reconciler::report_counts(const Known& known) {
+Status Reconciler::report_counts(const Tracked& claim) {
   GPUADMIT_ASSIGN(const Counts counts,
-                  read_counts(claims_.files().folder(known.record.uid()), known.record));
-  for (std::size_t part = 0; part < std::min(counts.used.size(), known.grants.size()); ++part) {
-    GPUADMIT_TRY(grants_.report_count(known.grants[part], counts.raises, counts.used[part]));
+                  read_counts(claims_.files().folder(claim.record.uid()), claim.record));
+  for (std::size_t part = 0; part < std::min(counts.used.size(), claim.grants.size()); ++part) {
+    GPUADMIT_TRY(grants_.report_count(claim.grants[part], counts.raises, counts.used[part]));
   }
   return Done{};
 }

@@ -14,14 +14,14 @@ class Reconciler {
   Reconciler(const ApiServer& api, ClaimGrants& grants, Claims& claims);
 
   // One thread calls this every second. It calls nobody while nothing changes.
-  void tend(const v1::GetStatusResponse& status, Clock::time_point now);
+  void update(const v1::GetStatusResponse& status, Clock::time_point now);
   // The kubelet may have missed the end of a claim, so each is looked up. Any thread may call it.
-  void doubt_all() { doubts_ = true; }
+  void recheck_all() { rechecks_all_ = true; }
 
  private:
-  struct Known {
-    Trouble trouble;
-    bool is_doubtful = false;
+  struct Tracked {
+    FailureLog failures;
+    bool needs_recheck = false;
     ClaimRecord record;
     Grants grants;                 // empty unless it has them all
     std::optional<Claim> watched;  // under mutex_
@@ -34,28 +34,28 @@ class Reconciler {
   };
 
   Status reconcile_all(Clock::time_point now);
-  Status reconcile(const std::string& uid, const Grants& listed, Known& known);
-  // Returns whether the claim has ended.
-  Result<bool> settle_doubt(const std::string& uid, Known& known);
-  void follow_pods(Known& known);
-  void wait_for_grants(Known& known);
-  Status keep_limit_of(Known& known);
-  Status report_counts(const Known& known);
+  Status reconcile(const std::string& uid, const Grants& listed, Tracked& claim);
+  // Asks the API server, and returns whether the claim has ended.
+  Result<bool> recheck(const std::string& uid, Tracked& claim);
+  void follow_pods(Tracked& claim);
+  void wait_for_grants(Tracked& claim);
+  Status update_limit(Tracked& claim);
+  Status report_counts(const Tracked& claim);
 
   const ApiServer& api_;
   ClaimGrants& grants_;
   Claims& claims_;
   std::mutex mutex_;
   std::atomic<bool> has_news_ = false;
-  std::atomic<bool> doubts_ = true;
+  std::atomic<bool> rechecks_all_ = true;
   std::string summary_;  // of the daemon's status
   std::uint64_t changes_ = 0;
   std::uint64_t refusals_ = 0;
   std::optional<Clock::time_point> retry_at_;
   Clock::time_point limits_due_at_;
   std::optional<Error> api_failure_;  // in this pass
-  Trouble trouble_{"reconciling the claims"};
-  std::map<std::string, Known> known_;
+  FailureLog failures_{"reconciling the claims"};
+  std::map<std::string, Tracked> tracked_;
 };
 
 }  // namespace gpuadmit::kubernetes

@@ -99,7 +99,7 @@ Status Slices::read_if_stale() {
   if (!is_stale_) {
     return Done{};
   }
-  const Result<SliceList> list = from_text<SliceList>(api_.call("GET", selection()));
+  const Result<SliceList> list = from_json<SliceList>(api_.call("GET", selection()));
   if (!list && list.error().code == ErrorCode::kNotFound) {
     return invalid("the API server has no resource.k8s.io/v1, which came with Kubernetes 1.34");
   }
@@ -120,7 +120,7 @@ Status Slices::write(Slice slice, Clock::time_point now) {
   if (is_new) {
     // So the slice goes when its node does.
     GPUADMIT_ASSIGN(const Object node,
-                    from_text<Object>(api_.call("GET", "/api/v1/nodes/" + node_)));
+                    from_json<Object>(api_.call("GET", "/api/v1/nodes/" + node_)));
     Metadata::Owner& owner = *metadata.add_owner_references();
     owner.set_api_version("v1");
     owner.set_kind("Node");
@@ -134,7 +134,7 @@ Status Slices::write(Slice slice, Clock::time_point now) {
       is_new ? 1 : old->second.spec().pool().generation() + 1);
   const std::string path = path_of(is_new ? "" : metadata.name());
   GPUADMIT_ASSIGN(live_[metadata.name()],
-                  from_text<Slice>(api_.call(is_new ? "POST" : "PUT", path, to_text(slice))));
+                  from_json<Slice>(api_.call(is_new ? "POST" : "PUT", path, to_json(slice))));
 
   if (slice.spec().devices().empty()) {
     say("withdrew ", slice.spec().pool().name(), ": ", why_withdrawn(slice));

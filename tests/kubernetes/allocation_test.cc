@@ -14,7 +14,7 @@ Claim claim_of(const std::vector<std::string>& sizes, const std::string& config 
                           R"(/large", "device": "gpu-)", rank % 2, R"(", "pool": "n/gpu-)",
                           rank % 2, R"(", "consumedCapacity": {"memory": ")", size, R"("}})"));
   }
-  return *from_text<Claim>(cat(R"({"status": {"reservedFor": [{"resource": "pods", "uid": "p"}],)",
+  return *from_json<Claim>(cat(R"({"status": {"reservedFor": [{"resource": "pods", "uid": "p"}],)",
                                R"("allocation": {"devices": {"results": [)", join(results, ","),
                                R"(], "config": [)", config, "]}}}}"));
 }
@@ -117,7 +117,7 @@ TEST(Allocation, TheOldestPodsThatHaveLeftMakeRoomForNewOnes) {
 }
 
 TEST(Records, TheStoredFormStaysReadable) {
-  const ClaimRecord record = *from_text<ClaimRecord>(std::string(R"({"uid": "u", "name": "s/n",
+  const ClaimRecord record = *from_json<ClaimRecord>(std::string(R"({"uid": "u", "name": "s/n",
       "parts": [{"request": "r", "pool": "n/gpu-0", "device": "gpu-0", "uuid": "GPU-0",
                  "bytes": "9663676416", "processes": 2}],
       "pods": ["p"], "enforce": true, "shareable": true})"));
