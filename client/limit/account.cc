@@ -12,7 +12,7 @@
 namespace gpuadmit::limit {
 namespace {
 
-// The driver's share covers so much of each process's padding, so that a program can allocate
+// The driver's share covers this much of each process's padding, so that a program can allocate
 // exactly its grant. Many sizes just over 1 MiB would take twice the grant, so the rest counts.
 constexpr Bytes kFreePadding = 64 * kMiB;
 
@@ -75,7 +75,7 @@ bool charge(std::size_t gpu, Size size) {
   Size& own = account.own[gpu];
   const Size after{saturating_add(own.bytes, size.bytes), own.padding + size.padding};
   if (!account.counters.raise(gpu, count_of(own), count_of(after))) {
-    account.counters.clear_the_dead(gpu);
+    account.counters.clear_dead_slots(gpu);
     if (!account.counters.raise(gpu, count_of(own), count_of(after))) {
       account.counters.note_refusal(
           saturating_add(account.counters.used_by_others(gpu), count_of(after)));
@@ -119,7 +119,7 @@ Room room_on(std::size_t gpu) {
   if (gpu == kUngranted || !counters.open()) {
     return {};
   }
-  counters.clear_the_dead(gpu);
+  counters.clear_dead_slots(gpu);
   const Bytes limit = counters.limit();
   return {limit, saturating_sub(limit, counters.used_by_others(gpu) + count_of(account.own[gpu]))};
 }

@@ -44,7 +44,7 @@ void forget(Record* records) {
   }
 }
 
-Record* admit(Kind kind, std::size_t gpu, Bytes bytes) {
+Record* charged_record(Kind kind, std::size_t gpu, Bytes bytes) {
   const Size size{bytes, padding_of(bytes)};
   if (!charge(gpu, size)) {
     trim_pools(gpu);

@@ -12,13 +12,13 @@ namespace gpuadmit::limit {
 void forget(Record* records);
 inline void remember(Record* record) { forget(insert(record)); }
 // A record that is charged for `bytes`, or null.
-Record* admit(Kind kind, std::size_t gpu, Bytes bytes);
+Record* charged_record(Kind kind, std::size_t gpu, Bytes bytes);
 
 // `call` makes the allocation, and puts its address or handle in `out`.
 template <class Key>
 CUresult allocate(Kind kind, std::size_t gpu, CUcontext context, Bytes bytes, const Key* out,
                   const auto& call) {
-  Record* record = admit(kind, gpu, bytes);
+  Record* record = charged_record(kind, gpu, bytes);
   if (record == nullptr) {
     return refuse(gpu, bytes);
   }

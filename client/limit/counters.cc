@@ -16,26 +16,26 @@
 namespace gpuadmit::limit {
 namespace {
 
-// glibc has no function of this name before 2.33.
+// glibc exports no fstat() before 2.33.
 bool describe(int fd, struct stat& about) { return syscall(SYS_fstat, fd, &about) == 0; }
 
 // The keeper repairs the file's head, sends a descriptor, and looks at `attached`.
-int call_keeper(int flags) {
+int connect_to_keeper(int flags) {
   sockaddr_un address{.sun_family = AF_UNIX};
   std::strncpy(address.sun_path + 1, environment().socket, sizeof(address.sun_path) - 2);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 +
                                            std::strlen(address.sun_path + 1));
   const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
-  const timeval patience{.tv_sec = 5};
+  const timeval timeout{.tv_sec = 5};
   for (const int option : {SO_SNDTIMEO, SO_RCVTIMEO}) {
-    setsockopt(fd, SOL_SOCKET, option, &patience, sizeof(patience));
+    setsockopt(fd, SOL_SOCKET, option, &timeout, sizeof(timeout));
   }
   std::ignore = TEMP_FAILURE_RETRY(connect(fd, reinterpret_cast<sockaddr*>(&address), size));
   return fd;
 }
 
 int receive_from_keeper() {
-  const int keeper = call_keeper(0);
+  const int keeper = connect_to_keeper(0);
   char byte = 0;
   iovec data{&byte, 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
@@ -122,7 +122,7 @@ bool Counters::take_slot() {
     limit();
     file_->slots_end.raise(slot + 1);
     file_->attached.store(1);
-    close(call_keeper(SOCK_NONBLOCK));
+    close(connect_to_keeper(SOCK_NONBLOCK));
   }
   close(fd);
   return slot_ < kSlots;
@@ -151,7 +151,7 @@ Bytes Counters::used_by_others(std::size_t gpu) const {
 
 // The lock keeps a newcomer from taking the slot while it is cleared. It is a shared one, so that
 // two who clear the same slot do not take each other for its owner.
-void Counters::clear_the_dead(std::size_t gpu) {
+void Counters::clear_dead_slots(std::size_t gpu) {
   if (!has_descriptor()) {
     descriptor_ = open_file();
   }
@@ -164,7 +164,8 @@ void Counters::clear_the_dead(std::size_t gpu) {
   }
 }
 
-// Of several that raise their counts at once, one moves `raises` on, and the others look again.
+// Of several processes that raise their counts at once, one increments `raises`, and the others
+// see that and try again.
 bool Counters::raise(std::size_t gpu, Bytes before, Bytes after) {
   while (true) {
     std::uint64_t raises = file_->raises;

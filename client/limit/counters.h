@@ -19,7 +19,7 @@ class Counters {
   Bytes limit();
   // A damaged count stands for Cell::kMost until its process writes it again, or dies.
   [[nodiscard]] Bytes used_by_others(std::size_t gpu) const;
-  void clear_the_dead(std::size_t gpu);
+  void clear_dead_slots(std::size_t gpu);
   // Sets this process's count from `before` to the larger `after`, if the limit allows.
   bool raise(std::size_t gpu, Bytes before, Bytes after);
   void set(std::size_t gpu, Bytes count) { file_->used[gpu][slot_].store(count); }

@@ -17,7 +17,7 @@ CUresult place_of_stream(CUstream stream, Place& place);
 CUresult place_of_location(const CUmemLocation& location, Place& place);
 bool is_on_host(const CUmemLocation& location);
 
-// What a function whose name ends in _ptsz means by this stream, as any function would take it.
+// To a function whose name ends in _ptsz, null is the per-thread stream. This names that outright.
 inline CUstream per_thread(CUstream stream) {
   return stream == nullptr ? CU_STREAM_PER_THREAD : stream;  // NOLINT(performance-no-int-to-ptr)
 }

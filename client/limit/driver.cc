@@ -57,7 +57,7 @@ void* load_driver_function(Function function) {
   return found != nullptr ? found : find_function(function, RTLD_NODELETE);
 }
 
-void let_go_of_cuda() {
+void close_cuda() {
   for (std::size_t i = 0; i < kNames.size(); ++i) {
     if (!is_nvml(kNames[i])) {
       functions[i] = nullptr;

@@ -69,7 +69,7 @@ void* driver_function(Function function);
 // For a call. Our exports hide those of stubs that would load the driver now, as TensorFlow's do.
 void* load_driver_function(Function function);
 // After a failed cuInit, the program may close that driver and try another.
-void let_go_of_cuda();
+void close_cuda();
 const char* name_of(Function function);
 
 using Dlsym = void* (*)(void*, const char*);

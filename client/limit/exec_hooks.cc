@@ -17,7 +17,7 @@
 namespace gpuadmit::limit {
 namespace {
 
-using Words = char* const*;
+using Strings = char* const*;
 constexpr std::string_view kPreload = "LD_PRELOAD=";
 
 enum Next { kExecve, kExecvpe, kFexecve, kSpawn, kSpawnp, kSystem, kPopen };
@@ -39,30 +39,31 @@ void* next(Next which) {
   }
 }
 
-struct Lack {
+// What an environment needs to keep the limit.
+struct Missing {
   std::size_t count = 0;          // of the entries that it has
-  bool variable = false;          // an empty one is no lack: it turns the limit off
+  bool variable = false;          // an empty one is not missing: it turns the limit off
   const char* preload = nullptr;  // a value that lacks the library in its place, perhaps ""
 };
 
-Lack lack_in(Words entries) {
-  Lack lack{.variable = true, .preload = ""};
+Missing missing_from(Strings entries) {
+  Missing missing{.variable = true, .preload = ""};
   const std::size_t name_length = std::strlen(kVariable);
   bool is_off = !is_limited();
-  for (; entries != nullptr && entries[lack.count] != nullptr; ++lack.count) {
-    const std::string_view entry = entries[lack.count];
+  for (; entries != nullptr && entries[missing.count] != nullptr; ++missing.count) {
+    const std::string_view entry = entries[missing.count];
     if (entry.starts_with(kVariable) && entry.data()[name_length] == '=') {
-      lack.variable = false;
+      missing.variable = false;
       is_off = is_off || entry.size() == name_length + 1;
     } else if (entry.starts_with(kPreload)) {
       const char* list = entry.data() + kPreload.size();
-      lack.preload = entry_with(list, kLibraryName) < place_in(list) ? nullptr : list;
+      missing.preload = entry_with(list, kLibraryName) < place_in(list) ? nullptr : list;
     }
   }
   if (environment().library == nullptr) {
-    lack.preload = nullptr;  // it came from /etc/ld.so.preload, as in a pod
+    missing.preload = nullptr;  // it came from /etc/ld.so.preload, as in a pod
   }
-  return is_off ? Lack{} : lack;
+  return is_off ? Missing{} : missing;
 }
 
 // Gives `use` the entry for LD_PRELOAD, with the library among the program's own.
@@ -78,16 +79,16 @@ auto with_preload(const char* own, const auto& use) {
   return use(entry);
 }
 
-int with_limit(Words given, const auto& start) {
-  const Lack lack = lack_in(given);
-  if (!lack.variable && lack.preload == nullptr) {
+int with_limit(Strings given, const auto& start) {
+  const Missing missing = missing_from(given);
+  if (!missing.variable && missing.preload == nullptr) {
     return start(given);
   }
-  auto** entries = static_cast<char**>(alloca((lack.count + 3) * sizeof(char*)));
-  char** end = std::remove_copy_if(given, given + lack.count, entries, [&](std::string_view entry) {
-    return lack.preload != nullptr && entry.starts_with(kPreload);
+  auto** entries = static_cast<char**>(alloca((missing.count + 3) * sizeof(char*)));
+  char** end = std::remove_copy_if(given, given + missing.count, entries, [&](std::string_view entry) {
+    return missing.preload != nullptr && entry.starts_with(kPreload);
   });
-  if (lack.variable) {
+  if (missing.variable) {
     *end++ = const_cast<char*>(environment().entry);
   }
   const auto finish = [&](char* preload) {
@@ -95,17 +96,17 @@ int with_limit(Words given, const auto& start) {
     end[1] = nullptr;
     return start(entries);
   };
-  return lack.preload == nullptr ? finish(nullptr) : with_preload(lack.preload, finish);
+  return missing.preload == nullptr ? finish(nullptr) : with_preload(missing.preload, finish);
 }
 
 // For the calls that take no environment and start a shell.
-void mend_own_environment() {
-  const Lack lack = lack_in(environ);
-  if (lack.variable) {
+void restore_own_environment() {
+  const Missing missing = missing_from(environ);
+  if (missing.variable) {
     setenv(kVariable, environment().entry + std::strlen(kVariable) + 1, 1);
   }
-  if (lack.preload != nullptr) {
-    with_preload(lack.preload, [](const char* entry) {
+  if (missing.preload != nullptr) {
+    with_preload(missing.preload, [](const char* entry) {
       return setenv("LD_PRELOAD", entry + kPreload.size(), 1);
     });
   }
@@ -137,60 +138,60 @@ int with_words(const char* first, va_list& rest, const auto& start) {
 #define GPUADMIT_NEXT(function, which) reinterpret_cast<decltype(&(function))>(next(which))
 extern "C" {
 
-int execve(const char* path, Words words, Words given) noexcept {
+int execve(const char* path, Strings words, Strings given) noexcept {
   return with_limit(given,
-                    [&](Words all) { return GPUADMIT_NEXT(execve, kExecve)(path, words, all); });
+                    [&](Strings all) { return GPUADMIT_NEXT(execve, kExecve)(path, words, all); });
 }
-int execvpe(const char* name, Words words, Words given) noexcept {
+int execvpe(const char* name, Strings words, Strings given) noexcept {
   return with_limit(given,
-                    [&](Words all) { return GPUADMIT_NEXT(execvpe, kExecvpe)(name, words, all); });
+                    [&](Strings all) { return GPUADMIT_NEXT(execvpe, kExecvpe)(name, words, all); });
 }
-int fexecve(int fd, Words words, Words given) noexcept {
+int fexecve(int fd, Strings words, Strings given) noexcept {
   return with_limit(given,
-                    [&](Words all) { return GPUADMIT_NEXT(fexecve, kFexecve)(fd, words, all); });
+                    [&](Strings all) { return GPUADMIT_NEXT(fexecve, kFexecve)(fd, words, all); });
 }
 // glibc has it from 2.34 on.
-int execveat(int fd, const char* path, Words words, Words given, int flags) noexcept {
-  return with_limit(given, [&](Words all) {
+int execveat(int fd, const char* path, Strings words, Strings given, int flags) noexcept {
+  return with_limit(given, [&](Strings all) {
     return static_cast<int>(syscall(SYS_execveat, fd, path, words, all, flags));
   });
 }
-int execv(const char* path, Words words) noexcept { return execve(path, words, environ); }
-int execvp(const char* name, Words words) noexcept { return execvpe(name, words, environ); }
+int execv(const char* path, Strings words) noexcept { return execve(path, words, environ); }
+int execvp(const char* name, Strings words) noexcept { return execvpe(name, words, environ); }
 int execl(const char* path, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
-  return with_words(first, rest, [&](Words words) { return execv(path, words); });
+  return with_words(first, rest, [&](Strings words) { return execv(path, words); });
 }
 int execlp(const char* name, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
-  return with_words(first, rest, [&](Words words) { return execvp(name, words); });
+  return with_words(first, rest, [&](Strings words) { return execvp(name, words); });
 }
 int execle(const char* path, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
   return with_words(first, rest,
-                    [&](Words words) { return execve(path, words, va_arg(rest, Words)); });
+                    [&](Strings words) { return execve(path, words, va_arg(rest, Strings)); });
 }
 int posix_spawn(pid_t* pid, const char* path, const posix_spawn_file_actions_t* actions,
-                const posix_spawnattr_t* attributes, Words words, Words given) {
-  return with_limit(given, [&](Words all) {
+                const posix_spawnattr_t* attributes, Strings words, Strings given) {
+  return with_limit(given, [&](Strings all) {
     return GPUADMIT_NEXT(posix_spawn, kSpawn)(pid, path, actions, attributes, words, all);
   });
 }
 int posix_spawnp(pid_t* pid, const char* name, const posix_spawn_file_actions_t* actions,
-                 const posix_spawnattr_t* attributes, Words words, Words given) {
-  return with_limit(given, [&](Words all) {
+                 const posix_spawnattr_t* attributes, Strings words, Strings given) {
+  return with_limit(given, [&](Strings all) {
     return GPUADMIT_NEXT(posix_spawnp, kSpawnp)(pid, name, actions, attributes, words, all);
   });
 }
 int system(const char* script) {
-  mend_own_environment();
+  restore_own_environment();
   return GPUADMIT_NEXT(system, kSystem)(script);
 }
 FILE* popen(const char* script, const char* mode) {
-  mend_own_environment();
+  restore_own_environment();
   return GPUADMIT_NEXT(popen, kPopen)(script, mode);
 }
 

@@ -9,9 +9,9 @@ namespace {
 std::atomic<bool> has_allocating_graphs = false;
 
 // The most that a graph has allocated at once on each GPU, if its nodes run in their listed order.
-class Survey {
+class GraphPeaks {
  public:
-  ~Survey() { forget(live_); }
+  ~GraphPeaks() { forget(live_); }
 
   CUresult add(CUgraph graph) {
     std::size_t count = 0;
@@ -100,11 +100,11 @@ CUresult instantiate(auto real, CUgraphExec* exec, CUgraph graph, auto... rest) 
   if (!is_limited()) {
     return real(exec, graph, rest...);
   }
-  Survey survey;
-  GPUADMIT_CUDA_TRY(survey.add(graph));
+  GraphPeaks peaks;
+  GPUADMIT_CUDA_TRY(peaks.add(graph));
   GPUADMIT_CUDA_TRY(real(exec, graph, rest...));
   forget(take_each(Kind::kGraph, key_of(*exec)));  // of one that ended with its context
-  survey.remember_for(*exec);
+  peaks.remember_for(*exec);
   return CUDA_SUCCESS;
 }
 
@@ -113,11 +113,11 @@ CUresult upload_for(const Draw& draw) {
 }
 
 // An upload takes the memory without running the graph, and so can still be undone.
-CUresult with_memory(auto real, CUgraphExec exec, CUstream stream, CUstream as_any_takes_it) {
+CUresult with_memory(auto real, CUgraphExec exec, CUstream stream, CUstream explicit_stream) {
   for (Record* need = nullptr;
        has_allocating_graphs && (need = find(Kind::kGraph, key_of(exec), need)) != nullptr;) {
     GPUADMIT_CUDA_TRY(draw_from(
-        *need->pool, {need->length, as_any_takes_it, upload_for, nullptr, nullptr, exec}));
+        *need->pool, {need->length, explicit_stream, upload_for, nullptr, nullptr, exec}));
   }
   return real(exec, stream);
 }

@@ -68,7 +68,7 @@ CUresult cuInit(unsigned Flags) {
     has_succeeded = true;
     attach();
   } else if (!has_succeeded) {
-    let_go_of_cuda();
+    close_cuda();
   }
   return result;
 }

@@ -16,10 +16,10 @@ struct Pools {
 std::array<Pools, kUngranted + 1> pools;
 
 // While any thread captures a graph, a call that is not the program's must not spoil the capture.
-class BesideCapture {
+class RelaxedCapture {
  public:
-  BesideCapture() { exchange_mode(); }
-  ~BesideCapture() { exchange_mode(); }
+  RelaxedCapture() { exchange_mode(); }
+  ~RelaxedCapture() { exchange_mode(); }
 
  private:
   void exchange_mode() { GPUADMIT_REAL(cuThreadExchangeStreamCaptureMode)(&mode_); }
@@ -61,7 +61,7 @@ void remeasure(std::size_t gpu, bool after_trimming) {
     return;
   }
   const Lock lock(pools[gpu].mutex);
-  const BesideCapture beside;
+  const RelaxedCapture relaxed;
   for (Pool* pool = pools[gpu].first; pool != nullptr; pool = pool->next) {
     if (after_trimming && pool->handle == nullptr) {
       GPUADMIT_REAL(cuDeviceGraphMemTrim)(pool->place.device);
@@ -77,7 +77,7 @@ void remeasure(std::size_t gpu, bool after_trimming) {
 std::optional<CUresult> try_draw(Pool& pool, const Draw& draw, bool counts_on_spare) {
   {
     const Lock lock(pools[pool.place.gpu].mutex);
-    const BesideCapture beside;
+    const RelaxedCapture relaxed;
     const Bytes before = pool.charged;
     const Bytes spare = spare_in(pool);
     if (spare == 0) {
@@ -154,7 +154,7 @@ void note_free(Pool& pool, CUstream stream) {
 }
 
 void synchronize(CUstream stream) {
-  const BesideCapture beside;
+  const RelaxedCapture relaxed;
   GPUADMIT_REAL(cuStreamSynchronize)(stream);
 }
 

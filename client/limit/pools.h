@@ -12,7 +12,7 @@ struct Pool {
   Bytes charged = 0;
   std::size_t holds = 1;  // its allocations, and one until it is destroyed
   bool is_destroyed = false;
-  // The one stream whose frees have left its spare memory, and which is so sure to get that again.
+  // Set if one stream has freed all of its spare memory. Only that stream is sure to reuse it.
   std::optional<CUstream> stream;
   Pool* next = nullptr;
 };
