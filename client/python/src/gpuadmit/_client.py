@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from gpuadmit._acquisition import Acquisition
 from gpuadmit._api import value_of
 from gpuadmit._background import in_background, result_of, run_blocking
-from gpuadmit._connection import Connection, find_socket
+from gpuadmit._connection import Connection
 from gpuadmit._grant import Grant
+from gpuadmit._paths import find_socket
 from gpuadmit._request import AcquireOptions, to_api
 from gpuadmit._units import Duration, Size, wait_milliseconds
 from gpuadmit._values import DeviceStatus

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import math
 import os
 import socket
@@ -32,7 +31,6 @@ from gpuadmit._exit import starting_thread
 from gpuadmit._units import FOREVER_MS
 from gpuadmit._values import Ending
 
-DEFAULT_SOCKET = "/run/gpuadmit/gpuadmit.sock"
 # How long a daemon that is there may take, beyond the call's own wait. One that starts beside a
 # hung GPU can need most of this.
 ANSWER_LIMIT_S = 60.0
@@ -65,23 +63,6 @@ def check_not_forked() -> None:
             "gRPC cannot be used in a forked child once its parent has used it; start the child "
             'with the "spawn" or "forkserver" method, or acquire only in the children'
         )
-
-
-def _has_system_daemon() -> bool:
-    """A datagram socket tells a stale socket from a live one without starting the service."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        is_stale = probe.connect_ex(DEFAULT_SOCKET) == errno.ECONNREFUSED
-    return os.path.exists(DEFAULT_SOCKET) and not is_stale
-
-
-def find_socket(given: str | os.PathLike[str] | None) -> str:
-    """As os/paths.h does."""
-    if named := given or os.environ.get("GPUADMIT_SOCKET"):
-        return os.path.abspath(named)
-    runtime = os.environ.get("XDG_RUNTIME_DIR", "")
-    folder = runtime if os.path.isabs(runtime) else f"/run/user/{os.geteuid()}"
-    own = os.path.join(folder, "gpuadmit/gpuadmit.sock")
-    return own if os.path.exists(own) and not _has_system_daemon() else DEFAULT_SOCKET
 
 
 async def _outcome(future: Any, cancel_call: Callable[[], object]) -> Message:

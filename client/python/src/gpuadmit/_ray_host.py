@@ -1,34 +1,19 @@
-"""What one host's daemon has for Ray, and the grant of a worker there."""
+"""What one host's daemon has for Ray."""
 
-import secrets
 from collections import Counter
-from dataclasses import dataclass
 
 from gpuadmit._api import Message, field
 from gpuadmit._background import run_blocking
-from gpuadmit._client import RESTART_PATIENCE, acquire, connection_to
+from gpuadmit._client import connection_to
 from gpuadmit._connection import Connection
-from gpuadmit._errors import FailedPrecondition, InvalidArgument
-from gpuadmit._grant import Grant
 from gpuadmit._ray_choice import Gpu
 from gpuadmit._reachable import reachable_devices
-from gpuadmit._units import Duration, MiB
+from gpuadmit._units import MiB
 
 # A resource's name is this and the GPU's UUID.
 PREFIX = "gpuadmit_"
+# A grant's label is one of these and the name of its function or class.
 TASK, ACTOR = "ray task ", "ray actor "
-
-
-@dataclass(frozen=True)
-class Order:
-    """A worker's grant, as the caller placed it."""
-
-    uuid: str
-    mib: int
-    processes: int
-    wait: Duration
-    label: str
-    key: str
 
 
 async def _grants(connection: Connection) -> list[Message]:
@@ -83,40 +68,3 @@ def resources() -> dict[str, int]:
     gpus = survey()
     reachable = run_blocking(reachable_devices(connection_to(None, "0s")))
     return {PREFIX + gpu.uuid: gpu.total for gpu in gpus if not reachable or gpu.uuid in reachable}
-
-
-_taken: list[tuple[Order, Grant]] = []
-
-
-def take(order: Order) -> Grant:
-    """The request waits, since Ray may start a worker before the last one has exited."""
-    records = run_blocking(connection_to(None, RESTART_PATIENCE).call("ListRecords")).records
-    terms = [record.resource_profile.terms for record in records if record.uuid == order.uuid]
-    if not terms:
-        raise FailedPrecondition(f"this host no longer has {order.uuid}; start its Ray node again")
-    size = order.mib * MiB - order.processes * terms[0].driver_fixed_bytes
-    if size <= 0:
-        raise InvalidArgument(f"mem: {order.mib} MiB leaves nothing beside the CUDA contexts")
-    taken = acquire(
-        size,
-        devices=order.uuid,
-        processes=order.processes,
-        wait=order.wait,
-        label=order.label,
-        adopt=True,
-        # An actor that restarts has the same order, and an id grants only once.
-        request_id=f"{order.key}:{secrets.token_hex(8)}",
-    )
-    _taken[:] = [(order, taken)]
-    return taken
-
-
-def grant() -> Grant:
-    """That of the task or actor in which it is called."""
-    if not _taken:
-        raise FailedPrecondition("this is no task or actor of gpuadmit.ray.remote")
-    return _taken[0][1]
-
-
-def own_order() -> Order | None:
-    return _taken[0][0] if _taken else None

@@ -12,7 +12,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpuadmit._errors import Error, InvalidArgument, Refused
 from gpuadmit._ray_choice import Gpu, Need, choose, describe, large_enough
-from gpuadmit._ray_host import PREFIX, TASK, Order, own_order, survey
+from gpuadmit._ray_host import PREFIX, TASK, survey
+from gpuadmit._ray_worker import Order, own_order
 
 # Ray's figures lag by about this, so a view is kept while calls come faster, but not for ever.
 _LAG_S = 0.5

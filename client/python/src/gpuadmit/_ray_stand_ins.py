@@ -8,7 +8,7 @@ import pickle
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
-from gpuadmit._ray_host import Order, take
+from gpuadmit._ray_worker import Order, take
 
 Function = Callable[..., Any]
 # These would change what the stand-in itself is.

@@ -21,9 +21,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gpuadmit._errors import Error, InvalidArgument
 from gpuadmit._ray_choice import Need
-from gpuadmit._ray_host import ACTOR, PREFIX, TASK, Order, grant, resources
+from gpuadmit._ray_host import ACTOR, PREFIX, TASK, resources
 from gpuadmit._ray_placer import Node, placer
 from gpuadmit._ray_stand_ins import for_actor, for_task
+from gpuadmit._ray_worker import Order, grant
 from gpuadmit._request import request_of
 from gpuadmit._units import Duration, MiB, Size
 
