@@ -63,7 +63,7 @@ void HeldGrant::follow(const v1::Grant& now) {
   changed_.notify_all();
 }
 
-// The engine's limit is set when the watch shows the new size, which may be after the resize returns.
+// The limit is set when the watch shows the new size, which may be after the resize has returned.
 void HeldGrant::await_limit(Bytes bytes) {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, stop_, [&] { return !is_enforced_ || limit_ == bytes; });
@@ -129,7 +129,7 @@ Result<Bytes> HeldGrant::measure_use() {
 Status HeldGrant::shrink() {
   const auto response = resize(kept_, Duration::zero(), stop_);
   GPUADMIT_TRY(unless_refused(response));
-  // A recall still stands if it keeps more than it had offered to. It declines, and next offers to stop.
+  // A recall still stands if it keeps more than it had offered to. Its next offer is to stop.
   if (response->grant().has_recall()) {
     say_busy();
   }

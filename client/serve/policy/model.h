@@ -21,8 +21,8 @@ class PendingRequest {
   virtual void turn_away(const Problem& problem) = 0;
 };
 
-// One run of a model's engine, under one grant. It answers later, through Model::on_report(), and last
-// through Model::on_keeper_exit().
+// One run of a model's engine, under one grant. It answers later, through Model::on_report(), and
+// last through Model::on_keeper_exit().
 class Keeper {
  public:
   virtual ~Keeper() = default;
