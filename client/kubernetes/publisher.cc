@@ -16,7 +16,8 @@ Publisher::Publisher(const Options& options, const ApiServer& api, ClaimGrants& 
 
 Result<std::vector<Offer>> Publisher::offers_for(v1::GetStatusResponse status,
                                                  Clock::time_point now) {
-  driver_failures_.note(status.driver_problem().empty() ? Status(Done{}) : invalid(status.driver_problem()));
+  driver_failures_.note(status.driver_problem().empty() ? Status(Done{})
+                                                        : invalid(status.driver_problem()));
   if (const std::string summary = summary_of(status); summary != summary_) {
     GPUADMIT_ASSIGN(records_, grants_.gpus());
     GPUADMIT_ASSIGN(unclaimed_, grants_.unclaimed(status));

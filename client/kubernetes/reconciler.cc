@@ -66,7 +66,8 @@ Status Reconciler::reconcile_all(Clock::time_point now) {
     Tracked& claim = tracked_.try_emplace(uid, Tracked{FailureLog("claim " + uid)}).first->second;
     {
       const std::scoped_lock lock(mutex_);
-      claim.needs_recheck = std::exchange(claim.may_have_ended, false) || claim.needs_recheck || rechecks_all;
+      claim.needs_recheck =
+          std::exchange(claim.may_have_ended, false) || claim.needs_recheck || rechecks_all;
     }
     // A call that has the lock does its own waiting, and will count as a change when it ends.
     if (const auto lock = claims_.lock_claim(uid); !lock) {

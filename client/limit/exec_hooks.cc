@@ -85,9 +85,10 @@ int with_limit(Strings given, const auto& start) {
     return start(given);
   }
   auto** entries = static_cast<char**>(alloca((missing.count + 3) * sizeof(char*)));
-  char** end = std::remove_copy_if(given, given + missing.count, entries, [&](std::string_view entry) {
-    return missing.preload != nullptr && entry.starts_with(kPreload);
-  });
+  char** end =
+      std::remove_copy_if(given, given + missing.count, entries, [&](std::string_view entry) {
+        return missing.preload != nullptr && entry.starts_with(kPreload);
+      });
   if (missing.variable) {
     *end++ = const_cast<char*>(environment().entry);
   }
@@ -143,8 +144,8 @@ int execve(const char* path, Strings words, Strings given) noexcept {
                     [&](Strings all) { return GPUADMIT_NEXT(execve, kExecve)(path, words, all); });
 }
 int execvpe(const char* name, Strings words, Strings given) noexcept {
-  return with_limit(given,
-                    [&](Strings all) { return GPUADMIT_NEXT(execvpe, kExecvpe)(name, words, all); });
+  return with_limit(
+      given, [&](Strings all) { return GPUADMIT_NEXT(execvpe, kExecvpe)(name, words, all); });
 }
 int fexecve(int fd, Strings words, Strings given) noexcept {
   return with_limit(given,

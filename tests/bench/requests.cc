@@ -69,7 +69,8 @@ class Stage : serve::Pool::Host {
     }
     void stop() override {
       stage_.rig_.ledger.end(stage_.grants_.extract(&model_).mapped(), {});
-      stage_.at(stage_.now(), [&model = model_, when = stage_.now()] { model.on_keeper_exit(when); });
+      stage_.at(stage_.now(),
+                [&model = model_, when = stage_.now()] { model.on_keeper_exit(when); });
     }
     [[nodiscard]] std::uint16_t port() const override { return 0; }
     std::string output() override { return ""; }

@@ -9,7 +9,8 @@ std::shared_ptr<BufferedSocket> BufferedSocket::of(Socket accepted, Listener& li
   return self;
 }
 
-std::shared_ptr<BufferedSocket> BufferedSocket::connect(asio::io_context& io, std::uint16_t port, Listener& listener) {
+std::shared_ptr<BufferedSocket> BufferedSocket::connect(asio::io_context& io, std::uint16_t port,
+                                                        Listener& listener) {
   auto self = std::make_shared<BufferedSocket>(Socket(io));
   self->listener_ = &listener;
   self->socket_.async_connect({asio::ip::address_v4::loopback(), port},

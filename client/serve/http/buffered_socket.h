@@ -33,7 +33,7 @@ class BufferedSocket : public std::enable_shared_from_this<BufferedSocket> {
   static std::shared_ptr<BufferedSocket> of(Socket accepted, Listener& listener);
   // What is sent meanwhile waits.
   static std::shared_ptr<BufferedSocket> connect(asio::io_context& io, std::uint16_t port,
-                                       Listener& listener);
+                                                 Listener& listener);
   explicit BufferedSocket(Socket socket) : socket_(std::move(socket)) {}
 
   // Without one, any input closes the socket.

@@ -241,7 +241,8 @@ void ClientConnection::sweep(Instant now) {
   if (state_ == State::kForwarded) {
     count_body(request_.body.size());
   }
-  if (socket_->is_broken() || now >= core::postponed(socket_->stalled_since(), kIdleTimeouts * timeout) ||
+  if (socket_->is_broken() ||
+      now >= core::postponed(socket_->stalled_since(), kIdleTimeouts * timeout) ||
       (has_sent_all && state_ == State::kBetween && now >= since_ + kIdleTimeouts * timeout) ||
       (has_sent_all && state_ == State::kClosing && now >= since_ + timeout) ||
       (has_sent_all && context_.pool.is_closing() && state_ != State::kBody &&

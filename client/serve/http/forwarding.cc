@@ -90,7 +90,8 @@ void Forwarding::relay_reply() {
     const auto progress = relay_.relay(engine_->input(), output);
     if (!progress) {
       client_.send(output);
-      return end(relay_.has_begun() ? Kind::kMustClose : Kind::kUnanswered, progress.error().message);
+      return end(relay_.has_begun() ? Kind::kMustClose : Kind::kUnanswered,
+                 progress.error().message);
     }
     if (*progress == ReplyRelay::Progress::kWhole) {
       client_.send(output);

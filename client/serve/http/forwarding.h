@@ -13,9 +13,9 @@ class Forwarding : BufferedSocket::Listener {
   struct Outcome {
     enum class Kind {
       kAnswered,
-      kUnreached,     // the engine has seen nothing of the request
+      kUnreached,   // the engine has seen nothing of the request
       kUnanswered,  // and the client nothing of a reply
-      kMustClose,        // the reply was cut short, or was a WebSocket
+      kMustClose,   // the reply was cut short, or was a WebSocket
     };
     Kind kind = Kind::kAnswered;
     std::string why;

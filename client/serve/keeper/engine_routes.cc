@@ -42,7 +42,8 @@ Status poll(const cli::Url& url, Duration limit, const std::stop_token& stop,
   }
 }
 
-Status set_sleeping(const Start& start, bool to_sleep, Duration limit, const std::stop_token& stop) {
+Status set_sleeping(const Start& start, bool to_sleep, Duration limit,
+                    const std::stop_token& stop) {
   const auto end = Clock::now() + limit;
   const cli::Url url =
       url_of(start, start.prefix() + (to_sleep ? start.sleep_path() : start.wake_path()));

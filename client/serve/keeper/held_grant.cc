@@ -31,8 +31,8 @@ Report granted_report(const v1::Grant& grant) {
   return report;
 }
 
-HeldGrant::HeldGrant(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
-                 bool is_enforced, std::stop_token stop, SendReport send)
+HeldGrant::HeldGrant(cli::Console& console, const Start& start, AcquireRequest request,
+                     v1::Grant grant, bool is_enforced, std::stop_token stop, SendReport send)
     : console_(console),
       start_(start),
       request_(std::move(request)),
@@ -105,7 +105,7 @@ void HeldGrant::say_busy() {
 }
 
 Result<v1::ResizeResponse> HeldGrant::resize(Bytes bytes, Duration wait,
-                                           const std::stop_token& stop) {
+                                             const std::stop_token& stop) {
   v1::ResizeRequest request;
   request.set_grant_id(grant_.id());
   request.set_bytes(bytes);

@@ -15,7 +15,7 @@ class HeldGrant {
 
   // `request` is the one that got the grant. `stop` ends every wait.
   HeldGrant(cli::Console& console, const Start& start, AcquireRequest request, v1::Grant grant,
-          bool is_enforced, std::stop_token stop, SendReport send);
+            bool is_enforced, std::stop_token stop, SendReport send);
 
   // On the thread that watches, with each state of the grant.
   void follow(const v1::Grant& now);

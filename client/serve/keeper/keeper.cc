@@ -157,9 +157,9 @@ Status ModelKeeper::launch(const v1::Grant& grant) {
   if (launcher_.approach().library) {
     GPUADMIT_ASSIGN(limit, cli::LimitServer::create(grant));
   }
-  HeldGrant& held = held_.emplace(console_, start_, launcher_.request(), grant,
-                                      limit != nullptr, stopping_.get_token(),
-                                      [this](const Report& one) { send_on(channel_, one); });
+  HeldGrant& held =
+      held_.emplace(console_, start_, launcher_.request(), grant, limit != nullptr,
+                    stopping_.get_token(), [this](const Report& one) { send_on(channel_, one); });
   cli::Monitor& monitor = monitor_.emplace(
       console_, grant, std::move(limit),
       cli::Monitor::Observer{[&held](const v1::Grant& now) { held.follow(now); },

@@ -150,7 +150,8 @@ void Model::fail(const Report::Failure& report, Instant now) {
   forget_old_failures(now);
   const bool was_starting = state_ == State::kWaiting || state_ == State::kStarting;
   if (report.kind() == Report::Failure::GPU) {
-    seeks_other_gpu_ = state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
+    seeks_other_gpu_ =
+        state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
   } else if (const bool is_refused = report.kind() == Report::Failure::NO_MEMORY;
              is_refused || report.kind() == Report::Failure::NO_DAEMON) {
     failure_ = {503, is_refused ? "no_memory" : "no_daemon",
