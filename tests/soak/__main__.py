@@ -43,11 +43,21 @@ def join(threads):
         assert not thread.is_alive(), f"{thread.name} is stuck"
 
 
+def open_lazy_files(rig):
+    """A daemon opens its usage, and its readers, only when it first needs them."""
+    grant = rig.call("Acquire", bytes=GiB, lease_only=True, ttl_ms=10_000, wait_ms=10_000).grant
+    time.sleep(0.1)
+    rig.call("Release", grant_id=grant.id)
+    rig.call("ListEvents")
+    rig.call("GetUsage")
+
+
 def compare_at_rest(rig, before):
     def is_as_before():
         return all(len(now) <= len(before[name]) for name, now in watching.open_files(rig).items())
 
     eventually(lambda: not rig.call("GetStatus").grant_count, STUCK_S)
+    open_lazy_files(rig)
     with contextlib.suppress(AssertionError):
         eventually(is_as_before, SETTLING_S)
     after = watching.open_files(rig)
@@ -58,12 +68,7 @@ def compare_at_rest(rig, before):
 def soak(rig):
     rig.start_daemon()
     serving.start(rig)
-    # A daemon opens some of its files only when it first needs them.
-    grant = rig.call("Acquire", bytes=GiB).grant
-    time.sleep(0.1)
-    rig.call("Release", grant_id=grant.id)
-    rig.call("ListEvents")
-    rig.call("GetUsage")
+    open_lazy_files(rig)
     eventually(lambda: "probe" in watching.processes(rig))
     before = watching.open_files(rig)
 

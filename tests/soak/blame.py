@@ -100,7 +100,7 @@ class Blame:
                 job.began <= one.began <= min(job.time, job.began + CONNECTING_S)
                 for one in self.evidence["daemon killed"]
             )
-            return "starting without a daemon" if found_no_daemon else None
+            return "a start without a daemon" if found_no_daemon else None
         last = grants[-1]
         if job.status == NO_MEMORY_STATUS:
             failures = (

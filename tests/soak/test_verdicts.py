@@ -110,7 +110,7 @@ def test_a_request_that_reached_no_engine_needs_a_lost_start_of_its_model(failur
         ({"status": -15}, [FAULT, granted(126, "next", gpus=["B"])], None),
         ({"status": 125}, [FAULT], None),
         ({"status": 125, "name": "new"}, [FAULT], None),
-        ({"status": 125, "name": "new"}, [KILL], "starting without a daemon"),
+        ({"status": 125, "name": "new"}, [KILL], "a start without a daemon"),
         ({"status": 125, "name": "new"}, [KILL | {"began": 93}], None),
         ({"status": 125, "name": "new"}, [KILL | {"began": 89}], None),
         ({"status": 125}, [KILL], None),

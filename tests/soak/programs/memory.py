@@ -15,7 +15,7 @@ STEPS = 4
 
 
 class Memory:
-    """The grant's bytes on one of its GPUs. A failure within them is noted, and ends the process."""
+    """The grant's bytes on one of its GPUs. A failure is noted, and ends the process."""
 
     def __init__(self, name, place=0):
         self.name, self.place, self.blocks = name, place, []
