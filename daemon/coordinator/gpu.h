@@ -6,7 +6,7 @@
 #include "core/base/text.h"
 #include "core/device/capacity.h"
 #include "daemon/base/loop.h"
-#include "daemon/store/rows.h"
+#include "daemon/store/device_rows.h"
 
 namespace gpuadmit::daemon {
 
