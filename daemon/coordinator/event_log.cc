@@ -174,7 +174,8 @@ void EventLog::note(v1::Event::Kind kind, LogLevel level, const core::DeviceId& 
                     const std::string& message) {
   v1::Event event;
   event.set_kind(kind);
-  event.set_message(message);
+  // Text that is not UTF-8 would make a row that cannot be parsed.
+  event.set_message(printable(message));
   if (!device.empty()) {
     event.add_device_uuids(device);
   }

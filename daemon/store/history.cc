@@ -13,19 +13,32 @@ namespace {
 // Well under the 4 MiB that gRPC clients accept by default.
 constexpr std::size_t kMostPageBytes = kMiB;
 
-// `visit` is given each row as a Message, and returns whether to go on.
-template <class Message, class Visit>
-Status scan(Database& database, Table table, std::int64_t after, Database::Order order,
-            Visit visit) {
-  Message message;
-  const Status scanned =
-      database.scan(table, after, order, [&](std::int64_t key, std::string_view value) {
-        return !message.ParseFromArray(value.data(), static_cast<int>(value.size())) ||
-               visit(key, message);
-      });
-  return scanned
-             ? scanned
-             : failure(ErrorCode::kInternal, "cannot read the database: ", scanned.error().message);
+Status explain_read(const Status& read) {
+  return read ? read
+              : failure(ErrorCode::kInternal, "cannot read the database: ", read.error().message);
+}
+
+bool matches(const v1::Event& event, const v1::ListEventsRequest& request,
+             const std::string& device) {
+  const auto& named = event.device_uuids();
+  return event.time_unix_ms() >= request.since_unix_ms() &&
+         (device.empty() || named.empty() ||
+          std::find(named.begin(), named.end(), device) != named.end());
+}
+
+// Raises `after` until only the last so many events that match are above it.
+Status skip_to_last(Database& database, const v1::ListEventsRequest& request,
+                    const std::string& device, std::int64_t& after) {
+  std::uint32_t left = request.last();
+  v1::Event event;
+  const auto count = [&](std::int64_t key, std::string_view value) {
+    if (event.ParseFromArray(value.data(), static_cast<int>(value.size())) &&
+        matches(event, request, device) && --left == 0) {
+      after = key - 1;
+    }
+    return left > 0;
+  };
+  return database.scan(Table::kEvents, after, Database::Order::kDescending, count);
 }
 
 }  // namespace
@@ -56,54 +69,42 @@ Result<History> History::open(const std::string& directory) {
 Status History::all_records(const v1::ListRecordsRequest& request, const std::string& device,
                             v1::ListRecordsResponse& response) {
   GPUADMIT_ASSIGN(const std::int64_t after, parse_page_token(request.page_token()));
-  return scan<state::Record>(database_, Table::kRecords, after, Database::Order::kAscending,
-                             [&](std::int64_t key, const state::Record& row) {
-                               if (!device.empty() && row.device() != device) {
-                                 return true;
-                               }
-                               if (response.records_size() == page_size(request.page_size())) {
-                                 response.set_next_page_token(cat(key - 1));
-                                 return false;
-                               }
-                               *response.add_records() = row.record();
-                               return true;
-                             });
+  const auto add = [&](std::int64_t key, const state::Record& row) {
+    if (!device.empty() && row.device() != device) {
+      return true;
+    }
+    if (response.records_size() == page_size(request.page_size())) {
+      response.set_next_page_token(cat(key - 1));
+      return false;
+    }
+    *response.add_records() = row.record();
+    return true;
+  };
+  return explain_read(scan_as<state::Record>(database_, Table::kRecords, after, add));
 }
 
 Status History::events(const v1::ListEventsRequest& request, const std::string& device,
                        v1::ListEventsResponse& response) {
-  const auto matches = [&](const v1::Event& event) {
-    const auto& named = event.device_uuids();
-    return event.time_unix_ms() >= request.since_unix_ms() &&
-           (device.empty() || named.empty() ||
-            std::find(named.begin(), named.end(), device) != named.end());
-  };
   GPUADMIT_ASSIGN(std::int64_t after, parse_page_token(request.page_token()));
   after = std::max(after, static_cast<std::int64_t>(std::min<std::uint64_t>(
                               request.after_sequence(), std::numeric_limits<std::int64_t>::max())));
-  if (std::uint32_t left = request.last(); left > 0 && request.page_token().empty()) {
-    GPUADMIT_TRY(scan<v1::Event>(database_, Table::kEvents, after, Database::Order::kDescending,
-                                 [&](std::int64_t key, const v1::Event& event) {
-                                   left -= matches(event) ? 1U : 0U;
-                                   after = left == 0 ? key - 1 : after;
-                                   return left > 0;
-                                 }));
+  if (request.last() > 0 && request.page_token().empty()) {
+    GPUADMIT_TRY(explain_read(skip_to_last(database_, request, device, after)));
   }
   std::size_t bytes = 0;
-  return scan<v1::Event>(
-      database_, Table::kEvents, after, Database::Order::kAscending,
-      [&](std::int64_t key, const v1::Event& event) {
-        if (!matches(event)) {
-          return true;
-        }
-        if (response.events_size() == page_size(request.page_size()) || bytes > kMostPageBytes) {
-          response.set_next_page_token(cat(key - 1));
-          return false;
-        }
-        bytes += event.ByteSizeLong();
-        *response.add_events() = event;
-        return true;
-      });
+  const auto add = [&](std::int64_t key, const v1::Event& event) {
+    if (!matches(event, request, device)) {
+      return true;
+    }
+    if (response.events_size() == page_size(request.page_size()) || bytes > kMostPageBytes) {
+      response.set_next_page_token(cat(key - 1));
+      return false;
+    }
+    bytes += event.ByteSizeLong();
+    *response.add_events() = event;
+    return true;
+  };
+  return explain_read(scan_as<v1::Event>(database_, Table::kEvents, after, add));
 }
 
 }  // namespace gpuadmit::store

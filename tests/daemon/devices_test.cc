@@ -63,6 +63,7 @@ struct Devices : testing::Test {
 };
 
 using DeviceRegistryTest = Devices;
+using EventLogTest = Devices;
 using HealthMonitorTest = Devices;
 using SamplerTest = Devices;
 
@@ -96,6 +97,12 @@ TEST_F(DeviceRegistryTest, AGpuThatTheDriverDropsStaysOnShow) {
   health.refresh(gpu(0));
   EXPECT_EQ(registry.present().size(), 3U);
   EXPECT_EQ(health_of(0), Health::kUnknown);
+}
+
+TEST_F(EventLogTest, AMessageThatIsNotUtf8CanBeReadBack) {
+  events.note(v1::Event::ADMIN, LogLevel::kInfo, "", "\xff");
+  must(writer.commit());
+  EXPECT_EQ(folder.count_events(v1::Event::ADMIN), 1);
 }
 
 TEST_F(HealthMonitorTest, AFatalXidFaultsOnlyItsGpu) {

@@ -61,6 +61,14 @@ TEST_F(StoreTest, CheckpointsKeepTheLogBounded) {
   EXPECT_LT(std::filesystem::file_size(folder.path + "/state.db-wal"), 12 * kMiB);
 }
 
+TEST_F(StoreTest, AnEventThatCannotBeParsedIsAnErrorAndNotAGap) {
+  must(store->commit({{store::Table::kEvents, 1, "\xff"}}));
+  v1::ListEventsResponse page;
+  const Status read = must(store::History::open(folder.path)).events({}, "", page);
+  ASSERT_FALSE(read);
+  EXPECT_EQ(read.error().code, ErrorCode::kInternal);
+}
+
 TEST_F(StoreTest, StartingAfreshTakesTheGenerationsFromTheDatabase) {
   must(store->commit(
       {start(7), store::row_of(store::DeviceState{.id = "GPU-aa",
