@@ -4,6 +4,7 @@
 
 #include "core/base/check.h"
 #include "daemon/coordinator/messages.h"
+#include "daemon/usage/holder_use.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {
@@ -113,7 +114,7 @@ void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
   // The peak is the holder's, so it goes with the last of its grants.
   std::optional<Bytes> peak;
   for (const core::GrantDevice& part : grant.devices) {
-    if (use_shown_in(ledger_, grant, part) == nullptr) {
+    if (usage::use_shown_in(ledger_, grant, part) == nullptr) {
       peak = std::max(peak.value_or(0), part.peak_bytes);
     }
   }

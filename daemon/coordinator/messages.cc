@@ -1,6 +1,7 @@
 #include "daemon/coordinator/messages.h"
 
 #include "daemon/base/loop.h"
+#include "daemon/usage/holder_use.h"
 #include "proto/convert.h"
 #include "proto/fields.h"
 
@@ -78,12 +79,6 @@ std::uint64_t unix_ms(core::Instant instant) {
   return whole_ms(boot) + whole_ms(instant.time_since_epoch());
 }
 
-const core::Grant* use_shown_in(const core::Ledger& ledger, const core::Grant& grant,
-                                const core::GrantDevice& part) {
-  const core::Grant* first = ledger.device(part.device)->first_grant_of(grant.holder());
-  return first != nullptr && first->id != grant.id ? first : nullptr;
-}
-
 void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) {
   const core::Request& request = grant.request;
   fill_request(request, out);
@@ -95,7 +90,7 @@ void fill(const core::Ledger& ledger, const core::Grant& grant, v1::Grant& out) 
     device.set_uuid(part.device);
     device.set_lane(part.lane);
     device.set_device_health_generation(part.generation);
-    if (const core::Grant* other = use_shown_in(ledger, grant, part)) {
+    if (const core::Grant* other = usage::use_shown_in(ledger, grant, part)) {
       device.set_use_shown_in(core::format_grant_id(other->id));
     } else {
       device.set_used_bytes(part.used_bytes);

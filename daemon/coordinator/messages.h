@@ -16,8 +16,4 @@ void fill_ended(const core::Ledger& ledger, core::GrantId id, v1::Grant& out);
 void fill(const core::Ledger& ledger, const core::Waiter& waiter, v1::Waiter& out);
 void fill(const core::DetailedRefusal& refusal, v1::Refusal& out);
 
-// The holder's other grant that shows its use and peak on this device, or null if this one does.
-const core::Grant* use_shown_in(const core::Ledger& ledger, const core::Grant& grant,
-                                const core::GrantDevice& part);
-
 }  // namespace gpuadmit::daemon

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "daemon/usage/holder_use.h"
+
 namespace gpuadmit::usage {
 namespace {
 
@@ -9,10 +11,9 @@ using Seconds = std::chrono::duration<double>;
 
 double gib_of(Bytes bytes) { return static_cast<double>(bytes) / kGiB; }
 
-const std::string& label_of(const core::Request& request) {
-  return !request.label.empty()   ? request.label
-         : request.cgroup.empty() ? request.process_name
-                                  : request.cgroup;
+Moment moment_of(core::Instant earlier, Moment now) {
+  const Duration ago = std::chrono::floor<Duration>(now.instant - earlier);
+  return {earlier, std::max(Duration::zero(), now.unix_time - ago)};
 }
 
 }  // namespace
@@ -33,39 +34,35 @@ void Meter::add(const Subject& subject, const Amounts& each_second, core::Instan
   }
 }
 
+// No sample tells of the time in which the daemon was away. The first one stands for it, but only
+// for the holders, since a stranger may have come at any time.
 void Meter::start(core::Instant counted_until, Moment now) {
-  held_.clear();
   for (const auto& [id, grant] : ledger_.grants()) {
     held_[id] = {std::max(counted_until, grant.created), grant.bytes};
+    count_use_of(grant, counted_until, now);
   }
-  waits_counted_until_ = counted_until;
-  // No sample tells of the time in which the daemon was away. The first one stands for it, but only
-  // for the holders, since a stranger may have come at any time.
   use_counted_until_ = now.instant;
-  for (const auto& [id, grant] : ledger_.grants()) {
-    count_used(grant, counted_until, now);
-  }
+  waits_counted_until_ = counted_until;
 }
 
 void Meter::count_granted(const core::Grant& grant, Held& held, Moment now) {
+  const Use who = core::use_of(grant.request, 0);
   for (const core::GrantDevice& part : grant.devices) {
-    add({grant.request.owner.user, label_of(grant.request), part.device},
-        {.granted = gib_of(held.bytes)}, held.since, now);
+    add({who.user, who.name, part.device}, {.granted = gib_of(held.bytes)}, held.since, now);
   }
   held = {now.instant, grant.bytes};
 }
 
-// A holder's use stands in its oldest grant on each device.
-void Meter::count_used(const core::Grant& grant, core::Instant from, Moment now) {
+void Meter::count_use_of(const core::Grant& grant, core::Instant from, Moment now) {
   for (const core::GrantDevice& part : grant.devices) {
     if (part.used_bytes == 0) {
       continue;
     }
-    const core::Grant* first = ledger_.device(part.device)->first_grant_of(grant.holder());
-    if (first == nullptr || first->id >= grant.id) {
-      add({grant.request.owner.user, label_of(grant.request), part.device},
-          {.used = gib_of(part.used_bytes)}, std::max(from, grant.created), now);
-    }
+    // The grant that shows the use counts it from its own beginning, even if this one was first.
+    const core::Grant* other = use_shown_in(ledger_, grant, part);
+    const Use who = core::use_of(grant.request, 0);
+    add({who.user, who.name, part.device}, {.used = gib_of(part.used_bytes)},
+        std::max(from, grant.created), other == nullptr ? now : moment_of(other->created, now));
   }
 }
 
@@ -73,7 +70,7 @@ void Meter::note(const core::Grant& grant, Moment now) {
   const auto entry = held_.try_emplace(grant.id, Held{now.instant}).first;
   count_granted(grant, entry->second, now);
   if (grant.ended()) {
-    count_used(grant, use_counted_until_, now);
+    count_use_of(grant, use_counted_until_, now);
     held_.erase(entry);
   }
 }
@@ -81,8 +78,8 @@ void Meter::note(const core::Grant& grant, Moment now) {
 void Meter::count_waited(const core::Waiter& waiter, Moment now) {
   static const std::string any_device;
   const core::Request& request = waiter.request;
-  add({request.owner.user, label_of(request),
-       request.devices.size() == 1 ? request.devices.front() : any_device},
+  const Use who = core::use_of(request, 0);
+  add({who.user, who.name, request.devices.size() == 1 ? request.devices.front() : any_device},
       {.waited = 1}, std::max(waits_counted_until_, waiter.since), now);
 }
 
@@ -90,7 +87,7 @@ void Meter::count_use(Moment now) {
   static const std::string unknown = kUnknownUser;
   const core::Instant from = std::exchange(use_counted_until_, now.instant);
   for (const auto& [id, grant] : ledger_.grants()) {
-    count_used(grant, from, now);
+    count_use_of(grant, from, now);
   }
   for (const auto& device : ledger_.devices()) {
     if (device->condition.is_stale) {

@@ -18,7 +18,7 @@ class Meter {
  public:
   explicit Meter(const core::Ledger& ledger) : ledger_(ledger) {}
 
-  // After a restart, the grants and waiters that are left count from that time on.
+  // Once. The grants and waiters that a restart has recovered count from `counted_until` on.
   void start(core::Instant counted_until, Moment now);
   // When a grant begins, changes its size, or ends.
   void note(const core::Grant& grant, Moment now);
@@ -42,7 +42,7 @@ class Meter {
 
   void add(const Subject& subject, const Amounts& each_second, core::Instant from, Moment to);
   void count_granted(const core::Grant& grant, Held& held, Moment now);
-  void count_used(const core::Grant& grant, core::Instant from, Moment now);
+  void count_use_of(const core::Grant& grant, core::Instant from, Moment now);
 
   const core::Ledger& ledger_;
   std::unordered_map<core::GrantId, Held> held_;

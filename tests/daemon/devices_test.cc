@@ -5,20 +5,6 @@
 
 namespace gpuadmit::daemon {
 
-struct IdleListener : core::LedgerListener {
-  Status store(const core::Grant&, bool) override { return Done{}; }
-  void changed(const core::Grant&, core::Change) override {}
-  void forgotten(core::GrantId) override {}
-  void queued(const core::Waiter&) override {}
-  void dequeued(const core::Waiter&) override {}
-  void noticed(const core::Device&, const Use&) override {}
-  void wants_sample(const core::Device&) override {}
-  [[nodiscard]] bool can_store() const override { return true; }
-  void granted(core::CallId, const core::Grant&, bool) override {}
-  void refused(core::CallId, const core::Request&, const core::DetailedRefusal&) override {}
-};
-
-// The only fixture that touches the ledger itself.
 struct Devices : testing::Test {
   Devices() {
     registry.restore(stored, {.backend_generation = 1});
@@ -51,7 +37,7 @@ struct Devices : testing::Test {
   CurrentSettings settings{settings_of("[daemon]\nsample_interval = '1h'")};
   store::State stored;
   std::unique_ptr<store::Store> store = must(store::Store::open(folder.path, stored));
-  IdleListener listener;
+  NullListener listener;
   core::Ledger ledger{{}, 1, listener};
   StateWriter writer{*store};
   EventLog events{settings, *store, ledger, 0};

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "core/base/text.h"
+#include "core/ledger.h"
 #include "daemon/coordinator/call.h"
 #include "daemon/settings/settings.h"
 #include "daemon/sim/description.h"
@@ -71,6 +72,20 @@ class FailingDisk {
 
  private:
   rlimit before_{};
+};
+
+struct NullListener : core::LedgerListener {
+  Status store(const core::Grant& /*grant*/, bool /*is_new*/) override { return Done{}; }
+  void changed(const core::Grant& /*grant*/, core::Change /*change*/) override {}
+  void forgotten(core::GrantId /*id*/) override {}
+  void queued(const core::Waiter& /*waiter*/) override {}
+  void dequeued(const core::Waiter& /*waiter*/) override {}
+  void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
+  void wants_sample(const core::Device& /*device*/) override {}
+  [[nodiscard]] bool can_store() const override { return true; }
+  void granted(core::CallId /*id*/, const core::Grant& /*grant*/, bool /*abandon*/) override {}
+  void refused(core::CallId /*id*/, const core::Request& /*request*/,
+               const core::DetailedRefusal& /*refusal*/) override {}
 };
 
 struct FakeCall : Call {

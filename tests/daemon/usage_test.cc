@@ -12,20 +12,6 @@ using namespace std::chrono_literals;
 
 constexpr std::int64_t kSomeHour = 490'000;
 
-struct Nobody : core::LedgerListener {
-  Status store(const core::Grant& /*grant*/, bool /*is_new*/) override { return Done{}; }
-  void changed(const core::Grant& /*grant*/, core::Change /*change*/) override {}
-  void forgotten(core::GrantId /*id*/) override {}
-  void queued(const core::Waiter& /*waiter*/) override {}
-  void dequeued(const core::Waiter& /*waiter*/) override {}
-  void noticed(const core::Device& /*device*/, const Use& /*use*/) override {}
-  void wants_sample(const core::Device& /*device*/) override {}
-  [[nodiscard]] bool can_store() const override { return true; }
-  void granted(core::CallId /*id*/, const core::Grant& /*grant*/, bool /*abandon*/) override {}
-  void refused(core::CallId /*id*/, const core::Request& /*request*/,
-               const core::DetailedRefusal& /*refusal*/) override {}
-};
-
 core::Grant run_of(const std::string& label, Bytes peak, std::uint32_t uid = 1000) {
   static std::uint64_t count = 0;
   return {.id = core::GrantId{++count},
@@ -69,8 +55,8 @@ class Usage : public testing::Test {
     return peaks_.size_for(grant.request.owner.uid, grant.request.label);
   }
 
-  Nobody nobody_;
-  core::Ledger ledger_{{}, 1, nobody_};
+  daemon::NullListener listener_;
+  core::Ledger ledger_{{}, 1, listener_};
   Meter meter_{ledger_};
   daemon::Folder folder_;
   UsageFile file_{usage_path(folder_.path)};
@@ -88,6 +74,36 @@ TEST_F(Usage, AClockThatIsSetMovesTheHoursAndKeepsTheirSum) {
   EXPECT_EQ(hold(30min, (kSomeHour + 9000) * kHour + 45min), (ByHour{{9000, 10}}));
   EXPECT_EQ(hold(30min, (kSomeHour - 9000) * kHour + 45min), (ByHour{{-9000, 10}}));
   EXPECT_EQ(hold(3h, 1min), (ByHour{{-kSomeHour, 60}}));
+}
+
+TEST_F(Usage, AHoldersUseCountsOnceWhenItsOldestGrantEnds) {
+  const auto at = [](Duration time) { return Moment{core::Instant(time), kSomeHour * kHour + time}; };
+  const core::ProcessId process{7, 1};
+  ledger_.set_record("a", std::make_shared<core::Record>());
+  meter_.start(at(0s).instant, at(0s));
+  const auto begin = [&](std::uint64_t number, Duration time) {
+    const core::GrantId id{number};
+    ledger_.restore(core::Grant{.id = id,
+                                .request = {.process = process},
+                                .bytes = kGiB,
+                                .devices = {{.device = "a"}},
+                                .created = at(time).instant});
+    meter_.note(*ledger_.grant(id), at(time));
+    return id;
+  };
+  const core::GrantId first = begin(1, 0s);
+  begin(2, 10s);
+  ledger_.apply_sample("a", {.serial = ledger_.begin_sample("a"),
+                             .processes = {{.id = process, .bytes = kGiB}},
+                             .taken = at(20s).instant});
+  core::Grant ended = *ledger_.grant(first);
+  ended.state = core::GrantState::kEnded;
+  ledger_.end(first, {});
+  meter_.note(ended, at(30s));
+  const Hour hour = meter_.take(at(60s)).at(kSomeHour).row();
+  ASSERT_EQ(hour.entries_size(), 1);
+  EXPECT_EQ(hour.entries(0).granted_gib_seconds(), 30 + 50);
+  EXPECT_EQ(hour.entries(0).used_gib_seconds(), 60);
 }
 
 TEST_F(Usage, AnHourThatComesAgainIsAddedTo) {
