@@ -5,9 +5,6 @@
 namespace gpuadmit::usage {
 namespace {
 
-// A sample can miss the true peak.
-Bytes with_margin(Bytes bytes) { return (bytes + bytes / 10 + kMiB - 1) / kMiB * kMiB; }
-
 // 0 for a run that no sample has seen.
 Bytes needed_by(const core::Grant& grant) {
   Bytes peak = 0;
@@ -20,7 +17,7 @@ Bytes needed_by(const core::Grant& grant) {
              : std::max(with_margin(std::max(peak, grant.refused_bytes)), grant.bytes / 2 * 3);
 }
 
-// Some jobs always end at their time limit, or when they are idle, and those must teach too.
+// A stop at the time limit or for idleness does not count, since some jobs never end otherwise.
 bool was_cut_short(const core::Grant& grant) {
   const EndReason reason = grant.end_cause.reason;
   const bool was_stopped =
@@ -30,6 +27,9 @@ bool was_cut_short(const core::Grant& grant) {
 }
 
 }  // namespace
+
+Bytes with_margin(Bytes bytes) { return (bytes + bytes / 10 + kMiB - 1) / kMiB * kMiB; }
+Bytes without_margin(Bytes bytes) { return bytes / 11 * 10; }
 
 void PeakHistory::restore(std::int64_t key, Peaks peaks) {
   keys_[peaks.uid()][peaks.label()] = key;

@@ -14,6 +14,10 @@ inline constexpr int kRunsRemembered = 5;
 inline constexpr std::size_t kMostPeakLabelsPerUser = 256;
 inline constexpr std::size_t kMostPeakLabels = 32768;
 
+// A tenth more, since a sample can miss the true peak.
+Bytes with_margin(Bytes bytes);
+Bytes without_margin(Bytes bytes);
+
 class PeakHistory {
  public:
   // In the order of their keys.

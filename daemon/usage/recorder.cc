@@ -67,14 +67,14 @@ void Recorder::flush_by(Instant when) {
   }
 }
 
-void Recorder::granted(const core::Grant& grant) {
+void Recorder::note_size(const core::Grant& grant) {
   meter_.note(grant, present());
   flush_by(flushed_at_ + kAfterChange);
 }
 
 void Recorder::changed(const core::Grant& grant, core::Change change) {
   if (started_ && (grant.ended() || change == core::Change::kResized)) {
-    granted(grant);
+    note_size(grant);
   }
   if (grant.ended() || change == core::Change::kLingers) {
     peaks_.learn(grant, peak_rows_);

@@ -19,7 +19,7 @@ class Recorder {
 
   // When the ledger has recovered, and has its first samples.
   void start(const std::string& boot_id);
-  void granted(const core::Grant& grant);
+  void granted(const core::Grant& grant) { note_size(grant); }
   void changed(const core::Grant& grant, core::Change change);
   void waited(const core::Waiter& waiter);
   // Once each sample interval.
@@ -33,6 +33,7 @@ class Recorder {
   [[nodiscard]] std::string problem() const { return *problem_.read(); }
 
  private:
+  void note_size(const core::Grant& grant);
   void flush_by(daemon::Instant when);
   void note_outcome(const Status& outcome);
 
