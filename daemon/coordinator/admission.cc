@@ -29,7 +29,7 @@ Status Admission::ask_ledger(Response& out, const CallPtr& call, Duration wait, 
 
 template <class Response>
 Status Admission::answer_with(core::GrantId id, Response& out) const {
-  if (const core::Grant* grant = ledger_.grant(id); grant != nullptr && !grant->lingers()) {
+  if (const core::Grant* grant = held_grant(id)) {
     fill(ledger_, *grant, *out.mutable_grant());
   } else {
     *out.mutable_refusal() = to_api(ledger_.ended_refusal(id));
@@ -37,7 +37,7 @@ Status Admission::answer_with(core::GrantId id, Response& out) const {
   return Done{};
 }
 
-Result<core::GrantId> Admission::known(const std::string& grant_id) const {
+Result<core::GrantId> Admission::issued_id(const std::string& grant_id) const {
   auto id = core::parse_grant_id(grant_id);
   if (!id) {
     return prefixed("grant_id", id.error());
@@ -49,15 +49,20 @@ Result<core::GrantId> Admission::known(const std::string& grant_id) const {
   return id;
 }
 
-Result<core::GrantId> Admission::own(const std::string& grant_id, const Caller& caller) const {
-  GPUADMIT_ASSIGN(const core::GrantId id, known(grant_id));
+Result<core::GrantId> Admission::own_id(const std::string& grant_id, const Caller& caller) const {
+  GPUADMIT_ASSIGN(const core::GrantId id, issued_id(grant_id));
   if (const core::Grant* grant = ledger_.grant(id)) {
     GPUADMIT_TRY(caller.may_change(*grant));
   }
   return id;
 }
 
-Status Admission::bind(const Process& process, os::Fd pidfd, core::Request& request) {
+const core::Grant* Admission::held_grant(core::GrantId id) const {
+  const core::Grant* grant = ledger_.grant(id);
+  return grant == nullptr || grant->lingers() ? nullptr : grant;
+}
+
+Status Admission::bind_process(const Process& process, os::Fd pidfd, core::Request& request) {
   if (const Status watched = processes_.watch(process.id, std::move(pidfd)); !watched) {
     const bool is_gone = watched.error().code == ErrorCode::kNotFound;
     return is_gone ? invalid("pid: the process to bind has exited") : watched;
@@ -70,7 +75,7 @@ Status Admission::bind(const Process& process, os::Fd pidfd, core::Request& requ
 
 Status Admission::bind_named(NamedHolder named, const Caller& caller, core::Request& request) {
   if (named.process) {
-    GPUADMIT_TRY(bind(*named.process, std::move(named.pidfd), request));
+    GPUADMIT_TRY(bind_process(*named.process, std::move(named.pidfd), request));
   } else {
     request.cgroup = named.cgroup;
     request.cgroup_inode = named.cgroup_inode;
@@ -82,6 +87,37 @@ Status Admission::bind_named(NamedHolder named, const Caller& caller, core::Requ
     request.admin_uid = caller.owner.uid;
   }
   return Done{};
+}
+
+Status Admission::bind_holder(Result<NamedHolder>* named, const Caller& caller,
+                              core::Request& request) {
+  if (named != nullptr) {
+    GPUADMIT_TRY(*named);
+    return bind_named(std::move(**named), caller, request);
+  }
+  if (!caller.process) {
+    return failure(ErrorCode::kFailedPrecondition,
+                   "the daemon cannot see the calling process, so it can grant only a lease");
+  }
+  return bind_process(*caller.process, {}, request);
+}
+
+// Its owner follows from its holder, its devices from its owner, and its size from both.
+Status Admission::prepare_new(const v1::AcquireRequest& in, const Caller& caller,
+                              Result<NamedHolder>* named, core::Request& request) {
+  GPUADMIT_TRY(apply_limits(caller, *settings_.read(), request));
+  if (!in.requeues().empty()) {
+    if (const auto old = own_id(in.requeues(), caller); !old) {
+      return prefixed("requeues", old.error());
+    }
+  }
+  if (!in.lease_only() && in.pods().empty()) {
+    GPUADMIT_TRY(bind_holder(named, caller, request));
+  }
+  if (!in.accepts_mig()) {
+    core::keep_to_whole_gpus(ledger_.devices(), in.has_accepts_mig(), request);
+  }
+  return resolve_size(ledger_, peaks_, request);
 }
 
 Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out,
@@ -96,41 +132,18 @@ Status Admission::acquire(const v1::AcquireRequest& in, v1::AcquireResponse& out
   return Done{};
 }
 
-// `named` is what `pid` or `cgroup` names, or null without those fields.
 Status Admission::admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
                         Result<NamedHolder>* named) {
   const Instant began = now();
   const Caller& caller = call->caller();
-  const auto settings = settings_.read();
   GPUADMIT_ASSIGN(core::Request request,
-                  read_request(in, caller, *settings, registry_.board().read()->names));
-  // A repeat is told what became of the first request, even if that one's process has gone.
+                  read_request(in, caller, *settings_.read(), registry_.board().read()->names));
+  // A repeat is told what became of the first request, even if that one's process has gone or a
+  // reload has lowered the limits.
   const bool is_repeat =
       !in.dry_run() && ledger_.requests().find(caller.owner.uid, in.request_id()) != nullptr;
   if (!is_repeat) {
-    GPUADMIT_TRY(hold_to_limits(caller, *settings, request));
-  }
-  if (!in.requeues().empty() && !is_repeat) {
-    if (const auto old = own(in.requeues(), caller); !old) {
-      return prefixed("requeues", old.error());
-    }
-  }
-  if (!in.lease_only() && in.pods().empty() && !is_repeat) {
-    if (named != nullptr) {
-      GPUADMIT_TRY(*named);
-      GPUADMIT_TRY(bind_named(std::move(**named), caller, request));
-    } else if (caller.process) {
-      GPUADMIT_TRY(bind(*caller.process, {}, request));
-    } else {
-      return failure(ErrorCode::kFailedPrecondition,
-                     "the daemon cannot see the calling process, so it can grant only a lease");
-    }
-  }
-  if (!in.accepts_mig()) {
-    core::keep_to_whole_gpus(ledger_.devices(), in.has_accepts_mig(), request);
-  }
-  if (!is_repeat) {
-    GPUADMIT_TRY(resolve_size(ledger_, peaks_, request));
+    GPUADMIT_TRY(prepare_new(in, caller, named, request));
   }
   const Duration wait = in.dry_run() ? Duration::zero() : clamp_span(in.wait_ms());
   Status asked = ask_ledger(out, call, wait, [&](core::CallId call_id) {
@@ -162,7 +175,7 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
   if (!in.request_id().empty()) {
     GPUADMIT_ASSIGN(id, withdraw(in.request_id(), caller));
   } else {
-    GPUADMIT_ASSIGN(id, known(in.grant_id()));
+    GPUADMIT_ASSIGN(id, issued_id(in.grant_id()));
   }
   if (const core::Grant* grant = id ? ledger_.grant(*id) : nullptr) {
     GPUADMIT_TRY(caller.may_change(*grant));
@@ -178,7 +191,7 @@ Status Admission::release(const v1::ReleaseRequest& in, v1::ReleaseResponse& out
 }
 
 Status Admission::renew(const v1::RenewRequest& in, v1::RenewResponse& out, const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   std::optional<Duration> ttl;
   if (in.has_ttl_ms()) {
     GPUADMIT_ASSIGN(ttl, read_span("ttl_ms", in.ttl_ms()));
@@ -189,7 +202,7 @@ Status Admission::renew(const v1::RenewRequest& in, v1::RenewResponse& out, cons
 
 Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
                          const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0; release the grant to give all of it back");
   }
@@ -201,14 +214,14 @@ Status Admission::resize(const v1::ResizeRequest& in, v1::ResizeResponse& out,
 
 Status Admission::mark_ready(const v1::MarkReadyRequest& in, v1::MarkReadyResponse& out,
                              const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   ledger_.mark_ready(id);
   return answer_with(id, out);
 }
 
 Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimitResponse& out,
                                const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   if (in.bytes() == 0) {
     return invalid("bytes: must be above 0");
   }
@@ -221,7 +234,7 @@ Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimit
     ledger_.report_allocated(id, in.raises(),
                              {in.allocated_bytes().begin(), in.allocated_bytes().end()});
   }
-  // A program that finds out how much it may have by asking for any amount does not need that.
+  // A program that was refused more than the whole GPU was only testing how much it may have.
   Bytes refused = in.refused_bytes();
   if (grant != nullptr &&
       refused > ledger_.device(grant->devices.front().device)->record->facts.visible_bytes) {
@@ -233,8 +246,8 @@ Status Admission::report_limit(const v1::ReportLimitRequest& in, v1::ReportLimit
 
 Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& out,
                            const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
-  if (const core::Grant* grant = ledger_.grant(id); grant != nullptr && !grant->lingers()) {
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
+  if (const core::Grant* grant = held_grant(id)) {
     GPUADMIT_ASSIGN(const std::optional<core::Idle> idle, read_idle(in, grant->bytes));
     ledger_.set_idle(id, idle);
     // A holder that declines must not be told that it is still recalled.
@@ -247,7 +260,7 @@ Status Admission::set_idle(const v1::SetIdleRequest& in, v1::SetIdleResponse& ou
 
 Status Admission::recall(const v1::RecallGrantRequest& in, v1::RecallGrantResponse& out,
                          const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   if (const core::Grant* grant = ledger_.grant(id);
       grant != nullptr && !grant->request.pods.empty()) {
     return failure(ErrorCode::kFailedPrecondition, "grant ", core::format_grant_id(id),
@@ -279,7 +292,7 @@ Status Admission::cancel(const v1::CancelWaiterRequest& in, v1::CancelWaiterResp
 
 Status Admission::set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& out,
                            const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, own(in.grant_id(), call->caller()));
+  GPUADMIT_ASSIGN(const core::GrantId id, own_id(in.grant_id(), call->caller()));
   GPUADMIT_ASSIGN(std::vector<std::string> pods, read_pods(in.pods()));
   if (const core::Grant* grant = ledger_.grant(id);
       grant != nullptr && grant->request.pods.empty()) {
@@ -291,7 +304,7 @@ Status Admission::set_pods(const v1::SetPodsRequest& in, v1::SetPodsResponse& ou
 }
 
 Status Admission::watch(const v1::WatchGrantRequest& in, const CallPtr& call) {
-  GPUADMIT_ASSIGN(const core::GrantId id, known(in.grant_id()));
+  GPUADMIT_ASSIGN(const core::GrantId id, issued_id(in.grant_id()));
   watchers_.add(id, call);
   return Done{};
 }

@@ -44,12 +44,19 @@ class Admission {
   Status watch(const v1::WatchGrantRequest& in, const CallPtr& call);
 
  private:
+  // `named` is what `pid` or `cgroup` names, or null without those fields.
   Status admit(const v1::AcquireRequest& in, v1::AcquireResponse& out, const CallPtr& call,
                Result<NamedHolder>* named);
+  Status prepare_new(const v1::AcquireRequest& in, const Caller& caller, Result<NamedHolder>* named,
+                     core::Request& request);
+  Status bind_holder(Result<NamedHolder>* named, const Caller& caller, core::Request& request);
   Status bind_named(NamedHolder named, const Caller& caller, core::Request& request);
-  Status bind(const Process& process, os::Fd pidfd, core::Request& request);
-  [[nodiscard]] Result<core::GrantId> known(const std::string& grant_id) const;
-  [[nodiscard]] Result<core::GrantId> own(const std::string& grant_id, const Caller& caller) const;
+  Status bind_process(const Process& process, os::Fd pidfd, core::Request& request);
+  // These two also accept a grant that has ended. The second only one that the caller may change.
+  [[nodiscard]] Result<core::GrantId> issued_id(const std::string& grant_id) const;
+  [[nodiscard]] Result<core::GrantId> own_id(const std::string& grant_id, const Caller& caller) const;
+  // Null where it has ended or lingers.
+  [[nodiscard]] const core::Grant* held_grant(core::GrantId id) const;
   Result<std::optional<core::GrantId>> withdraw(const std::string& request_id,
                                                 const Caller& caller);
   template <class Response, class Ask>

@@ -69,7 +69,8 @@ std::vector<std::pair<core::Waiter::Call, Bytes>> PendingCalls::take_back(core::
   return calls;
 }
 
-// A repeat of a request comes after the first answer in the list, and saves the grant.
+// A caller that has gone may have asked again in the same batch. That repeat comes later in the
+// list, and its grant is then not abandoned.
 std::set<core::GrantId> PendingCalls::send_granted() {
   std::set<core::GrantId> abandoned;
   for (const Granted& one : granted_) {

@@ -54,9 +54,10 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
   for (const core::DeviceId& device : request.devices) {
     print.add(device);
   }
-  // Later fields count only where they are set, so that stored fingerprints stay true. These two
-  // change nothing of the grant, and a `run` that sends them may repeat one that did not.
+  // The other fields count only where they are set, so that adding one leaves the stored
+  // fingerprints true.
   v1::AcquireRequest later = later_fields_of(request);
+  // These two change nothing of the grant, and a `run` may repeat an older one that lacked them.
   later.clear_encloses_command();
   later.clear_refuse_deadlock();
   *later.mutable_pods() = in.pods();
@@ -67,45 +68,35 @@ std::uint64_t fingerprint_of(const core::Request& request, const v1::AcquireRequ
 }
 
 Status check_fields(const v1::AcquireRequest& in) {
-  const auto rule = [](bool broken, const char* message) {
-    return broken ? invalid(message) : Status(Done{});
-  };
-  GPUADMIT_TRY(
-      rule(in.bytes() == 0 && in.share_ppm() == 0 && !in.auto_size(), "bytes: must be above 0"));
-  GPUADMIT_TRY(rule(in.share_ppm() > core::kWholeShare, "share_ppm: must be at most 1000000"));
-  GPUADMIT_TRY(rule(in.share_ppm() > 0 && (in.bytes() > 0 || in.auto_size()),
-                    "share_ppm: is the size, so it cannot go with bytes or auto_size"));
-  GPUADMIT_TRY(rule(in.auto_size() && in.has_max_bytes(),
-                    "auto_size: gives one size, so it cannot go with max_bytes"));
-  GPUADMIT_TRY(rule(in.auto_size() && in.label().empty(),
-                    "auto_size: learns from earlier runs with the same label, so give it a label"));
-  GPUADMIT_TRY(rule(in.pack() && in.spread(), "spread: cannot go with pack"));
-  GPUADMIT_TRY(rule(in.has_max_time_ms() && in.max_time_ms() == 0, "max_time_ms: must be above 0"));
-  GPUADMIT_TRY(rule(in.has_yield_when_idle_ms() && in.yield_when_idle_ms() == 0,
-                    "yield_when_idle_ms: must be above 0"));
-  GPUADMIT_TRY(
-      rule(in.has_yield_when_idle_ms() && in.lease_only(),
-           "yield_when_idle_ms: watches a holder's processes, and a lease alone has none"));
-  GPUADMIT_TRY(
-      rule(in.has_max_bytes() && in.max_bytes() < in.bytes(), "max_bytes: must be at least bytes"));
-  GPUADMIT_TRY(rule(in.has_gpu_count() && in.gpu_count() == 0, "gpu_count: must be at least 1"));
-  GPUADMIT_TRY(rule(in.has_streams() && in.streams() == 0, "streams: must be at least 1"));
-  GPUADMIT_TRY(rule(in.has_pid() && in.pid() == 0, "pid: must be above 0"));
-  GPUADMIT_TRY(rule(in.lease_only() && !in.has_ttl_ms(), "ttl_ms: is required with lease_only"));
-  GPUADMIT_TRY(rule(in.lease_only() && (in.has_pid() || in.adopt()),
-                    "lease_only: binds no process, so it cannot go with pid or adopt"));
   const bool names_other = in.has_pid() || in.lease_only();
-  GPUADMIT_TRY(rule(!in.cgroup().empty() && (names_other || !in.pods().empty()),
-                    "cgroup: is the holder, so it cannot go with pid, lease_only or pods"));
-  GPUADMIT_TRY(rule(!in.pods().empty() && names_other,
-                    "pods: are the holder, so they cannot go with pid or lease_only"));
-  GPUADMIT_TRY(rule(!in.pods().empty() && in.linger_ms() > 0,
-                    "linger_ms: follows a holder's end, and a grant outlasts its pods"));
-  GPUADMIT_TRY(rule(in.has_gate_timeout_ms() && !in.gate(), "gate_timeout_ms: needs gate"));
-  GPUADMIT_TRY(rule(in.linger_ms() > 0 && in.label().empty(),
-                    "linger_ms: needs a label, by which the successor is known"));
-  GPUADMIT_TRY(rule(in.linger_ms() > 0 && in.lease_only(),
-                    "linger_ms: follows the exit of a process, and a lease alone has none"));
+  const std::initializer_list<std::pair<bool, const char*>> mistakes = {
+      {in.bytes() == 0 && in.share_ppm() == 0 && !in.auto_size(), "bytes: must be above 0"},
+      {in.share_ppm() > core::kWholeShare, "share_ppm: must be at most 1000000"},
+      {in.share_ppm() > 0 && (in.bytes() > 0 || in.auto_size()), "share_ppm: is the size, so it cannot go with bytes or auto_size"},
+      {in.auto_size() && in.has_max_bytes(), "auto_size: gives one size, so it cannot go with max_bytes"},
+      {in.auto_size() && in.label().empty(), "auto_size: learns from earlier runs with the same label, so give it a label"},
+      {in.pack() && in.spread(), "spread: cannot go with pack"},
+      {in.has_max_time_ms() && in.max_time_ms() == 0, "max_time_ms: must be above 0"},
+      {in.has_yield_when_idle_ms() && in.yield_when_idle_ms() == 0, "yield_when_idle_ms: must be above 0"},
+      {in.has_yield_when_idle_ms() && in.lease_only(), "yield_when_idle_ms: watches a holder's processes, and a lease alone has none"},
+      {in.has_max_bytes() && in.max_bytes() < in.bytes(), "max_bytes: must be at least bytes"},
+      {in.has_gpu_count() && in.gpu_count() == 0, "gpu_count: must be at least 1"},
+      {in.has_streams() && in.streams() == 0, "streams: must be at least 1"},
+      {in.has_pid() && in.pid() == 0, "pid: must be above 0"},
+      {in.lease_only() && !in.has_ttl_ms(), "ttl_ms: is required with lease_only"},
+      {in.lease_only() && (in.has_pid() || in.adopt()), "lease_only: binds no process, so it cannot go with pid or adopt"},
+      {!in.cgroup().empty() && (names_other || !in.pods().empty()), "cgroup: is the holder, so it cannot go with pid, lease_only or pods"},
+      {!in.pods().empty() && names_other, "pods: are the holder, so they cannot go with pid or lease_only"},
+      {!in.pods().empty() && in.linger_ms() > 0, "linger_ms: follows a holder's end, and a grant outlasts its pods"},
+      {in.has_gate_timeout_ms() && !in.gate(), "gate_timeout_ms: needs gate"},
+      {in.linger_ms() > 0 && in.label().empty(), "linger_ms: needs a label, by which the successor is known"},
+      {in.linger_ms() > 0 && in.lease_only(), "linger_ms: follows the exit of a process, and a lease alone has none"},
+  };
+  for (const auto& [is_made, message] : mistakes) {
+    if (is_made) {
+      return invalid(message);
+    }
+  }
   const auto at_most = [](const char* field, auto count, auto most, const char* unit) {
     return count > most ? invalid(field, ": has ", count, unit, ", and may have at most ", most)
                         : Status(Done{});
@@ -221,7 +212,7 @@ Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& c
   return request;
 }
 
-Status hold_to_limits(const Caller& caller, const Settings& settings, core::Request& request) {
+Status apply_limits(const Caller& caller, const Settings& settings, core::Request& request) {
   GPUADMIT_TRY(
       check_against_max_grace("grace_ms", request.grace_ms.value_or(0), settings.max_grace));
   GPUADMIT_TRY(check_against_max_grace("linger_ms", request.linger_ms, settings.max_grace));

@@ -11,9 +11,8 @@ namespace gpuadmit::daemon {
 Result<core::Request> read_request(const v1::AcquireRequest& in, const Caller& caller,
                                    const Settings& settings,
                                    const std::vector<core::DeviceName>& names);
-// Refuses, or cuts, what is beyond the config's limits for this caller. It is not for a repeat,
-// which must find its first request even after a reload has lowered them.
-Status hold_to_limits(const Caller& caller, const Settings& settings, core::Request& request);
+// Refuses, or cuts, what is beyond the config's limits for this caller.
+Status apply_limits(const Caller& caller, const Settings& settings, core::Request& request);
 Result<std::vector<std::string>> read_pods(
     const google::protobuf::RepeatedPtrField<std::string>& pods);
 // Reads a field of milliseconds that must be above 0.

@@ -15,7 +15,7 @@ Result<core::Request> request_of(const std::string& text, bool admin = false,
   GPUADMIT_ASSIGN(core::Request request,
                   read_request(in, caller, settings,
                                {core::name_of("GPU-aa", 0, {}), core::name_of("GPU-bb", 1, {})}));
-  GPUADMIT_TRY(hold_to_limits(caller, settings, request));
+  GPUADMIT_TRY(apply_limits(caller, settings, request));
   return request;
 }
 
