@@ -21,6 +21,10 @@ void add_largest(std::vector<Use> uses, v1::Event& event) {
   }
 }
 
+std::string demand_of(const core::Recall& recall) {
+  return recall.keep_bytes == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes);
+}
+
 }  // namespace
 
 v1::Event EventLog::about(const core::Grant& grant, v1::Event::Kind kind,
@@ -68,49 +72,58 @@ void EventLog::granted(const core::Grant& grant) {
 }
 
 void EventLog::changed(const core::Grant& grant, core::Change change) {
-  if (grant.ended()) {
-    ended(grant, grant.end_cause);
-  } else if (change == core::Change::kResized) {
-    append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
-  } else if (change == core::Change::kOverdue) {
-    append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its holder lives"),
+  switch (change) {
+    case core::Change::kEnded:
+      return ended(grant);
+    case core::Change::kResized:
+      return append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
+    case core::Change::kOverdue:
+      return append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its holder lives"),
            LogLevel::kWarning);
-  } else if (change == core::Change::kGate && grant.state == core::GrantState::kTimedOut) {
+    case core::Change::kGate:
+      if (grant.state == core::GrantState::kTimedOut) {
     append(
         about(grant, v1::Event::GATE_TIMED_OUT, " did not report ready in time; the gate moves on"),
         LogLevel::kWarning);
-  } else if (change == core::Change::kLingers) {
-    const Duration length = clamp_span(grant.request.linger_ms);
-    append(
-        about(grant, v1::Event::LINGERING,
-              cat(": its holder has gone, and its bytes are kept for ", format_duration(length))),
+      }
+      return;
+    case core::Change::kLingers:
+      return append(about(grant, v1::Event::LINGERING,
+              cat(": its holder has gone, and its bytes are kept for ", format_duration(clamp_span(grant.request.linger_ms)))),
         LogLevel::kDebug);
-  } else if (change == core::Change::kRecallEnded) {
-    append(about(grant, v1::Event::RECALL_ENDED, " is no longer recalled"), LogLevel::kDebug);
-  } else if (change == core::Change::kRecalled || change == core::Change::kLate) {
-    recalled(grant);
+    case core::Change::kRecalled:
+    case core::Change::kLate:
+      return grant.late() ? late(grant) : recalled(grant);
+    case core::Change::kRecallEnded:
+      return append(about(grant, v1::Event::RECALL_ENDED, " is no longer recalled"), LogLevel::kDebug);
+    default:
+      return;
   }
 }
 
 void EventLog::recalled(const core::Grant& grant) {
   const core::Recall& recall = grant.recall.value();
-  const std::string task =
-      recall.keep_bytes == 0 ? "stop" : "shrink to " + format_size(recall.keep_bytes);
+  const char* how = grant.must_end()  ? "recalled"
+                    : recall.preempts ? "preempted"
+                                      : "idle and recalled";
   const auto left = std::chrono::ceil<std::chrono::seconds>(recall.deadline - now());
-  v1::Event event = grant.late()
-                        ? about(grant, v1::Event::LATE,
-                                cat(" is late: it was to ", task, " for ", describe(recall.waiter)))
-                        : about(grant, v1::Event::RECALLED,
-                                cat(grant.must_end()  ? " is recalled"
-                                    : recall.preempts ? " is preempted"
-                                                      : " is idle and recalled",
-                                    " for ", describe(recall.waiter), ": it is to ", task,
-                                    " within ", format_duration(std::max<Duration>(left, {}))));
+  v1::Event event = about(grant, v1::Event::RECALLED,
+                          cat(" is ", how, " for ", describe(recall.waiter), ": it is to ",
+                              demand_of(recall), " within ", format_duration(std::max<Duration>(left, {}))));
   *event.mutable_waiter() = waiter_to_api(recall.waiter);
-  append(std::move(event), grant.late() ? LogLevel::kWarning : LogLevel::kDebug);
+  append(std::move(event), LogLevel::kDebug);
 }
 
-void EventLog::ended(const core::Grant& grant, const core::EndCause& ending) {
+void EventLog::late(const core::Grant& grant) {
+  const core::Recall& recall = grant.recall.value();
+  v1::Event event = about(grant, v1::Event::LATE,
+                          cat(" is late: it was to ", demand_of(recall), " for ", describe(recall.waiter)));
+  *event.mutable_waiter() = waiter_to_api(recall.waiter);
+  append(std::move(event), LogLevel::kWarning);
+}
+
+void EventLog::ended(const core::Grant& grant) {
+  const core::EndCause& ending = grant.end_cause;
   // The peak is the holder's, so it goes with the last of its grants.
   std::optional<Bytes> peak;
   for (const core::GrantDevice& part : grant.devices) {

@@ -36,8 +36,9 @@ class EventLog {
  private:
   v1::Event about(const core::Grant& grant, v1::Event::Kind kind, std::string_view what) const;
   void add_uses(v1::Event& event) const;
-  void ended(const core::Grant& grant, const core::EndCause& ending);
+  void ended(const core::Grant& grant);
   void recalled(const core::Grant& grant);
+  void late(const core::Grant& grant);
   void append(v1::Event event, LogLevel level, std::optional<core::GrantId> retractable = {});
 
   const CurrentSettings& settings_;

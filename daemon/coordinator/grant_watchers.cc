@@ -17,7 +17,7 @@ void GrantWatchers::add(core::GrantId id, const CallPtr& call) {
 // An unsent update is kept current even if its watchers have gone, since a new watcher that comes
 // in the same batch is sent it too.
 void GrantWatchers::changed(const core::Grant& grant, core::Change change) {
-  // Use is news only to a holder whose limit has not taken hold.
+  // A new peak matters only to `run --enforce`, which warns of use that its library does not see.
   const bool may_escape = grant.limit.bytes > 0 && !grant.limit.attached;
   if ((change != core::Change::kPeak || may_escape) &&
       (watchers_.contains(grant.id) || updates_.contains(grant.id))) {

@@ -210,7 +210,7 @@ class Metrics : public MetricsServer {
 
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::vector<prometheus::Counter*> decisions_;  // by reason
-  std::vector<prometheus::Counter*> recalls_;
+  std::vector<prometheus::Counter*> recalls_;  // for idleness, and then by RecallCause
   prometheus::Counter& late_ = prometheus::BuildCounter()
                                    .Name("gpuadmit_late_holders_total")
                                    .Help("Recalls whose holders became late.")
