@@ -14,6 +14,7 @@ namespace gpuadmit::daemon {
 namespace {
 
 constexpr std::size_t kUsesPerStatus = 256;
+constexpr std::size_t kUsersPerStatus = 256;
 constexpr Duration kFreshSampleTimeout{250};
 
 // Where a page of ListGrants starts: at a grant, or past all of them at a place in the queue.
@@ -60,7 +61,16 @@ void fill_recalls(const core::Ledger& ledger, const core::Owner* only, v1::GetSt
   }
 }
 
-void fill_findings(const core::Device& device, v1::DeviceStatus& out) {
+void fill_users(const core::Ledger& ledger, std::size_t most, const core::Owner* only,
+                v1::GetStatusResponse& out) {
+  for (v1::UserStatus& user : status_of_users(ledger, only != nullptr ? SIZE_MAX : most)) {
+    if (only == nullptr || user.user() == only->user) {
+      *out.add_users() = std::move(user);
+    }
+  }
+}
+
+void fill_details(const core::Device& device, v1::DeviceStatus& out) {
   if (const auto& instance = device.record->facts.mig_instance) {
     out.set_mig_parent(instance->parent);
   }
@@ -109,31 +119,11 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
   out.set_pod_bytes(pod_bytes);
   out.set_pod_grants(static_cast<std::uint32_t>(pods.attempts));
   out.set_driver_fixed_bytes(fixed);
-  fill_findings(device, out);
+  fill_details(device, out);
   return out;
 }
 
-void Reports::fill_status(v1::GetStatusResponse& out, const core::Owner* only) const {
-  for (const auto& device : ledger_.devices()) {
-    *out.add_devices() = status_of(ledger_, *device, only);
-  }
-  std::vector<Use> stuck;
-  for (const core::Grant* grant : ledger_.waiting_for_each_other()) {
-    stuck.push_back(grant->use());
-  }
-  core::keep_largest(stuck, kUsesPerStatus);
-  for (const Use& use : stuck) {
-    *out.add_waiting_for_each_other() = to_api(use);
-  }
-  fill_recalls(ledger_, only, out);
-  out.set_simulated(simulated_);
-  out.set_detached(registry_.daemon_state().is_detached());
-  out.set_backend_health_generation(registry_.daemon_state().backend_generation);
-  out.set_grant_count(static_cast<std::uint32_t>(ledger_.grants().size()));
-  out.set_waiter_count(static_cast<std::uint32_t>(ledger_.queue().size()));
-  out.set_version(kVersion);
-  out.set_driver_problem(health_.driver_problem);
-  out.set_store_problem(printable(store_.problem()));
+void Reports::fill_warnings(v1::GetStatusResponse& out) const {
   if (!store_.problem().empty() && store_.has_durable_rows()) {
     out.add_warnings("a fault, drain, reset or detach is not stored, so a restart would lose it");
   }
@@ -152,40 +142,58 @@ void Reports::fill_status(v1::GetStatusResponse& out, const core::Owner* only) c
   if (const std::string problem = usage_.problem(); !problem.empty() && store_.problem().empty()) {
     out.add_warnings("usage is not stored: " + problem);
   }
+}
+
+void Reports::fill_status(v1::GetStatusResponse& out, std::size_t most_users, const core::Owner* only) const {
+  for (const auto& device : ledger_.devices()) {
+    *out.add_devices() = status_of(ledger_, *device, only);
+  }
+  std::vector<Use> stuck;
+  for (const core::Grant* grant : ledger_.waiting_for_each_other()) {
+    stuck.push_back(grant->use());
+  }
+  core::keep_largest(stuck, kUsesPerStatus);
+  for (const Use& use : stuck) {
+    *out.add_waiting_for_each_other() = to_api(use);
+  }
+  fill_recalls(ledger_, only, out);
+  fill_users(ledger_, most_users, only, out);
+  fill_warnings(out);
+  out.set_simulated(simulated_);
+  out.set_detached(registry_.daemon_state().is_detached());
+  out.set_backend_health_generation(registry_.daemon_state().backend_generation);
+  out.set_grant_count(static_cast<std::uint32_t>(ledger_.grants().size()));
+  out.set_waiter_count(static_cast<std::uint32_t>(ledger_.queue().size()));
+  out.set_version(kVersion);
+  out.set_driver_problem(health_.driver_problem);
+  out.set_store_problem(printable(store_.problem()));
+  const auto settings = settings_.read();
   out.set_class_dir(printable(settings->class_dir));
   out.set_enforce_by_default(settings->enforce_by_default);
   out.set_config_file(printable(settings->file));
 }
 
-void Reports::fill_users(std::size_t most, v1::GetStatusResponse& out) const {
-  for (v1::UserStatus& user : status_of_users(ledger_, most)) {
-    *out.add_users() = std::move(user);
+void Reports::fill_for_caller(const v1::GetStatusRequest& in, const Caller& caller,
+                              std::uint64_t round, v1::GetStatusResponse& out) const {
+  fill_status(out, kUsersPerStatus, in.mine() ? &caller.owner : nullptr);
+  out.set_caller_is_admin(caller.admin);
+  for (v1::DeviceStatus& device : *out.mutable_devices()) {
+    device.set_open_to_caller(ledger_.device(device.uuid())->users.include(caller.owner));
+    if (in.fresh()) {
+      device.set_fresh(sampler_.has_figures_of(device.uuid(), round));
+    }
   }
 }
 
 Status Reports::get_status(const v1::GetStatusRequest& in, v1::GetStatusResponse& out,
                            const CallPtr& call) {
   sampler_.expire_samples();
-  out.set_caller_is_admin(call->caller().admin);
   const std::uint64_t round = in.fresh() ? sampler_.want_all_samples() : 0;
   outbox_.postpone(
       call, Outbox::When::kBeforeCommit, now() + kFreshSampleTimeout,
       [this, round] { return sampler_.sampled(round, kFreshSampleTimeout); },
       [this, round, &in, &out, call] {
-        const core::Owner& owner = call->caller().owner;
-        fill_status(out, in.mine() ? &owner : nullptr);
-        for (v1::UserStatus& user :
-             status_of_users(ledger_, in.mine() ? SIZE_MAX : kUsesPerStatus)) {
-          if (!in.mine() || user.user() == owner.user) {
-            *out.add_users() = std::move(user);
-          }
-        }
-        for (v1::DeviceStatus& device : *out.mutable_devices()) {
-          device.set_open_to_caller(ledger_.device(device.uuid())->users.include(owner));
-        }
-        for (int i = 0; round > 0 && i < out.devices_size(); ++i) {
-          out.mutable_devices(i)->set_fresh(sampler_.has_figures_of(out.devices(i).uuid(), round));
-        }
+        fill_for_caller(in, call->caller(), round, out);
         return Done{};
       });
   return Done{};

@@ -31,13 +31,17 @@ class Reports {
   Status list_grants(const v1::ListGrantsRequest& in, v1::ListGrantsResponse& out,
                      const CallPtr& call);
 
-  // All but the users.
-  void fill_status(v1::GetStatusResponse& out, const core::Owner* only = nullptr) const;
-  void fill_users(std::size_t most, v1::GetStatusResponse& out) const;
+  // All that is the same for every caller. With `only`, it lists just what is that user's.
+  void fill_status(v1::GetStatusResponse& out, std::size_t most_users,
+                   const core::Owner* only = nullptr) const;
   // One line, for systemd.
   [[nodiscard]] std::string summary() const;
 
  private:
+  void fill_warnings(v1::GetStatusResponse& out) const;
+  // `round` is the sampler's, of the fresh samples that the call asked for.
+  void fill_for_caller(const v1::GetStatusRequest& in, const Caller& caller, std::uint64_t round,
+                       v1::GetStatusResponse& out) const;
   Status fill_page(const v1::ListGrantsRequest& in, std::uint32_t uid,
                    v1::ListGrantsResponse& out) const;
 

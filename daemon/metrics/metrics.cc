@@ -29,9 +29,7 @@ class Gauges : public prometheus::Collectable {
     auto future = promise->get_future();
     loop_.post([promise, &coordinator = coordinator_] {
       v1::GetStatusResponse status;
-      coordinator.reports().fill_status(status);
-      coordinator.reports().fill_users(coordinator.settings().read()->most_users_in_metrics,
-                                       status);
+      coordinator.reports().fill_status(status, coordinator.settings().read()->most_users_in_metrics);
       promise->set_value(std::move(status));
     });
     Registry registry;
