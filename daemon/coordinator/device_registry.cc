@@ -21,11 +21,6 @@ void DeviceRegistry::restore(const store::State& stored, store::DaemonState daem
     Gpu& gpu = gpus_.emplace_back(Gpu{device});
     by_id_[gpu.id] = &gpu;
     gpu.saved = device;
-    // On a full disk a device's leaving is stored, and the ends of its grants are not.
-    gpu.retired =
-        gpu.retired && std::ranges::none_of(stored.grants, [&](const core::Grant& grant) {
-          return std::ranges::count(grant.devices, gpu.id, &core::GrantDevice::device) > 0;
-        });
     if (!gpu.retired) {
       give_to_ledger(gpu);
     }
@@ -143,12 +138,16 @@ void DeviceRegistry::freeze_if_due(Gpu& gpu) {
 
 void DeviceRegistry::give_to_ledger(const Gpu& gpu) {
   ledger_.set_record(gpu.id, gpu.record, gpu.reset_sign);
+  give_users_to_ledger(gpu);
+}
+
+void DeviceRegistry::give_users_to_ledger(const Gpu& gpu) {
   ledger_.set_users(gpu.id, settings_.read()->users_of(gpu.id, *gpu.record));
 }
 
 void DeviceRegistry::apply_users() {
   for (const Gpu* gpu : present()) {
-    give_to_ledger(*gpu);
+    give_users_to_ledger(*gpu);
   }
 }
 

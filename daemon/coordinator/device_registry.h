@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "daemon/coordinator/event_log.h"
 #include "daemon/coordinator/gpu.h"
 #include "daemon/coordinator/record_board.h"
 #include "daemon/coordinator/state_writer.h"
@@ -28,7 +29,7 @@ class DeviceRegistry {
   void save_attributions();
   // Tells the ledger anew who may be granted each device.
   void apply_users();
-  // Brings the board up to date.
+  // Shows the current records on the board, if they have changed.
   void publish();
 
   // Every GPU that has ever been seen.
@@ -57,6 +58,7 @@ class DeviceRegistry {
   bool store_record(Gpu& gpu, const core::Record& record);
   void save_generations();
   void give_to_ledger(const Gpu& gpu);
+  void give_users_to_ledger(const Gpu& gpu);
 
   const CurrentSettings& settings_;
   core::Ledger& ledger_;

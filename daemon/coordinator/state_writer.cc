@@ -1,6 +1,7 @@
 #include "daemon/coordinator/state_writer.h"
 
 #include "core/base/text.h"
+#include "daemon/base/log.h"
 
 namespace gpuadmit::daemon {
 

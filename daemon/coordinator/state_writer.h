@@ -1,7 +1,11 @@
 // Turns the ledger's changes into rows, and commits those of a whole batch of tasks together.
 #pragma once
 
-#include "daemon/coordinator/event_log.h"
+#include <map>
+#include <vector>
+
+#include "core/grants/grant_table.h"
+#include "daemon/store/store.h"
 
 namespace gpuadmit::daemon {
 
