@@ -9,6 +9,9 @@ namespace {
 // Deeper than any real tree. It also ends a walk that pid reuse has bent into a circle.
 constexpr std::size_t kMostAncestors = 256;
 
+// Places in /proc/PID/stat, counted from the field after the name.
+enum StatField { kState = 0, kParent = 1, kFlags = 6, kThreads = 17, kStartTicks = 19 };
+
 std::string path_of(std::uint32_t pid, std::string_view file) {
   return cat("/proc/", pid, "/", file);
 }
@@ -51,12 +54,12 @@ Result<ProcessStat> parse_stat(std::string_view text) {
   const std::size_t close = text.rfind(')');
   if (open != std::string_view::npos && close != std::string_view::npos && open < close) {
     const std::vector<std::string_view> fields = split(text.substr(close + 1), " ");
-    if (fields.size() >= 20) {
+    if (fields.size() > kStartTicks) {
       constexpr std::uint32_t kForkNoExec = 0x40;
       const auto pid = parse_integer<std::uint32_t>(trim(text.substr(0, open)));
-      const auto parent = parse_integer<std::uint32_t>(fields[1]);
-      const auto flags = parse_integer<std::uint32_t>(fields[6]);
-      const auto start = parse_integer<std::uint64_t>(fields[19]);
+      const auto parent = parse_integer<std::uint32_t>(fields[kParent]);
+      const auto flags = parse_integer<std::uint32_t>(fields[kFlags]);
+      const auto start = parse_integer<std::uint64_t>(fields[kStartTicks]);
       if (pid && parent && flags && start) {
         // A process lives on in its other threads when its first is a zombie.
         return ProcessStat{
@@ -64,7 +67,7 @@ Result<ProcessStat> parse_stat(std::string_view text) {
             *parent,
             printable(text.substr(open + 1, close - open - 1)),
             (*flags & kForkNoExec) != 0,
-            (fields[0] == "Z" || fields[0] == "X") && (fields[17] == "1" || fields[17] == "0")};
+            (fields[kState] == "Z" || fields[kState] == "X") && (fields[kThreads] == "1" || fields[kThreads] == "0")};
       }
     }
   }

@@ -105,15 +105,6 @@ core::MemoryLimit get(const v1::MemoryLimit& in) {
 
 }  // namespace
 
-v1::AcquireRequest later_fields_of(const core::Request& in) {
-  v1::AcquireRequest out;
-  GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
-  return out;
-}
-
-void read_later_fields(const v1::AcquireRequest& in, core::Request& out){
-    GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)}
-
 v1::Idle to_api(const core::Idle& in) {
   v1::Idle out;
   out.set_keep_bytes(in.keep_bytes);
@@ -225,6 +216,16 @@ core::Record from_api(const v1::GpuBackendDeviceStartupRecord& in) {
                                      installation.cause(), installation.retry_can_help()};
   GPUADMIT_RECORD_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)
   return out;
+}
+
+v1::AcquireRequest later_fields_of(const core::Request& in) {
+  v1::AcquireRequest out;
+  GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_SET, GPUADMIT_SET_IF)
+  return out;
+}
+
+void read_later_fields(const v1::AcquireRequest& in, core::Request& out) {
+  GPUADMIT_LATER_REQUEST_FIELDS(GPUADMIT_READ, GPUADMIT_READ_IF)
 }
 
 }  // namespace gpuadmit

@@ -7,7 +7,8 @@
 namespace gpuadmit::daemon {
 namespace {
 
-// What the request's cgroup_inode should now be. Where the folders cannot be read, it stays.
+// The inode of the request's cgroup, or 0 where that is gone or has not come yet. A later cgroup of
+// the same name does not count. Where the folders cannot be read, the known inode stays.
 std::uint64_t present_inode(const core::Request& request, std::string_view only) {
   const std::uint64_t known = request.cgroup_inode;
   if (request.cgroup.empty() || !request.pods.empty() ||
@@ -36,14 +37,14 @@ void check_cgroups(core::Ledger& ledger, std::string_view only) {
                : ledger.see_cgroup(id, inode);
   }
 
-  std::map<core::Arrival, std::string> homeless;
+  std::map<core::Arrival, std::string> to_dismiss;
   for (const auto& [rank, waiter] : ledger.queue()) {
     const core::Request& request = waiter.request;
     if (!waiter.grows && request.cgroup_inode != 0 && present_inode(request, only) == 0) {
-      homeless[waiter.arrival] = request.cgroup;
+      to_dismiss[waiter.arrival] = request.cgroup;
     }
   }
-  for (const auto& [arrival, cgroup] : homeless) {
+  for (const auto& [arrival, cgroup] : to_dismiss) {
     ledger.dismiss(arrival,
                    {RefusalReason::kGrantEnded, false,
                     cat("the cgroup ", quote(cgroup), " was removed while its request waited")});

@@ -97,6 +97,8 @@ void Discovery::update(const probe::Inventory& inventory) {
       gpu->close(gpu->parent->problem);
     }
   }
+  // Only a run's first list of readable GPUs shows that one was taken out of the host. One that
+  // vanishes later may come back.
   const bool is_full = !inventory.empty() && ordered.back().problem.empty();
   const bool may_retire = is_full && !std::exchange(has_had_full_inventory_, true);
   for (Gpu& gpu : registry_.all()) {

@@ -5,7 +5,7 @@
 namespace gpuadmit::daemon {
 namespace {
 
-struct Present {
+struct KnownGpu {
   core::DeviceId id;
   std::uint32_t ordinal = 0;
   core::DiscoveredDevice device;
@@ -13,14 +13,14 @@ struct Present {
 
 // A file that does not fit a GPU is refused now, because it would stop the next start.
 Result<Settings> read_again(const ConfigSource& source, const std::shared_ptr<const Settings>& last,
-                            const std::vector<Present>& gpus) {
+                            const std::vector<KnownGpu>& gpus) {
   GPUADMIT_ASSIGN(Settings next, load_settings(source));
   if (next.file.empty() && !last->file.empty()) {
     return invalid(printable(last->file), " has gone; for the defaults, leave an empty file");
   }
   const std::shared_ptr<const Settings> first = last->frozen ? last->frozen : last;
   std::map<std::string, std::vector<std::string>> ordinals;  // by key
-  for (const Present& gpu : gpus) {
+  for (const KnownGpu& gpu : gpus) {
     GPUADMIT_ASSIGN(const auto keys, next.frozen_changes(*first, gpu.id, gpu.device));
     for (const std::string& key : keys) {
       ordinals[key].push_back(cat(gpu.ordinal));
@@ -36,13 +36,13 @@ Result<Settings> read_again(const ConfigSource& source, const std::shared_ptr<co
 }  // namespace
 
 void Reloader::start(const std::string& asker, std::function<void(const Status&)> on_done) {
-  std::vector<Present> gpus;
+  std::vector<KnownGpu> gpus;
   for (const Gpu* gpu : registry_.present()) {
     if (gpu->discovered) {
       gpus.push_back({gpu->id, gpu->record->device_ordinal, *gpu->discovered});
     }
   }
-  std::ranges::sort(gpus, {}, &Present::ordinal);
+  std::ranges::sort(gpus, {}, &KnownGpu::ordinal);
   worker_.post([this, asker, gpus = std::move(gpus), on_done = std::move(on_done)] {
     Result<Settings> next = read_again(source, settings_.read(), gpus);
     if (const Status prepared = next && prepare ? prepare(*next) : Done{}; !prepared) {
@@ -76,7 +76,7 @@ void Reloader::finish(const std::string& asker, Result<Settings> next) {
 Status Reloader::reload(const v1::ReloadRequest& /*in*/, v1::ReloadResponse& out,
                         const CallPtr& call) {
   GPUADMIT_TRY(call->caller().require_admin("reload the config"));
-  call->on_cancel = [] {};
+  call->on_cancel = [] {};  // it is answered later, and a reload goes on without its caller
   start(call->caller().owner.user, [this, &out, call](const Status& done) {
     if (call->answered) {
       return;

@@ -24,7 +24,7 @@ std::string explain(const CLI::App& app, const CLI::ParseError& error) {
              quote(nearest(name, {names.begin(), names.end()})));
 }
 
-Status fill_in_places(Options& options) {
+Status fill_in_default_paths(Options& options) {
   std::string socket = os::kDefaultSocket;
   std::string state_dir = os::kDefaultStateDir;
   if (options.is_users_own) {
@@ -80,8 +80,8 @@ Result<Options, int> parse_options(int argc, char** argv) {
     report_fatal(cat(explain(app, error), "; see `gpuadmitd --help`"));
     return 2;
   }
-  if (const Status placed = fill_in_places(options); !placed) {
-    report_fatal(placed.error().message);
+  if (const Status filled = fill_in_default_paths(options); !filled) {
+    report_fatal(filled.error().message);
     return 2;
   }
   return options;

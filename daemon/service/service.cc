@@ -37,7 +37,7 @@ class Service {
       return metrics->listen(next.metrics_address);
     };
     if (options.is_users_own) {
-      rival_timer_->wake_by(now() + kSystemDaemonCheck);
+      system_daemon_timer_->wake_by(now() + kSystemDaemonCheck);
     }
   }
 
@@ -87,7 +87,7 @@ class Service {
       outcome_ = alone;
       stop();
     } else {
-      rival_timer_->wake_by(now() + kSystemDaemonCheck);
+      system_daemon_timer_->wake_by(now() + kSystemDaemonCheck);
     }
   }
 
@@ -122,7 +122,7 @@ class Service {
   std::optional<Server> server_;
   std::shared_ptr<MetricsServer> metrics_;
   std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });
-  std::unique_ptr<Loop::Timer> rival_timer_ = loop_.timer([this] { give_way_to_system_daemon(); });
+  std::unique_ptr<Loop::Timer> system_daemon_timer_ = loop_.timer([this] { give_way_to_system_daemon(); });
   bool is_ready_ = false;
   bool wants_reload_ = false;
   std::thread stopper_;

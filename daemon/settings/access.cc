@@ -69,7 +69,7 @@ void read_quotas(const TomlTable& quotas, Settings& settings) {
 
 }  // namespace
 
-void read_span(const TomlTable& table, std::string_view key, Duration& span) {
+void read_duration_or_forever(const TomlTable& table, std::string_view key, Duration& span) {
   span = table.is_word(key, "forever") ? kForever : table.duration(key).value_or(span);
   if (span == Duration::zero()) {
     table.fail(key, R"(must be above 0, or "forever")");
@@ -86,9 +86,9 @@ void read_access(const TomlTable& table, Settings& settings) {
            cat("there is no group ", quote(*group), ", so it makes nobody an admin"));
     }
   }
-  read_span(table, "max_gate_timeout", settings.max_gate_timeout);
-  read_span(table, "max_grace", settings.max_grace);
-  read_span(table, "max_time", settings.max_time);
+  read_duration_or_forever(table, "max_gate_timeout", settings.max_gate_timeout);
+  read_duration_or_forever(table, "max_grace", settings.max_grace);
+  read_duration_or_forever(table, "max_time", settings.max_time);
   settings.limits.count_foreign = table.boolean("count_foreign").value_or(false);
   settings.limits.default_quota_bytes = read_size(table, "default_quota");
   read_quotas(table.table("quotas"), settings);

@@ -6,8 +6,8 @@
 
 namespace gpuadmit::daemon {
 
-// A duration above 0, or "forever".
-void read_span(const core::TomlTable& table, std::string_view key, Duration& span);
+// It must be above 0. Without the key, `span` stays as it is.
+void read_duration_or_forever(const core::TomlTable& table, std::string_view key, Duration& span);
 void read_access(const core::TomlTable& table, Settings& settings);
 core::Users read_users(const core::TomlTable& device, Settings& settings);
 

@@ -65,7 +65,7 @@ void read_rule(const TomlTable& table, Settings& settings) {
 }
 
 void read_queue(const TomlTable& table, Settings& settings) {
-  read_span(table, "hold", settings.limits.hold);
+  read_duration_or_forever(table, "hold", settings.limits.hold);
   settings.limits.fair_share = table.boolean("fair_share").value_or(false);
   const std::string placement = lowercase(table.text("placement").value_or("spread"));
   settings.packs = placement == "pack";
@@ -199,12 +199,17 @@ Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules,
   return found;
 }
 
+Result<const DeviceRule*> rule_of_parent(const std::vector<DeviceRule>& rules,
+                                         const core::DeviceFacts& instance) {
+  return rule_for(rules, {instance.mig_instance.value().parent, 0, instance.pci_address.value_or("")});
+}
+
 // A MIG instance without a table of its own has its parent's.
 Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules, const core::DeviceId& id,
                                    const core::DeviceFacts& facts) {
   GPUADMIT_ASSIGN(const DeviceRule* const own, rule_for(rules, core::name_of(id, 0, facts)));
   if (own == nullptr && facts.mig_instance) {
-    return rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")});
+    return rule_of_parent(rules, facts);
   }
   return own;
 }
@@ -269,12 +274,12 @@ std::int32_t Settings::ceiling_of(const core::Owner& owner) const {
   return highest.value_or(priority_ceiling);
 }
 
-// An instance's own table, if it names no users, must not open what its parent's keeps.
+// An instance whose own table names no users is still kept for those that its parent's names.
 core::Users Settings::users_of(const core::DeviceId& id, const core::Record& record) const {
   const core::DeviceFacts& facts = record.facts;
   auto rule = rule_for(rules, id, facts);
   if (rule && *rule != nullptr && (*rule)->users.names.empty() && facts.mig_instance) {
-    rule = rule_for(rules, {facts.mig_instance->parent, 0, facts.pci_address.value_or("")});
+    rule = rule_of_parent(rules, facts);
   }
   if (!rule) {
     return {.names = {"nobody, while it has two [[device]] tables"}};
