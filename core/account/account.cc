@@ -121,7 +121,23 @@ bool Account::has_context_for(const Claim& claim, View view) const {
   return with.others.contexts + charge(with.own, view).contexts + with.stranger_contexts <= 1;
 }
 
+bool Account::is_newcomer(const Claim& claim) const {
+  return !claim.replaces && !holdings_.contains(claim.holder) && processes_.claimed(claim).empty();
+}
+
 Bytes Account::most(const Claim& claim, Bytes cap, View view) const {
+  if (!is_newcomer(claim)) {
+    return solve_rules(claim, cap, view);
+  }
+  std::optional<NewcomersMost>& known = newcomers_most_[index(view)];
+  if (!known || known->processes != claim.processes) {
+    known = {claim.processes, solve_rules(claim, kMaxBytes, view)};
+  }
+  // A newcomer has no overrun, so every size below its most fits too.
+  return std::min(cap, known->bytes);
+}
+
+Bytes Account::solve_rules(const Claim& claim, Bytes cap, View view) const {
   if (!has_context_for(claim, view)) {
     return 0;
   }
@@ -182,6 +198,7 @@ void Account::explain(const Claim& claim, DeviceStatus& status) const {
 
 template <class Change>
 void Account::edit(const Holder& holder, Change change) {
+  newcomers_most_ = {};
   Holding& holding = holdings_[holder];
   for (const View view : kViews) {
     sums_[index(view)] -= charge(holding, view);
@@ -240,14 +257,17 @@ const Account::Holding& Account::live_holding(const Holder& holder) const {
   return found == holdings_.end() || found->second.live.count == 0 ? kNone : found->second;
 }
 
-Share Account::granted(const Holder& holder) const {
-  const Part& live = live_holding(holder).live;
-  return {holder, live.bytes, live.processes};
+Standing Account::standing_of(const Holder& holder) const {
+  const Holding& own = live_holding(holder);
+  return {{holder, own.live.bytes, own.live.processes},
+          {holder, own.live.bytes + own.held.bytes, own.live.processes + own.held.processes},
+          own.measured};
 }
 
-Share Account::charged(const Holder& holder) const {
-  const Holding& own = live_holding(holder);
-  return {holder, own.live.bytes + own.held.bytes, own.live.processes + own.held.processes};
+// What a holder uses and has yet to allocate is together what it needs, with its overrun.
+Account::Totals Account::live_totals() const {
+  const Sums& live = sums_[index(View::kAfterSample)];
+  return {live.granted + live.overrun, live.measured + live.unallocated, live.contexts};
 }
 
 Bytes Account::measured(const Holder& holder) const { return live_holding(holder).measured; }

@@ -17,12 +17,26 @@ namespace gpuadmit::core {
 enum class View : std::size_t { kNow, kAfterSample };
 inline constexpr std::array<View, 2> kViews = {View::kNow, View::kAfterSample};
 
+// One holder's figures on a device.
+struct Standing {
+  Share granted;
+  Share charged;  // with what is held back, so this is what its measured use is set against
+  Bytes measured = 0;
+
+  [[nodiscard]] Bytes overrun(const Record& record) const {
+    return saturating_sub(measured, record.need(charged.bytes, charged.processes));
+  }
+};
+
 class Account {
  public:
   void set_record(std::shared_ptr<const Record> record);
 
   // The most, up to `cap`, that both rules allow the claim to add. 0 if nothing.
   [[nodiscard]] Bytes most(const Claim& claim, Bytes cap, View view) const;
+  // Whether nothing here is its holder's, or would become so. Nearly every waiter is such a claim,
+  // and a grant to one only adds its bytes and its contexts.
+  [[nodiscard]] bool is_newcomer(const Claim& claim) const;
   // Whether the device allows only one CUDA context, as things stand.
   [[nodiscard]] bool is_exclusive() const {
     return record_->facts.compute_mode == ComputeMode::kExclusiveProcess && !mps_serves_;
@@ -55,14 +69,21 @@ class Account {
   // Whether held-back bytes take more than half of what the next sample could make available.
   [[nodiscard]] bool mostly_held_back() const;
 
-  // These five are 0 for a holder without a live grant. charged() includes what is held back.
-  [[nodiscard]] Share granted(const Holder& holder) const;
-  [[nodiscard]] Share charged(const Holder& holder) const;
+  // These four are 0 for a holder without a live grant.
+  [[nodiscard]] Standing standing_of(const Holder& holder) const;
   [[nodiscard]] Bytes measured(const Holder& holder) const;
   [[nodiscard]] Bytes overrun(const Holder& holder) const;
   [[nodiscard]] std::size_t listed(const Holder& holder) const {
     return live_holding(holder).listed;
   }
+
+  // The sums over the live grants, without what is held back.
+  struct Totals {
+    Bytes charged = 0;  // their bytes and overruns
+    Bytes needed = 0;   // those, with the driver's share
+    std::uint64_t contexts = 0;
+  };
+  [[nodiscard]] Totals live_totals() const;
 
   [[nodiscard]] const Record& record() const { return *record_; }
   [[nodiscard]] const ProcessTable& processes() const { return processes_; }
@@ -109,11 +130,16 @@ class Account {
     Bytes foreign = 0;
     std::uint64_t stranger_contexts = 0;
   };
+  struct NewcomersMost {
+    std::uint32_t processes = 0;
+    Bytes bytes = 0;
+  };
 
   static constexpr std::size_t index(View view) { return static_cast<std::size_t>(view); }
   [[nodiscard]] const Holding& live_holding(const Holder& holder) const;
   [[nodiscard]] Sums charge(const Holding& holding, View view) const;
   [[nodiscard]] Outlook outlook(const Claim& claim, View view) const;
+  [[nodiscard]] Bytes solve_rules(const Claim& claim, Bytes cap, View view) const;
   [[nodiscard]] Bytes ledger_charge(const Sums& sums, const Outlook& outlook) const;
   [[nodiscard]] bool leaves_remains(const Holder& holder, const Entries& taken) const;
   [[nodiscard]] ProcessTable::Assign assign() const;
@@ -128,6 +154,8 @@ class Account {
   ProcessTable processes_;
   std::deque<HeldBack> held_back_;
   std::array<Sums, 2> sums_;  // by View; kept current so that a decision never walks the holders
+  // By View. A pass over the queue asks this for waiter after waiter. Any change clears it.
+  mutable std::array<std::optional<NewcomersMost>, 2> newcomers_most_;
   Bytes orphans_ = 0;
   Bytes foreign_ = 0;
   std::uint64_t stranger_contexts_ = 0;

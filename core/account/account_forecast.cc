@@ -12,37 +12,27 @@ void enlarge(Share& share, Bytes bytes, std::uint64_t processes) {
 
 }  // namespace
 
-AccountForecast::AccountForecast(const Account& account, const std::vector<Share>& holders)
-    : account_(&account), load_(account) {
-  for (const Share& share : holders) {
-    load_.add(share, account.overrun(share.holder));
-  }
+AccountForecast::AccountForecast(const Account& account) : account_(&account), load_(account) {
+  load_.add(account.live_totals());
 }
 
-AccountForecast::Holding AccountForecast::holding_of(const Holder& holder) const {
+Standing AccountForecast::standing_of(const Holder& holder) const {
   const auto found = changed_.find(holder);
-  return found != changed_.end() ? found->second
-                                 : Holding{account_->granted(holder), account_->charged(holder),
-                                           account_->measured(holder)};
+  return found != changed_.end() ? found->second : account_->standing_of(holder);
 }
 
-Bytes AccountForecast::overrun_of(const Holding& holding) const {
-  return saturating_sub(holding.measured,
-                        account_->record().need(holding.covered.bytes, holding.covered.processes));
-}
-
-void AccountForecast::swap_in(const Holding& before, const Holding& after, Load& load) const {
-  if (before.share.bytes > 0) {
-    load.remove(before.share, overrun_of(before));
+void AccountForecast::swap_in(const Standing& before, const Standing& after, Load& load) const {
+  if (before.granted.bytes > 0) {
+    load.remove(before.granted, before.overrun(account_->record()));
   }
-  if (after.share.bytes > 0) {
-    load.add(after.share, overrun_of(after));
+  if (after.granted.bytes > 0) {
+    load.add(after.granted, after.overrun(account_->record()));
   }
 }
 
-void AccountForecast::set(const Holding& before, const Holding& after) {
+void AccountForecast::set(const Standing& before, const Standing& after) {
   swap_in(before, after, load_);
-  changed_.insert_or_assign(after.share.holder, after);
+  changed_.insert_or_assign(after.granted.holder, after);
 }
 
 void AccountForecast::expect_freed(ProcessId process, Bytes overrun) {
@@ -53,26 +43,26 @@ void AccountForecast::expect_freed(ProcessId process, Bytes overrun) {
   }
   const ProcessTable::Entry& entry = found->second;
   if (entry.holder && !entry.orphan) {
-    const Holding before = holding_of(*entry.holder);
-    set(before, {before.share, before.covered,
-                 before.measured - saturating_sub(overrun_of(before), overrun)});
+    const Standing before = standing_of(*entry.holder);
+    set(before, {before.granted, before.charged,
+                 before.measured - saturating_sub(before.overrun(account_->record()), overrun)});
   } else if (moved_.try_emplace(&entry).second && !entry.holder) {
     load_.remove_stranger(entry);
   }
 }
 
 void AccountForecast::remove(const Share& share) {
-  const Holding before = holding_of(share.holder);
-  Holding after = before;
-  after.share.bytes -= share.bytes;
-  after.share.processes -= share.processes;
+  const Standing before = standing_of(share.holder);
+  Standing after = before;
+  after.granted.bytes -= share.bytes;
+  after.granted.processes -= share.processes;
   set(before, after);
 }
 
 void AccountForecast::put_back(const Share& share) {
-  const Holding before = holding_of(share.holder);
-  Holding after = before;
-  enlarge(after.share, share.bytes, share.processes);
+  const Standing before = standing_of(share.holder);
+  Standing after = before;
+  enlarge(after.granted, share.bytes, share.processes);
   set(before, after);
 }
 
@@ -86,12 +76,12 @@ std::vector<const ProcessTable::Entry*> AccountForecast::claimed(const Claim& cl
   return found;
 }
 
-std::vector<AccountForecast::Holding> AccountForecast::admit(const Prospect& prospect,
+std::vector<Standing> AccountForecast::admit(const Prospect& prospect,
                                                              Load& load) const {
   const Claim& claim = prospect.claim;
-  std::vector<Holding> changes = {holding_of(claim.holder)};
-  enlarge(changes[0].share, prospect.bytes, claim.processes);
-  enlarge(changes[0].covered, prospect.bytes, claim.processes);
+  std::vector<Standing> changes = {standing_of(claim.holder)};
+  enlarge(changes[0].granted, prospect.bytes, claim.processes);
+  enlarge(changes[0].charged, prospect.bytes, claim.processes);
   for (const ProcessTable::Entry* entry : claimed(claim)) {
     const auto moved = moved_.find(entry);
     const std::optional<Holder> from = moved != moved_.end() ? moved->second : entry->holder;
@@ -100,40 +90,50 @@ std::vector<AccountForecast::Holding> AccountForecast::admit(const Prospect& pro
       load.remove_stranger(*entry);
     } else if (moved != moved_.end() || !entry->orphan) {
       const auto known =
-          std::ranges::find(changes, *from, [](const Holding& one) { return one.share.holder; });
-      Holding& donor = known != changes.end() ? *known : changes.emplace_back(holding_of(*from));
+          std::ranges::find(changes, *from, [](const Standing& one) { return one.granted.holder; });
+      Standing& donor = known != changes.end() ? *known : changes.emplace_back(standing_of(*from));
       donor.measured = saturating_sub(donor.measured, entry->process.bytes);
     }
   }
-  for (const Holding& after : changes) {
-    swap_in(holding_of(after.share.holder), after, load);
+  for (const Standing& after : changes) {
+    swap_in(standing_of(after.granted.holder), after, load);
   }
   return changes;
 }
 
 void AccountForecast::add(const Prospect& prospect) {
-  for (const Holding& after : admit(prospect, load_)) {
-    changed_.insert_or_assign(after.share.holder, after);
+  for (const Standing& after : admit(prospect, load_)) {
+    changed_.insert_or_assign(after.granted.holder, after);
   }
   for (const ProcessTable::Entry* entry : claimed(prospect.claim)) {
     moved_[entry] = prospect.claim.holder;
   }
 }
 
+bool AccountForecast::is_newcomer(const Claim& claim) const {
+  return account_->is_newcomer(claim) && !changed_.contains(claim.holder);
+}
+
 std::optional<Bytes> AccountForecast::room_after(const Prospect& prospect) const {
   Load load = load_;
-  admit(prospect, load);
+  if (is_newcomer(prospect.claim)) {
+    load.add_newcomer(prospect);
+  } else {
+    admit(prospect, load);
+  }
   return load.room();
 }
 
 bool AccountForecast::fits_unfreed(const Prospect& prospect) const {
-  Load load = load_;
-  const Holding expected = admit(prospect, load).front();
-  Bytes measured = account_->measured(prospect.claim.holder);
-  for (const ProcessTable::Entry* entry : account_->processes().claimed(prospect.claim)) {
-    measured += entry->process.bytes;
+  const Claim& claim = prospect.claim;
+  if (is_newcomer(claim)) {
+    return room_after(prospect).has_value();
   }
-  swap_in(expected, {expected.share, expected.share, measured}, load);
+  Load load = load_;
+  const Standing expected = admit(prospect, load).front();
+  const Bytes measured =
+      account_->measured(claim.holder) + account_->processes().claimed_bytes(claim);
+  swap_in(expected, {expected.granted, expected.granted, measured}, load);
   return load.room().has_value();
 }
 

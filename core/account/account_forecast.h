@@ -8,10 +8,10 @@ namespace gpuadmit::core {
 
 class AccountForecast {
  public:
-  // `holders` are all that have live grants. Bytes that are held back count as gone.
-  AccountForecast(const Account& account, const std::vector<Share>& holders);
+  // With every live grant. Bytes that are held back count as gone.
+  explicit AccountForecast(const Account& account);
 
-  // Takes it that the process will free what it uses without a grant, but for `overrun`.
+  // Assumes that the process will free what it uses beyond its grants, except for `overrun`.
   void expect_freed(ProcessId process, Bytes overrun);
   // A holder frees what it gives up, and its overrun stays for as long as it does.
   void remove(const Share& share);
@@ -24,23 +24,17 @@ class AccountForecast {
   [[nodiscard]] bool fits_unfreed(const Prospect& prospect) const;
 
  private:
-  struct Holding {
-    Share share;
-    Share covered;  // what its measured use is set against
-    Bytes measured = 0;
-  };
-
-  [[nodiscard]] Holding holding_of(const Holder& holder) const;
-  [[nodiscard]] Bytes overrun_of(const Holding& holding) const;
-  void swap_in(const Holding& before, const Holding& after, Load& load) const;
-  void set(const Holding& before, const Holding& after);
+  [[nodiscard]] Standing standing_of(const Holder& holder) const;
+  [[nodiscard]] bool is_newcomer(const Claim& claim) const;
+  void swap_in(const Standing& before, const Standing& after, Load& load) const;
+  void set(const Standing& before, const Standing& after);
   [[nodiscard]] std::vector<const ProcessTable::Entry*> claimed(const Claim& claim) const;
-  // Adds the prospect to `load`, and returns the holdings that it changes.
-  std::vector<Holding> admit(const Prospect& prospect, Load& load) const;
+  // Adds the prospect to `load`, and returns the standings that it changes.
+  std::vector<Standing> admit(const Prospect& prospect, Load& load) const;
 
   const Account* account_;
   Load load_;
-  std::unordered_map<Holder, Holding, HolderHash> changed_;
+  std::unordered_map<Holder, Standing, HolderHash> changed_;
   // The processes that are not where the account has them. Nothing: it has freed its memory.
   std::map<const ProcessTable::Entry*, std::optional<Holder>> moved_;
 };

@@ -36,6 +36,7 @@ bool Account::apply(Sample sample, std::vector<Use>& news, const CgroupHolders& 
   if (serial < applied_) {
     return false;
   }
+  newcomers_most_ = {};
   applied_ = std::min(serial, begun_);
   const auto before = std::pair(free_.bytes(), std::exchange(mps_serves_, sample.mps_serves));
   mps_has_served_ = mps_has_served_ || mps_serves_;
@@ -58,6 +59,7 @@ void Account::restore(const std::vector<Attribution>& attributions, Bytes use_wi
 }
 
 void Account::recount() {
+  newcomers_most_ = {};
   for (auto& [holder, holding] : holdings_) {
     holding.measured = holding.listed = 0;
   }

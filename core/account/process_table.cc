@@ -72,26 +72,17 @@ std::vector<const ProcessTable::Entry*> ProcessTable::claimed(const Claim& claim
   return found;
 }
 
+Bytes ProcessTable::claimed_bytes(const Claim& claim) const {
+  Bytes bytes = 0;
+  for (const Entry* entry : claimed(claim)) {
+    bytes += entry->process.bytes;
+  }
+  return bytes;
+}
+
 bool ProcessTable::would_leave(const Entry& entry, const Holder& holder, const Claim& claim) {
   return entry.process.id == root_of(claim.holder) ||
          is_farther(holder, claim.holder, entry.process);
-}
-
-std::map<const ProcessTable::Entry*, Holder> ProcessTable::claimed_in_turn(
-    const Claim* first, const Claim& second) const {
-  std::map<const Entry*, Holder> moved;
-  if (first != nullptr) {
-    for (const Entry* entry : claimed(*first)) {
-      moved.emplace(entry, first->holder);
-    }
-  }
-  for (const Entry* entry : claimed(second)) {
-    Holder& holder = moved.try_emplace(entry, second.holder).first->second;
-    if (would_leave(*entry, holder, second)) {
-      holder = second.holder;
-    }
-  }
-  return moved;
 }
 
 void ProcessTable::move(const std::vector<const Entry*>& processes, const Holder& to) {

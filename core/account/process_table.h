@@ -44,12 +44,11 @@ class ProcessTable {
   // The processes that a grant would move to the claimant: itself, and if it adopts, each
   // descendant, or process of its cgroup, that no nearer holder has.
   [[nodiscard]] std::vector<const Entry*> claimed(const Claim& claim) const;
-  // Whether a process that the claim has among those would leave that holder for it.
+  // What those use together.
+  [[nodiscard]] Bytes claimed_bytes(const Claim& claim) const;
+  // Whether one of those processes would go to the claimant even if `holder` had it by then.
   [[nodiscard]] static bool would_leave(const Entry& entry, const Holder& holder,
                                         const Claim& claim);
-  // Where the processes that move would end up, after a grant to `first` and one to `second`.
-  [[nodiscard]] std::map<const Entry*, Holder> claimed_in_turn(const Claim* first,
-                                                               const Claim& second) const;
 
   void move(const std::vector<const Entry*>& processes, const Holder& to);
   void rename(const Holder& from, const Holder& to);

@@ -1,8 +1,54 @@
 #include "core/account/projection.h"
 
 #include <algorithm>
+#include <span>
 
 namespace gpuadmit::core {
+namespace {
+
+using Prospects = std::span<const Prospect* const>;
+using Moves = std::map<const ProcessTable::Entry*, const Holder*>;
+
+Account::Totals totals_of(const Record& record, Bytes bytes, std::uint64_t processes,
+                          Bytes overrun) {
+  return {bytes + overrun, record.need(bytes, processes) + overrun,
+          std::max<std::uint64_t>(1, processes)};
+}
+
+// Where the processes that move would end up, after a grant to each prospect in turn.
+Moves moves_for(const ProcessTable& processes, Prospects prospects) {
+  Moves moves;
+  for (const Prospect* prospect : prospects) {
+    const Claim& claim = prospect->claim;
+    for (const ProcessTable::Entry* entry : processes.claimed(claim)) {
+      const Holder*& to = moves.try_emplace(entry, &claim.holder).first->second;
+      to = ProcessTable::would_leave(*entry, *to, claim) ? &claim.holder : to;
+    }
+  }
+  return moves;
+}
+
+Bytes overrun_after(const Account& account, const Holder& holder, Prospects prospects,
+                    const Moves& moves) {
+  if (prospects.empty()) {
+    return account.overrun(holder);
+  }
+  Standing standing = account.standing_of(holder);
+  for (const auto& [entry, to] : moves) {
+    const Bytes bytes = entry->process.bytes;
+    standing.measured += *to == holder ? bytes : 0;
+    standing.measured -= standing.charged.bytes > 0 && entry->holder == holder ? bytes : 0;
+  }
+  for (const Prospect* prospect : prospects) {
+    if (prospect->claim.holder == holder) {
+      standing.charged.bytes += prospect->bytes;
+      standing.charged.processes += prospect->claim.processes;
+    }
+  }
+  return standing.overrun(account.record());
+}
+
+}  // namespace
 
 Load::Load(const Account& account)
     : record_(&account.record()),
@@ -13,16 +59,25 @@ Load::Load(const Account& account)
       stranger_contexts_(account.stranger_contexts()),
       is_exclusive_(account.is_exclusive()) {}
 
+void Load::add(const Account::Totals& totals) {
+  charged_ += totals.charged;
+  needed_ += totals.needed;
+  contexts_ += totals.contexts;
+}
+
 void Load::add(const Share& share, Bytes overrun) {
-  charged_ += share.bytes + overrun;
-  needed_ += record_->need(share.bytes, share.processes) + overrun;
-  contexts_ += std::max<std::uint64_t>(1, share.processes);
+  add(totals_of(*record_, share.bytes, share.processes, overrun));
+}
+
+void Load::add_newcomer(const Prospect& prospect) {
+  add(totals_of(*record_, prospect.bytes, prospect.claim.processes, 0));
 }
 
 void Load::remove(const Share& share, Bytes overrun) {
-  charged_ -= share.bytes + overrun;
-  needed_ -= record_->need(share.bytes, share.processes) + overrun;
-  contexts_ -= std::max<std::uint64_t>(1, share.processes);
+  const Account::Totals totals = totals_of(*record_, share.bytes, share.processes, overrun);
+  charged_ -= totals.charged;
+  needed_ -= totals.needed;
+  contexts_ -= totals.contexts;
 }
 
 void Load::remove_stranger(const ProcessTable::Entry& stranger) {
@@ -54,55 +109,46 @@ void add_to(std::vector<Share>& shares, const Prospect& prospect) {
 
 std::optional<Bytes> room_beside(const Account& account, std::vector<Share> staying,
                                  const Prospect* passer, const Prospect& asker) {
-  const Record& record = account.record();
-  const auto moved = account.processes().claimed_in_turn(
-      passer == nullptr ? nullptr : &passer->claim, asker.claim);
   Load load(account);
-  for (const auto& [entry, to] : moved) {
+  // Only a prospect that meets another's share or processes needs the long way.
+  const bool are_one_holder = passer != nullptr && passer->claim.holder == asker.claim.holder;
+  std::array<const Prospect*, 2> meeting{};
+  std::size_t count = 0;
+  for (const Prospect* one : {passer, &asker}) {
+    if (one == nullptr) {
+      continue;
+    }
+    if (!are_one_holder && account.is_newcomer(one->claim) &&
+        std::ranges::count(staying, one->claim.holder, &Share::holder) == 0) {
+      load.add_newcomer(*one);
+    } else {
+      add_to(staying, *one);
+      meeting[count++] = one;
+    }
+  }
+  const Prospects prospects(meeting.data(), count);
+  const Moves moves = moves_for(account.processes(), prospects);
+  for (const auto& [entry, to] : moves) {
     if (!entry->holder) {
       load.remove_stranger(*entry);
     }
   }
-
-  const std::array<const Prospect*, 2> prospects = {passer, &asker};
-  const auto overrun_then = [&](const Holder& holder) {
-    Share all = account.charged(holder);
-    Bytes measured = account.measured(holder);
-    for (const auto& [entry, to] : moved) {
-      measured += to == holder ? entry->process.bytes : 0;
-      measured -= all.bytes > 0 && entry->holder == holder ? entry->process.bytes : 0;
-    }
-    for (const Prospect* one : prospects) {
-      if (one != nullptr && one->claim.holder == holder) {
-        all = {holder, all.bytes + one->bytes, all.processes + one->claim.processes};
-      }
-    }
-    return saturating_sub(measured, record.need(all.bytes, all.processes));
-  };
-  for (const Prospect* one : prospects) {
-    if (one != nullptr) {
-      add_to(staying, *one);
-    }
-  }
   for (const Share& share : staying) {
-    load.add(share, overrun_then(share.holder));
+    load.add(share, overrun_after(account, share.holder, prospects, moves));
   }
   return load.room();
 }
 
 Bytes size_as_newcomer(const Account& account, const Prospect& prospect) {
   const Claim& claim = prospect.claim;
-  Bytes bytes = prospect.bytes + account.record().context_bytes(claim.processes);
-  if (std::holds_alternative<Lease>(claim.holder) && account.charged(claim.holder).bytes == 0) {
+  const Bytes bytes = prospect.bytes + account.record().context_bytes(claim.processes);
+  if (std::holds_alternative<Lease>(claim.holder) &&
+      account.standing_of(claim.holder).charged.bytes == 0) {
     return bytes;
   }
   // The driver's bookkeeping is rounded down to whole thousands of a holder's bytes, so an addition
   // can cost one step more. The holder's overrun and the processes that it adopts may stay too.
-  bytes += 1000 + account.overrun(claim.holder);
-  for (const ProcessTable::Entry* entry : account.processes().claimed(claim)) {
-    bytes += entry->process.bytes;
-  }
-  return bytes;
+  return bytes + 1000 + account.overrun(claim.holder) + account.processes().claimed_bytes(claim);
 }
 
 }  // namespace gpuadmit::core

@@ -7,7 +7,7 @@ namespace gpuadmit::core {
 
 // A claim with its size, not yet granted.
 struct Prospect {
-  Claim claim;
+  const Claim& claim;
   Bytes bytes = 0;
 };
 
@@ -17,7 +17,9 @@ class Load {
   // With no holder, and the strangers of the last sample.
   explicit Load(const Account& account);
 
+  void add(const Account::Totals& totals);
   void add(const Share& share, Bytes overrun);
+  void add_newcomer(const Prospect& prospect);
   void remove(const Share& share, Bytes overrun);
   void remove_stranger(const ProcessTable::Entry& stranger);
   // Nothing if a rule is broken. Otherwise the most that one more holder could be granted.

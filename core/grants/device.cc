@@ -74,17 +74,17 @@ bool Device::could_ever_serve(const Request& request) const {
 Device::Left Device::left(const Stays& stays) const {
   Left left;
   for (const auto& [holder, grants] : holders) {
-    Share share{holder};
+    Bytes bytes = 0;
+    std::uint64_t processes = 0;
     for (const Grant* grant : grants) {
       if (stays(*grant)) {
-        share.bytes += grant->bytes;
-        share.processes += grant->request.processes;
-        ++left.attempts;
-        left.streams += grant->request.streams;
+        bytes += grant->bytes;
+        processes += grant->request.processes;
+        left.slots += {1, grant->request.streams};
       }
     }
-    if (share.bytes > 0) {
-      left.shares.push_back(share);
+    if (bytes > 0) {
+      left.shares.push_back({holder, bytes, processes});
     }
   }
   return left;

@@ -32,12 +32,20 @@ struct Users {
   [[nodiscard]] bool include(const Owner& owner) const;
 };
 
+// What a grant or a growth takes of each of its devices, beside bytes.
+struct Slots {
+  std::uint64_t attempts = 0;
+  std::uint64_t streams = 0;
+
+  void operator+=(Slots more) { *this = {attempts + more.attempts, streams + more.streams}; }
+  void operator-=(Slots less) { *this = {attempts - less.attempts, streams - less.streams}; }
+};
+
 struct Device {
   // What some of its grants take together.
   struct Left {
     std::vector<Share> shares;  // one for each holder
-    std::uint64_t attempts = 0;
-    std::uint64_t streams = 0;
+    Slots slots;
   };
 
   DeviceId id;

@@ -23,7 +23,7 @@ Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays
   const Stays counts = [&](const Grant& one) { return one.request.owner.uid == uid && stays(one); };
   for (const auto& device : devices) {
     const Device::Left left = device->left(counts);
-    slots_[device.get()] = {left.attempts, left.streams};
+    slots_[device.get()] = left.slots;
     for (const Share& share : left.shares) {
       used_ += quota_charge(*device->record, share);
       shares_[{device.get(), share.holder}] = share;

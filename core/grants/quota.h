@@ -6,15 +6,6 @@
 
 namespace gpuadmit::core {
 
-// What a grant or a growth takes of each of its devices, beside bytes.
-struct Slots {
-  std::uint64_t attempts = 0;
-  std::uint64_t streams = 0;
-
-  void operator+=(Slots more) { *this = {attempts + more.attempts, streams + more.streams}; }
-  void operator-=(Slots less) { *this = {attempts - less.attempts, streams - less.streams}; }
-};
-
 class Quota {
  public:
   // Counts those of the user's grants that stay.

@@ -51,6 +51,9 @@ void YieldIndex::postpone_deadlines(Duration by) {
 
 std::vector<const Grant*> YieldIndex::lingering(const std::string& label) const {
   std::vector<const Grant*> found;
+  if (lingering_.empty()) {
+    return found;  // without a copy of the label, since a pass asks this for every waiter
+  }
   for (auto one = lingering_.lower_bound({label, {}});
        one != lingering_.end() && one->first.first == label; ++one) {
     found.push_back(one->second);

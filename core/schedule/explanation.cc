@@ -60,11 +60,10 @@ std::string no_free_attempt(const Devices& devices, const Demand& demand) {
 
 std::string over_quota(const Snapshot& snapshot, const Demand& demand) {
   const Owner& owner = demand.request.owner;
-  const Quota* quota = snapshot.quota(owner.uid);
-  const std::uint32_t most = snapshot.limits.grants_per_user;
-  if (quota == nullptr ||
-      (demand.growing == nullptr && snapshot.grants.count_of(owner.uid) >= most)) {
-    return cat(owner.user, " has the limit of ", most, " grants");
+  const QuotaRoom room = snapshot.quota_room(demand);
+  const Quota* quota = room.quota;
+  if (quota == nullptr || room.has_too_many_grants) {
+    return cat(owner.user, " has the limit of ", snapshot.limits.grants_per_user, " grants");
   }
   Bytes context = 0;
   for (const auto& device : snapshot.devices) {

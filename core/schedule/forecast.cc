@@ -3,9 +3,10 @@
 namespace gpuadmit::core {
 
 Forecast::Forecast(const Snapshot& snapshot) : snapshot_(&snapshot) {
+  parts_.reserve(snapshot.devices.size());
   for (const auto& device : snapshot.devices) {
-    const Device::Left all = device->left([](const Grant& /*grant*/) { return true; });
-    parts_.push_back({device.get(), {device->account, all.shares}, {all.attempts, all.streams}});
+    parts_.push_back(
+        {device.get(), AccountForecast(device->account), {device->attempts, device->streams}});
     for (const Freeing& freeing : snapshot.grants.yielding().freeing()) {
       if (freeing.device == device->id) {
         parts_.back().account.expect_freed(freeing.process, freeing.overrun);

@@ -67,6 +67,7 @@ Decision place(const QueueRule& rule, Addition addition, const std::vector<Candi
     return addition.bytes <= one.most(in) &&
            one.device->account.most(demand.claim, addition.bytes, in) == addition.bytes;
   };
+  addition.devices.reserve(demand.request.gpu_count);
   const Waiter* ahead = nullptr;
   std::uint32_t fitting = 0;
   for (const Candidate& candidate : candidates) {
@@ -201,8 +202,9 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
   std::vector<Candidate> candidates;
   candidates.reserve(snapshot.devices.size());
   bool holds_back = false;
+  const QuotaRoom quota_room = snapshot.quota_room(demand);
   for (const auto& device : snapshot.devices) {
-    const Bytes by_quota = snapshot.quota_room(*device, demand);
+    const Bytes by_quota = quota_room.on(*device);
     const std::size_t met = hurdles_met(*device, demand, by_quota);
     for (std::size_t i = 0; i < met; ++i) {
       ++meeting[i];
@@ -225,6 +227,11 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
   if (!snapshot.has_grant_to_spare(demand)) {
     return {.reason = RefusalReason::kQuota,
             .detail = cat("the daemon has its limit of ", snapshot.limits.grants, " grants")};
+  }
+  // Most waiters of a long queue end here.
+  const auto may_fit = [&](const Candidate& one) { return one.after_sample >= demand.min_bytes; };
+  if (std::ranges::count_if(candidates, may_fit) < request.gpu_count) {
+    return refused(RefusalReason::kInsufficientMemory);
   }
 
   // Held-back bytes count as free here, so that the choice does not depend on a sample's timing.
@@ -287,14 +294,11 @@ void keep_to_whole_gpus(const Devices& devices, bool is_strict, Request& request
 
 void keep_to_adopted_devices(const Devices& devices, Request& request) {
   std::multimap<Bytes, DeviceId, std::greater<>> used;
+  const Claim claim{.holder = holder_of(request, {}), .adopt = true};
   for (const auto& device : devices) {
-    const auto adopted = device->account.processes().claimed({holder_of(request, {}), 0, true});
-    Bytes bytes = 0;
-    for (const ProcessTable::Entry* entry : adopted) {
-      bytes += entry->process.bytes;
-    }
-    if (!adopted.empty() && device->suits(request)) {
-      used.emplace(bytes, device->id);
+    const ProcessTable& processes = device->account.processes();
+    if (!processes.claimed(claim).empty() && device->suits(request)) {
+      used.emplace(processes.claimed_bytes(claim), device->id);
     }
   }
   if (used.size() >= request.gpu_count) {

@@ -41,10 +41,11 @@ std::vector<Addition> planned_passers(const Plans& plans, const Waiter& waiter,
 }
 
 bool quota_allows(const Snapshot& snapshot, const Demand& demand) {
+  const QuotaRoom room = snapshot.quota_room(demand);
   std::uint32_t allowed = 0;
   return std::ranges::any_of(snapshot.devices, [&](const auto& device) {
     return device->could_ever_serve(demand.request) &&
-           snapshot.quota_room(*device, demand) >= demand.min_bytes &&
+           room.on(*device) >= demand.min_bytes &&
            ++allowed == demand.request.gpu_count;
   });
 }
@@ -111,12 +112,14 @@ void QueueRule::list_up_to(Rank rank) const {
 void QueueRule::list(const Waiter& waiter) const {
   const Demand demand = snapshot_.demand_of(waiter);
   std::vector<std::pair<const Device*, std::optional<Room>>> rooms;
+  rooms.reserve(snapshot_.devices.size());
+  const Stays passers = passers_of(waiter);
   const std::vector<Addition> planned = planned_passers(plans_, waiter, nullptr);
   std::size_t fitting = 0;
   for (const auto& device : snapshot_.devices) {
     if (device->could_ever_serve(waiter.request)) {
       rooms.emplace_back(device.get(),
-                         Snapshot::room(*device, demand, passers_of(waiter), nullptr, planned));
+                         Snapshot::room(*device, demand, passers, nullptr, planned));
       fitting += rooms.back().second ? 1U : 0U;
     }
   }

@@ -301,6 +301,7 @@ void Scheduler::process_exited(ProcessId process) {
 }
 
 void Scheduler::restore(Waiter waiter) {
+  waiter.turn = 0;  // the next pass gives it one
   if (waiter.plan) {
     waiter.plan->yields = recalled_for(grants_, waiter.arrival);
   }

@@ -39,7 +39,8 @@ std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, c
     return std::nullopt;
   }
   Device::Left left = device.left(stays);
-  Slots taken{left.attempts + demand.slots.attempts, left.streams + demand.slots.streams};
+  Slots taken = left.slots;
+  taken += demand.slots;
   std::optional<Prospect> passing;
   const auto lands_here = [&](const Addition& addition) {
     const bool is_here = std::ranges::count(addition.devices, &device) > 0;
@@ -47,16 +48,13 @@ std::optional<Room> Snapshot::room(const Device& device, const Demand& demand, c
     return is_here;
   };
   if (passer != nullptr && lands_here(*passer)) {
-    passing = Prospect{passer->demand.claim, passer->bytes};
+    passing.emplace(Prospect{passer->demand.claim, passer->bytes});
   }
   for (const Addition& one : planned) {
     if (lands_here(one)) {
       // At worst, all that it adopts stays beside its grant.
-      Prospect prospect{one.demand.claim, one.bytes};
-      for (const ProcessTable::Entry* entry : device.account.processes().claimed(prospect.claim)) {
-        prospect.bytes += entry->process.bytes;
-      }
-      add_to(left.shares, prospect);
+      const Claim& claim = one.demand.claim;
+      add_to(left.shares, {claim, one.bytes + device.account.processes().claimed_bytes(claim)});
     }
   }
   const Record& record = *device.record;
@@ -101,8 +99,8 @@ bool Snapshot::could_ever_fit(const Demand& demand, const Stays& stays) const {
     }
     return granted + record.context_bytes(contexts) <= record.resource_profile.grantable_bytes &&
            (contexts <= 1 || demand.growing != nullptr || !device->account.is_always_exclusive()) &&
-           left.attempts + demand.slots.attempts <= record.max_active_attempts &&
-           left.streams + demand.slots.streams <= record.stream_pool_size &&
+           left.slots.attempts + demand.slots.attempts <= record.max_active_attempts &&
+           left.slots.streams + demand.slots.streams <= record.stream_pool_size &&
            (!then ||
             then->room(*device, demand.claim, demand.slots, request.gpu_count) >= demand.min_bytes);
   };
@@ -128,14 +126,10 @@ const Quota* Snapshot::quota(std::uint32_t uid) const {
   return &entry->second;
 }
 
-Bytes Snapshot::quota_room(const Device& device, const Demand& demand) const {
+QuotaRoom Snapshot::quota_room(const Demand& demand) const {
   const std::uint32_t uid = demand.request.owner.uid;
-  if (demand.growing == nullptr && grants.count_of(uid) >= limits.grants_per_user) {
-    return 0;
-  }
-  const Quota* own = quota(uid);
-  return own == nullptr ? kMaxBytes
-                        : own->room(device, demand.claim, demand.slots, demand.request.gpu_count);
+  return {demand, quota(uid),
+          demand.growing == nullptr && grants.count_of(uid) >= limits.grants_per_user};
 }
 
 }  // namespace gpuadmit::core

@@ -45,6 +45,23 @@ struct Room {
   std::uint64_t streams = 0;
 };
 
+// What its user's limits leave a demand.
+struct QuotaRoom {
+  const Demand& demand;
+  const Quota* quota = nullptr;  // null for a user who has none
+  bool has_too_many_grants = false;
+
+  // The most that the demand may add to this device.
+  [[nodiscard]] Bytes on(const Device& device) const {
+    if (has_too_many_grants) {
+      return 0;
+    }
+    return quota == nullptr
+               ? kMaxBytes
+               : quota->room(device, demand.claim, demand.slots, demand.request.gpu_count);
+  }
+};
+
 class Snapshot {
  public:
   Snapshot(const Devices& all_devices, const GrantTable& all_grants, const Limits& current_limits)
@@ -72,8 +89,7 @@ class Snapshot {
   [[nodiscard]] bool has_grant_to_spare(const Demand& demand) const;
   // Null for a user who has none.
   [[nodiscard]] const Quota* quota(std::uint32_t uid) const;
-  // The most that its user's quota lets the demand add to this device.
-  [[nodiscard]] Bytes quota_room(const Device& device, const Demand& demand) const;
+  [[nodiscard]] QuotaRoom quota_room(const Demand& demand) const;
 
   const Devices& devices;
   const GrantTable& grants;

@@ -33,6 +33,10 @@ void Turns::note_arrival(const Waiter& waiter) {
 }
 
 void Turns::reorder(Instant now) {
+  // Every turn is 0 already, unless fair share has just been switched off.
+  if (!limits_.fair_share && next_turns_.empty()) {
+    return;
+  }
   next_turns_.clear();
   for (const auto& [arrival, waiter] : queue_.by_arrival()) {
     if (!limits_.fair_share) {

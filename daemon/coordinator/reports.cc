@@ -107,7 +107,7 @@ v1::DeviceStatus status_of(const core::Ledger& ledger, const core::Device& devic
     pod_bytes += share.bytes + fixed + device.record->context_bytes(share.processes);
   }
   out.set_pod_bytes(pod_bytes);
-  out.set_pod_grants(static_cast<std::uint32_t>(pods.attempts));
+  out.set_pod_grants(static_cast<std::uint32_t>(pods.slots.attempts));
   out.set_driver_fixed_bytes(fixed);
   fill_findings(device, out);
   return out;
