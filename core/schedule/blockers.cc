@@ -106,8 +106,11 @@ std::vector<const Grant*> blocking_grants(const Snapshot& snapshot, const Waiter
 }
 
 bool waits_for(const Snapshot& snapshot, const Waiter& waiter, const Demand& asker) {
+  if (!has_grants(snapshot, asker)) {
+    return false;
+  }
   const Demand demand = snapshot.demand_of(waiter);
-  return has_grants(snapshot, asker) && std::ranges::any_of(snapshot.devices, [&](const auto& one) {
+  return std::ranges::any_of(snapshot.devices, [&](const auto& one) {
            return one->could_ever_serve(waiter.request) &&
                   StayingOrder(*one, waiter, demand).is_left_over_when_last(asker);
          });

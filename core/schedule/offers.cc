@@ -31,7 +31,7 @@ struct RankedOffer {
 class Search {
  public:
   Search(Forecast forecast, const Demand& demand, const std::vector<Device*>& devices)
-      : forecast_(std::move(forecast)), demand_(demand) {
+      : forecast_(std::move(forecast)), demand_(demand), has_quota_(forecast_.has_quota(demand.request.owner.uid)) {
     for (Device* device : devices) {
       rooms_.emplace_back(room_on(*device), device);
     }
@@ -44,8 +44,7 @@ class Search {
   }
   // A grant of the demand's own user can make room in the quota, wherever it is.
   [[nodiscard]] bool bears_on(const Grant& grant, const Device& device) const {
-    return (grant.request.owner.uid == demand_.request.owner.uid &&
-            forecast_.has_quota(demand_.request.owner.uid)) ||
+    return (has_quota_ && grant.request.owner.uid == demand_.request.owner.uid) ||
            std::ranges::count(grant.devices, device.id, &GrantDevice::device) > 0;
   }
   [[nodiscard]] bool could_help(const Grant& grant) const {
@@ -80,6 +79,7 @@ class Search {
 
   Forecast forecast_;
   const Demand& demand_;
+  bool has_quota_;
   std::vector<std::pair<std::optional<Bytes>, Device*>> rooms_;
 };
 

@@ -33,6 +33,7 @@ void Planner::refresh() {
   rule_.refresh();
   offers_.reset();
   best_case_.reset();
+  has_searched_in_vain_ = false;
   needs_review_ = true;
 }
 
@@ -110,9 +111,11 @@ std::optional<Plan> Planner::choose(const Demand& demand, bool may_recall) const
     return std::nullopt;
   }
   const Bytes bytes = demand.min_bytes;
+  const Forecast* best_case =
+      has_searched_in_vain_ && demand.plan == nullptr ? &best_case_for(demand) : nullptr;
   const auto could_fit = [&](const Device& device) {
-    return demand.plan != nullptr || (best_case_for(demand).room(device, demand, bytes) &&
-                                      best_case_for(demand).quota_allows(device, demand, bytes));
+    return best_case == nullptr || (best_case->room(device, demand, bytes) &&
+                                    best_case->quota_allows(device, demand, bytes));
   };
   std::vector<Device*> devices;
   for (const auto& device : snapshot_.devices) {
@@ -131,6 +134,7 @@ std::optional<Plan> Planner::choose(const Demand& demand, bool may_recall) const
   std::optional<Selection> set =
       least_set(before, demand, devices, may_recall ? offers() : std::span<const Offer>());
   if (!set) {
+    has_searched_in_vain_ = true;
     return std::nullopt;
   }
   Plan plan{.yields = std::move(set->yields)};

@@ -59,8 +59,10 @@ class Planner {
   std::set<std::uint64_t> outdated_;  // among those
   mutable std::optional<std::vector<Offer>> offers_;
   // With every offer taken that a waiter of this priority may take. It turns most waiters away at
-  // the cost of one question for each device.
+  // the cost of one question for each device. It costs as much as a search through the offers, so
+  // it is worked out only once such a search has failed.
   mutable std::optional<std::pair<std::int32_t, Forecast>> best_case_;
+  mutable bool has_searched_in_vain_ = false;
 };
 
 }  // namespace gpuadmit::core

@@ -99,14 +99,17 @@ std::optional<Hold> QueueRule::next_hold(const Waiter& waiter, Instant now) cons
   return waiter.hold.stepped_aside ? std::nullopt : std::optional(hold);
 }
 
-void QueueRule::list_up_to(Rank rank) const {
+// Goes through up to `count` more of the waiters before `rank`. Returns whether there were any.
+bool QueueRule::list_more(std::size_t count, Rank rank) const {
   auto next = last_listed_ ? waiters_.upper_bound(*last_listed_) : waiters_.begin();
-  for (; next != waiters_.end() && next->first < rank; ++next) {
+  std::size_t seen = 0;
+  for (; seen < count && next != waiters_.end() && next->first < rank; ++next, ++seen) {
     last_listed_ = next->first;
     if (holds(next->second)) {
       list(next->second);
     }
   }
+  return seen > 0;
 }
 
 void QueueRule::list(const Waiter& waiter) const {
@@ -155,9 +158,18 @@ const Waiter* QueueRule::blocker(const Addition& addition) const {
   return robbed != nullptr ? robbed : delayed_by(addition);
 }
 
+// One blocker is enough, and in a long queue it is usually near the front. The steps double, so that
+// a request that passes everyone searches the lists only a few times.
 const Waiter* QueueRule::delayed_by(const Addition& addition) const {
+  const Waiter* found = listed_blocker(addition);
+  for (std::size_t step = 8; found == nullptr && list_more(step, addition.demand.rank); step *= 2) {
+    found = listed_blocker(addition);
+  }
+  return found;
+}
+
+const Waiter* QueueRule::listed_blocker(const Addition& addition) const {
   const Demand& asker = addition.demand;
-  list_up_to(asker.rank);
   const auto found = lists_.find(addition.devices.back());
   if (found == lists_.end()) {
     return nullptr;

@@ -8,7 +8,7 @@ namespace gpuadmit::core {
 
 // Asking every waiter ahead for each request would make a pass over the queue quadratic. So each
 // device lists the waiters that need it with the room that they leave, and most requests are
-// settled by the least of those rooms.
+// answered by the least of those rooms. The lists reach only as far down the queue as is needed.
 class QueueRule {
  public:
   QueueRule(const Snapshot& snapshot, const Waiters& waiters, const Plans& plans)
@@ -24,7 +24,7 @@ class QueueRule {
   [[nodiscard]] std::optional<Hold> next_hold(const Waiter& waiter, Instant now) const;
   // A waiter that the addition may not pass, or null. All but its last device have passed before.
   [[nodiscard]] const Waiter* delayed_by(const Addition& addition) const;
-  // A waiter whose plan counts on what the addition would take, or else the same.
+  // A waiter whose plan counts on what the addition would take, or else delayed_by().
   [[nodiscard]] const Waiter* blocker(const Addition& addition) const;
 
  private:
@@ -39,8 +39,9 @@ class QueueRule {
   };
 
   [[nodiscard]] bool is_listed(Rank rank) const { return last_listed_ && !(*last_listed_ < rank); }
-  void list_up_to(Rank rank) const;
+  bool list_more(std::size_t count, Rank rank) const;
   void list(const Waiter& waiter) const;
+  [[nodiscard]] const Waiter* listed_blocker(const Addition& addition) const;
   [[nodiscard]] bool blocks(const Waiter& waiter, const Addition& addition) const;
 
   const Snapshot& snapshot_;
