@@ -95,6 +95,16 @@ Grant* Device::first_grant_of(const Holder& holder) const {
   return found == holders.end() ? nullptr : found->second.front();
 }
 
+std::vector<const GpuProcess*> Device::strangers() const {
+  std::vector<const GpuProcess*> found;
+  for (const auto& [pid, entry] : account.processes().by_pid()) {
+    if (!entry.holder && entry.process.bytes > 0 && !condition.is_stale) {
+      found.push_back(&entry.process);
+    }
+  }
+  return found;
+}
+
 CgroupHolders Device::cgroups() const {
   CgroupHolders found;
   for (auto one = holders.lower_bound(Cgroup{}); one != holders.end(); ++one) {

@@ -78,6 +78,8 @@ struct Device {
   [[nodiscard]] Left left(const Stays& stays) const;
   // The holder's oldest grant here, which shows its use and its peak. Null if it has none.
   [[nodiscard]] Grant* first_grant_of(const Holder& holder) const;
+  // The processes that use memory here without a grant. None while its last sample is stale.
+  [[nodiscard]] std::vector<const GpuProcess*> strangers() const;
   [[nodiscard]] CgroupHolders cgroups() const;
   [[nodiscard]] Use overrun_of(const Holder& holder) const;
   [[nodiscard]] DeviceStatus status(const Claim& claim, std::size_t most_uses) const;

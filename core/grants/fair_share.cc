@@ -11,8 +11,6 @@ using Seconds = std::chrono::duration<double>;
 constexpr double kMeanLife = Seconds(kShareHalfLife).count() / std::numbers::ln2;
 constexpr double kLeastKept = 1e-3;
 
-double gib_of(Bytes bytes) { return static_cast<double>(bytes) / kGiB; }
-
 }  // namespace
 
 double FairShare::start_charge(Bytes bytes_on_all_gpus) { return 60 * gib_of(bytes_on_all_gpus); }

@@ -11,7 +11,9 @@ namespace gpuadmit::core {
 
 inline constexpr Duration kShareHalfLife = std::chrono::days(7);
 
-// In GiB-seconds.
+inline double gib_of(Bytes bytes) { return static_cast<double>(bytes) / kGiB; }
+
+// Its sums are in GiB-seconds.
 class FairShare {
  public:
   // A grant counts for a minute as soon as it is asked for or made. So users who have had equally

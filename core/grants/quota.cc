@@ -12,10 +12,6 @@ Bytes quota_charge(const Record& record, const Share& share) {
   return share.bytes == 0 ? 0 : std::max(taken, one_context(record));
 }
 
-Bytes stranger_bytes(const ProcessTable::Entry& entry, std::uint32_t uid) {
-  return !entry.holder && entry.process.uid == uid ? entry.process.bytes : 0;
-}
-
 }  // namespace
 
 Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays& stays)
@@ -33,8 +29,8 @@ Quota::Quota(std::uint32_t uid, Bytes limit, const Devices& devices, const Stays
 
 void Quota::count_strangers(const Devices& devices) {
   for (const auto& device : devices) {
-    for (const auto& [pid, entry] : device->account.processes().by_pid()) {
-      strangers_ += device->condition.is_stale ? 0 : stranger_bytes(entry, uid_);
+    for (const GpuProcess* process : device->strangers()) {
+      strangers_ += process->uid == uid_ ? process->bytes : 0;
     }
   }
   used_ += strangers_;
@@ -79,7 +75,7 @@ Bytes Quota::room(const Device& device, const Claim& claim, Slots slots,
   Bytes adopted = 0;
   if (strangers_ > 0) {
     for (const ProcessTable::Entry* entry : device.account.processes().claimed(claim)) {
-      adopted += stranger_bytes(*entry, uid_);
+      adopted += !entry->holder && entry->process.uid == uid_ ? entry->process.bytes : 0;
     }
   }
   const Bytes limit = saturating_add(limit_, saturating_mul(adopted, gpu_count));

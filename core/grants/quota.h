@@ -25,7 +25,7 @@ class Quota {
   [[nodiscard]] bool allows(const Device& device, Slots slots) const;
   [[nodiscard]] Bytes limit() const { return limit_; }
   [[nodiscard]] Bytes used() const { return used_; }
-  // The part of that.
+  // The part of used() that has no grant.
   [[nodiscard]] Bytes used_by_strangers() const { return strangers_; }
 
  private:

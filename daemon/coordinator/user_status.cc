@@ -36,13 +36,10 @@ std::map<std::string, Sums> sums_by_name(const core::Ledger& ledger) {
     for (const auto& [holder, grants] : device->holders) {
       of(grants.front()->request.owner).used += device->account.measured(holder);
     }
-    for (const auto& [pid, entry] : device->account.processes().by_pid()) {
-      if (const core::GpuProcess& process = entry.process;
-          !entry.holder && process.bytes > 0 && !device->condition.is_stale) {
-        Sums& sums = users[process.user.empty() ? usage::kUnknownUser : process.user];
-        sums.uid = process.uid;
-        sums.ungranted += process.bytes;
-      }
+    for (const core::GpuProcess* process : device->strangers()) {
+      Sums& sums = users[process->user.empty() ? usage::kUnknownUser : process->user];
+      sums.uid = process->uid;
+      sums.ungranted += process->bytes;
     }
   }
   return users;

@@ -6,8 +6,7 @@ namespace gpuadmit::usage {
 namespace {
 
 using Seconds = std::chrono::duration<double>;
-
-double gib_of(Bytes bytes) { return static_cast<double>(bytes) / kGiB; }
+using core::gib_of;
 
 const std::string& label_of(const core::Request& request) {
   return !request.label.empty()   ? request.label
@@ -93,14 +92,9 @@ void Meter::count_use(Moment now) {
     count_used(grant, from, now);
   }
   for (const auto& device : ledger_.devices()) {
-    if (device->condition.is_stale) {
-      continue;
-    }
-    for (const auto& [pid, entry] : device->account.processes().by_pid()) {
-      if (const core::GpuProcess& process = entry.process; !entry.holder && process.bytes > 0) {
-        add({process.user.empty() ? unknown : process.user, process.name, device->id},
-            {.ungranted = gib_of(process.bytes)}, from, now);
-      }
+    for (const core::GpuProcess* process : device->strangers()) {
+      add({process->user.empty() ? unknown : process->user, process->name, device->id},
+          {.ungranted = gib_of(process->bytes)}, from, now);
     }
   }
 }
