@@ -9,16 +9,6 @@ namespace {
 constexpr std::size_t kMostCallsPerWaiter = 16;
 constexpr Instant kAtOnce{};
 
-// The grants that went before a waiter in their turn would all count as its passers once it is at
-// the front, and would leave no gap open to anyone.
-void forget_passers_of_new_front(Queue& queue, GrantId next_grant) {
-  for (auto& [rank, waiter] : queue.all()) {
-    if (waiter.overtaken >= kMostOvertaken && rank.turn >= 0 && !waiter.hold.stepped_aside) {
-      queue.set_hold(waiter, {waiter.hold.began, next_grant, waiter.hold.doublings});
-    }
-  }
-}
-
 }  // namespace
 
 Waiter::Call make_call(CallId id, Duration wait, Instant now) {
@@ -237,10 +227,7 @@ Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
     GPUADMIT_ASSIGN(made, waiter.grows ? grants_.resize(*waiter.grows, request.min_bytes)
                                        : grants_.open(std::move(draft), decision.predecessor));
     note_change();
-    turns_.note_grant(waiter, decision.devices, rule_);
-    if (snapshot_.limits.fair_share) {
-      forget_passers_of_new_front(queue_, grants_.next_id());
-    }
+    turns_.note_grant(waiter, decision.devices, grants_.next_id());
     // Ask before the held-back bytes get in the way, so that the next request need not wait.
     for (const Device* device : decision.devices) {
       if (device->account.needs_new_sample() && device->account.mostly_held_back()) {

@@ -80,7 +80,7 @@ class Scheduler {
   Plans plans_{snapshot_, queue_};
   QueueRule rule_{snapshot_, queue_.all(), plans_};
   Planner planner_{snapshot_, queue_, plans_, rule_};
-  Turns turns_{snapshot_.limits, grants_.shares(), queue_};
+  Turns turns_{snapshot_.limits, grants_.shares(), queue_, rule_};
   Instant next_pass_ = kNever;
   Instant rejoin_deadline_ = kNever;
   std::optional<Error> store_failure_;

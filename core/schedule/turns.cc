@@ -49,13 +49,26 @@ void Turns::reorder(Instant now) {
   }
 }
 
-// Only one waiter of each line counts, or a user's whole backlog would come to the front at once.
-// One that is there already and holds nobody back must not keep the next from counting.
 void Turns::note_grant(const Waiter& granted, const std::vector<Device*>& devices,
-                       const QueueRule& rule) {
-  if (!limits_.fair_share || granted.turn == kFront) {
+                       GrantId next_grant) {
+  if (!limits_.fair_share) {
     return;
   }
+  if (granted.turn != kFront) {
+    count_overtaken(granted, devices);
+  }
+  // The grants that went before a waiter in their turn would all count as its passers once it is at
+  // the front, and would leave no gap open to anyone. So it starts there with none.
+  for (auto& [rank, waiter] : queue_.all()) {
+    if (waiter.overtaken >= kMostOvertaken && rank.turn != kFront && !waiter.hold.stepped_aside) {
+      queue_.set_hold(waiter, {waiter.hold.began, next_grant, waiter.hold.doublings});
+    }
+  }
+}
+
+// Only one waiter of each user counts, or a user's whole backlog would come to the front at once.
+// One that is there already and holds nobody back must not keep the next from counting.
+void Turns::count_overtaken(const Waiter& granted, const std::vector<Device*>& devices) {
   std::unordered_set<std::uint32_t> counted;
   // Returns the last that has come to the front.
   const auto overtake = [&](Arrival before, const auto& is_concerned) {
@@ -70,7 +83,7 @@ void Turns::note_grant(const Waiter& granted, const std::vector<Device*>& device
         continue;
       }
       const bool is_at_front = waiter->overtaken >= kMostOvertaken;
-      if (!is_at_front || rule.holds(*waiter)) {
+      if (!is_at_front || rule_.holds(*waiter)) {
         counted.insert(request.owner.uid);
       }
       if (!is_at_front && ++waiter->overtaken == kMostOvertaken) {
