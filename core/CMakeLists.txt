@@ -15,7 +15,7 @@ add_library(gpuadmit_core STATIC
   grants/start_gate.cc grants/yield_index.cc
   schedule/blockers.cc schedule/device_notes.cc schedule/explanation.cc schedule/forecast.cc
   schedule/intake.cc schedule/offers.cc schedule/placement.cc schedule/planner.cc schedule/plans.cc
-  schedule/queue.cc schedule/queue_rule.cc schedule/scheduler.cc schedule/shares.cc
+  schedule/queue.cc schedule/queue_rule.cc schedule/scheduler.cc schedule/resolve.cc
   schedule/snapshot.cc schedule/turns.cc
   ledger.cc)
 target_link_libraries(gpuadmit_core PRIVATE gpuadmit_values tomlplusplus::tomlplusplus)

@@ -1,6 +1,7 @@
 #include "core/schedule/intake.h"
 
 #include "core/base/check.h"
+#include "core/schedule/resolve.h"
 
 namespace gpuadmit::core {
 namespace {

@@ -273,40 +273,4 @@ Bytes most_that_passes(const QueueRule& rule, Device& device, Bytes cap) {
   return cap;
 }
 
-void keep_to_whole_gpus(const Devices& devices, bool is_strict, Request& request) {
-  std::vector<DeviceId> whole;
-  bool has_instance = false;
-  bool has_other = false;
-  for (const auto& device : devices) {
-    const Record& record = *device->record;
-    if (device->suits(request) && record.facts.mig_instance) {
-      has_instance = true;
-    } else if (device->suits(request)) {
-      whole.push_back(device->id);
-      has_other = has_other || is_strict || record.installed() ||
-                  record.memory_manager_installation.retry_can_help;
-    }
-  }
-  if (has_instance && has_other) {
-    request.devices = std::move(whole);
-  }
-}
-
-void keep_to_adopted_devices(const Devices& devices, Request& request) {
-  std::multimap<Bytes, DeviceId, std::greater<>> used;
-  const Claim claim{.holder = holder_of(request, {}), .adopt = true};
-  for (const auto& device : devices) {
-    const ProcessTable& processes = device->account.processes();
-    if (!processes.claimed(claim).empty() && device->suits(request)) {
-      used.emplace(processes.claimed_bytes(claim), device->id);
-    }
-  }
-  if (used.size() >= request.gpu_count) {
-    request.devices.clear();
-    for (auto one = used.begin(); request.devices.size() < request.gpu_count; ++one) {
-      request.devices.push_back(one->second);
-    }
-  }
-}
-
 }  // namespace gpuadmit::core

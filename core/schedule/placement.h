@@ -30,10 +30,4 @@ const Grant* predecessor_of(const Snapshot& snapshot, const Demand& demand);
 // The most, up to `cap`, that the queue lets a new holder of priority 0 take on this device.
 Bytes most_that_passes(const QueueRule& rule, Device& device, Bytes cap);
 
-// Leaves out the MIG instances. Unless `is_strict`, only if a whole GPU could grant instead.
-void keep_to_whole_gpus(const Devices& devices, bool is_strict, Request& request);
-
-// A request that adopts processes belongs on the devices where those use most.
-void keep_to_adopted_devices(const Devices& devices, Request& request);
-
 }  // namespace gpuadmit::core

@@ -1,7 +1,7 @@
 #include "daemon/coordinator/admission.h"
 
 #include "core/base/check.h"
-#include "core/schedule/placement.h"
+#include "core/schedule/resolve.h"
 #include "daemon/coordinator/cgroup_watch.h"
 #include "daemon/coordinator/messages.h"
 #include "daemon/coordinator/requests.h"

@@ -5,7 +5,7 @@
 
 #include "core/base/cgroups.h"
 #include "core/base/check.h"
-#include "core/schedule/shares.h"
+#include "core/schedule/resolve.h"
 #include "proto/convert.h"
 
 namespace gpuadmit::daemon {

@@ -1,7 +1,7 @@
 #include "daemon/coordinator/sizes.h"
 
 #include "core/base/check.h"
-#include "core/schedule/shares.h"
+#include "core/schedule/resolve.h"
 
 namespace gpuadmit::daemon {
 namespace {

@@ -1,5 +1,5 @@
 // Whose a GPU is, what use without a grant counts for, and shares of a GPU.
-#include "core/schedule/shares.h"
+#include "core/schedule/resolve.h"
 #include "tests/core/support.h"
 
 namespace gpuadmit::core {
