@@ -115,9 +115,11 @@ Status Ledger::resize(CallId call, GrantId id, Bytes bytes, Duration wait, Insta
 }
 
 void Ledger::abandon(GrantId id, Instant now) {
-  const Grant* unheard = grant(id);
-  unheard != nullptr && unheard->origin ? leave(id, {EndReason::kAbandoned}, now)
-                                        : end(id, {EndReason::kAbandoned});
+  if (const Grant* unheard = grant(id); unheard != nullptr && unheard->origin) {
+    leave(id, {EndReason::kAbandoned}, now);
+  } else {
+    end(id, {EndReason::kAbandoned});
+  }
 }
 
 void Ledger::take_back(GrantId id, std::vector<Waiter::Call> calls, Instant now) {
@@ -161,7 +163,7 @@ void Ledger::set_idle(GrantId id, std::optional<Idle> idle) {
 }
 
 void Ledger::recall(GrantId id, const std::string& user, Instant now) {
-  grants_.recall_for_good(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"},
+  grants_.recall_to_end(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"},
                           now);
   scheduler_.note_change();
 }

@@ -54,7 +54,7 @@ class Ledger {
   void end(GrantId id, const EndCause& cause);
   // As end(), unless the grant asked to linger and is not recalled.
   void leave(GrantId id, const EndCause& cause, Instant now);
-  // Nothing: its holder is busy.
+  // Without `idle`, its holder is busy.
   void set_idle(GrantId id, std::optional<Idle> idle);
   // Asks its holder to stop, in the name of that user.
   void recall(GrantId id, const std::string& user, Instant now);
@@ -79,7 +79,7 @@ class Ledger {
   // Only serves the queue, for a time in which no lease or gate may run out.
   void serve(Instant now) { scheduler_.serve(now); }
   [[nodiscard]] Instant next_deadline() const;
-  // advance() is due then too.
+  // advance() is due then too. Unlike a deadline, a time limit is never postponed.
   [[nodiscard]] Instant next_time_limit() const { return grants_.next_time_limit(); }
   // The daemon could not answer for this long. That counts against no lease, gate or hold. A wait
   // is timed by its caller too, and so still ends when it was meant to.
@@ -100,7 +100,7 @@ class Ledger {
   [[nodiscard]] const RequestLog& requests() const { return log_; }
   [[nodiscard]] const Waiters& queue() const { return scheduler_.queue().all(); }
   [[nodiscard]] const Waiter* waiter(Arrival id) const { return scheduler_.queue().find(id); }
-  // It is kept whether or not fair share is on.
+  // What each user has been granted lately. It is counted whether or not fair share is on.
   FairShare& shares() { return grants_.shares(); }
   [[nodiscard]] const FairShare& shares() const { return grants_.shares(); }
   // When its holder last used its GPUs. Nothing where the driver cannot tell.

@@ -79,8 +79,8 @@ struct DeviceHealth {
   // GPU_IS_LOST or RESET_REQUIRED.
   void observe_driver_error(std::string cause);
 
-  // `blind` says why there is no recent sample, or is empty.
-  [[nodiscard]] Condition condition(const std::string& blind) const;
+  // `why_unsampled` says why there is no recent sample, or is empty.
+  [[nodiscard]] Condition condition(const std::string& why_unsampled) const;
 
   friend bool operator==(const DeviceHealth&, const DeviceHealth&) = default;
 };

@@ -30,7 +30,7 @@ Result<Arrival> parse_waiter_id(std::string_view text);
 struct Rank {
   std::int32_t priority = 0;
   Arrival arrival{};
-  double turn = 0;  // 0 but under fair share
+  double turn = 0;  // 0 without fair share
   friend bool operator<(const Rank& a, const Rank& b) {
     return std::tie(b.priority, a.turn, a.arrival) < std::tie(a.priority, b.turn, b.arrival);
   }
@@ -106,8 +106,8 @@ struct Recall {
 
 // When a grant's holder last used its GPUs.
 struct Activity {
-  Instant used_at = kNever;  // kNever: it is at work, as far as a restart knows
-  bool rests = false;        // that was long enough ago to be worth storing
+  Instant used_at = kNever;  // kNever: it counts as at work until the next sample
+  bool rests = false;        // that was so long ago that it is worth storing
   bool made_idle = false;    // the grant is idle for that reason alone
 };
 
@@ -132,7 +132,7 @@ struct Grant {
   double turn = 0;                // of the waiter that it was
   Bytes refused_bytes = 0;        // the most that its limit has kept it from having
   Activity activity;
-  bool failed = false;             // its job has, as its holder says
+  bool failed = false;             // its holder has said that its job failed
   bool shared_its_holder = false;  // with another grant on a device, so its peak is not its own
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival, turn}; }

@@ -41,20 +41,20 @@ void GrantTable::renew(GrantId id, std::optional<Duration> ttl, Instant now) {
 
 bool GrantTable::advance(Instant now) {
   const std::size_t before = grants_.size();
-  bool time_is_up = yielding_.advance(now);
+  bool matters = yielding_.advance(now);
   while (next_time_limit() <= now) {
     const auto [due, id] = *time_limits_.begin();
     time_limits_.erase(time_limits_.begin());
     const auto length = std::chrono::ceil<Duration>(due - grants_.at(id).created);
-    recall_for_good(id, RecallCause::kTimeLimit,
+    recall_to_end(id, RecallCause::kTimeLimit,
                     {.name = "its time limit of " + format_duration(length)}, now);
-    time_is_up = true;
+    matters = true;
   }
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const auto [due, id] = *deadlines_.begin();
     Grant& grant = grants_.at(id);
     if (grant.late_deadline == due) {
-      time_is_up = true;
+      matters = true;
       set_deadline(grant, &Grant::late_deadline, kNever);
       listener_.changed(grant, Change::kLate);
     } else if (grant.lingers()) {
@@ -73,7 +73,7 @@ bool GrantTable::advance(Instant now) {
   for (Grant* grant : gate_.take_due()) {
     transition(*grant, GrantEvent::kGateOpened, now + grant->request.gate_timeout.value());
   }
-  return time_is_up || grants_.size() != before;
+  return matters || grants_.size() != before;
 }
 
 Instant GrantTable::next_deadline() const {

@@ -312,7 +312,7 @@ void GrantTable::recall(GrantId id, Recall recall) {
   }
 }
 
-void GrantTable::recall_for_good(GrantId id, RecallCause cause, Use reason, Instant now) {
+void GrantTable::recall_to_end(GrantId id, RecallCause cause, Use reason, Instant now) {
   Grant* grant = live(id);
   if (grant == nullptr || grant->must_end()) {
     return;

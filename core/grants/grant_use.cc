@@ -54,16 +54,16 @@ bool GrantTable::note_activity(Grant& grant, bool may_work, Instant now) {
       std::exchange(activity.rests, rests) != rests) {
     listener_.changed(grant, Change::kActivity);
   }
-  const auto& patience = grant.request.yield_when_idle_ms;
+  const auto& idle_after_ms = grant.request.yield_when_idle_ms;
   // What a recalled holder does on the GPU may well be the checkpoint with which it yields.
-  if (!patience || grant.recall || grant.lingers()) {
+  if (!idle_after_ms || grant.recall || grant.lingers()) {
     return false;
   }
   if (may_work) {
     return activity.made_idle && set_idle(grant.id, std::nullopt);
   }
   if (grant.idle ||
-      std::max(activity.used_at, watched_since(grant, now)) > known_until - clamp_span(*patience)) {
+      std::max(activity.used_at, watched_since(grant, now)) > known_until - clamp_span(*idle_after_ms)) {
     return false;
   }
   return set_idle(grant.id, Idle{}, true);

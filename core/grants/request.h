@@ -40,8 +40,8 @@ struct Request {
   std::optional<ProcessId> process;        // nothing: bound to a cgroup, or only to its lease
   std::vector<ProcessId> ancestors;
   std::string process_name;
-  // The name of its holder, if that is a cgroup. With pods, it is that of the first that it ever
-  // had.
+  // The name of its holder, if that is a cgroup. A grant for pods keeps the name of its first pod's
+  // cgroup, even once that pod has gone.
   std::string cgroup;
   std::uint64_t cgroup_inode = 0;  // 0 until it is seen. It tells a cgroup from a later namesake.
   std::vector<std::string> pods;

@@ -121,7 +121,7 @@ bool waits_for_itself(const Snapshot& snapshot, const Waiter& waiter, bool enclo
   const Stays stays = [&](const Grant& grant) {
     return demand.owns(grant) && (!enclosing_only || grant.request.encloses_command);
   };
-  return (!waiter.grows || waiter.is_patient()) && has_grants(snapshot, demand) &&
+  return (!waiter.grows || waiter.asked_to_wait()) && has_grants(snapshot, demand) &&
          !snapshot.could_ever_fit(demand, stays);
 }
 

@@ -175,9 +175,9 @@ const Grant* predecessor_of(const Snapshot& snapshot, const Demand& demand) {
   for (const Grant* grant : snapshot.grants.yielding().lingering(request.label)) {
     const Request& old = grant->request;
     // What passed waiters because they could preempt it must stay within their reach.
-    const bool is_as_meek =
+    const bool stays_preemptible =
         !old.preemptible || (request.preemptible && request.priority <= old.priority);
-    if (demand.growing == nullptr && request.owner.may_act_for(old.owner) && is_as_meek &&
+    if (demand.growing == nullptr && request.owner.may_act_for(old.owner) && stays_preemptible &&
         request.min_bytes <= grant->bytes && request.gpu_count == old.gpu_count &&
         request.processes <= std::max(1U, old.processes) && request.streams <= old.streams &&
         std::ranges::all_of(grant->devices, suits)) {

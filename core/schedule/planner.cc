@@ -5,7 +5,7 @@
 namespace gpuadmit::core {
 namespace {
 
-bool counts_on_the_late(const GrantTable& grants, const Plan& plan) {
+bool counts_on_late_holder(const GrantTable& grants, const Plan& plan) {
   return std::ranges::any_of(plan.yields,
                              [&](const Yield& one) { return grants.find(one.grant)->late(); });
 }
@@ -38,15 +38,15 @@ void Planner::refresh() {
 }
 
 bool Planner::note_leaving() {
-  outdated_ = untold_;
+  outdated_ = unannounced_;
   return !outdated_.empty();
 }
 
 void Planner::set_plan(Waiter& waiter, std::optional<Plan> plan) {
-  untold_.erase(waiter.plan ? waiter.plan->number : 0);
+  unannounced_.erase(waiter.plan ? waiter.plan->number : 0);
   queue_.set_plan(waiter, std::move(plan));
   if (waiter.plan) {
-    untold_.insert(waiter.plan->number);
+    unannounced_.insert(waiter.plan->number);
   }
   plans_.refresh();
   rule_.refresh();
@@ -80,8 +80,8 @@ const Forecast& Planner::best_case_for(const Demand& demand) const {
   return best_case_->second;
 }
 
-// A grant that is recalled may not grow, so no two growths recall each other. A successor has its
-// predecessor's bytes to wait for.
+// A grant that is recalled may not grow, so no two growths recall each other. A successor needs no
+// plan: it takes over its predecessor's bytes.
 bool Planner::can_plan(const Demand& demand) const {
   return demand.min_bytes > 0 && (demand.growing == nullptr || !demand.growing->recall) &&
          snapshot_.has_grant_to_spare(demand) && predecessor_of(snapshot_, demand) == nullptr;
@@ -167,13 +167,14 @@ std::vector<Yield> Planner::would_recall(const Waiter& waiter) const {
              : choose(snapshot_.demand_of(waiter), true).value_or(Plan{}).yields;
 }
 
-// Without another set, what has been freed stays kept while a late holder may yet yield. That ends
-// after as long as a first hold, so that the late holder freezes no more than its own bytes.
-Instant Planner::end_of_patience(const Grant& late) const {
+// Where no other grants would do, a plan goes on counting on a late holder, and keeps what the rest
+// have freed. It gives up after the length of a first hold, or a holder that never yields would
+// freeze those bytes as well as its own.
+Instant Planner::counted_on_until(const Grant& late) const {
   return Hold{late.recall.value().deadline}.end(snapshot_.limits.hold);
 }
 
-// Nothing if the plan's own grants are not enough any more.
+// The yields that the plan still needs. Nothing if the plan's own grants are not enough any more.
 std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entry,
                                                         const Forecast& before, Instant now) const {
   const Demand& demand = entry.demand;
@@ -188,9 +189,9 @@ std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entr
   std::map<const Grant*, Bytes> asked;
   for (const Yield& yield : demand.plan->yields) {
     const Grant* grant = snapshot_.grants.find(yield.grant);
-    if (grant != nullptr && waiter.is_patient() && !before.changes(*grant) &&
+    if (grant != nullptr && waiter.asked_to_wait() && !before.changes(*grant) &&
         is_offered(*grant, yield.keep_bytes, waiter.request) &&
-        (!grant->late() || now < end_of_patience(*grant))) {
+        (!grant->late() || now < counted_on_until(*grant))) {
       yields.push_back(yield);
       grants.push_back(grant);
       asked[grant] = yield.keep_bytes;
@@ -211,10 +212,10 @@ std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entr
   return std::nullopt;
 }
 
-// A plan that is replaced goes last among those of its priority, so that it robs none of them.
+// Returns whether it replaced a plan. Such a plan goes last among those of its priority, so that it robs none of them.
 bool Planner::review_priority(std::int32_t priority, Instant now, bool may_recall) {
   Forecast forecast = plans_.present();
-  std::vector<Waiter*> unsettled;
+  std::vector<Waiter*> to_plan_again;
   std::size_t count = 0;
   for (const auto& [place, waiter] : std::map(queue_.planned())) {
     if (place.priority < priority) {
@@ -225,22 +226,22 @@ bool Planner::review_priority(std::int32_t priority, Instant now, bool may_recal
           still_needed(plans_.entry_of(*waiter), forecast, now);
       if (!yields || count == kMostPlans) {
         set_plan(*waiter, std::nullopt);
-        unsettled.push_back(waiter);
+        to_plan_again.push_back(waiter);
         continue;
       }
       if (Plan& plan = waiter->plan.value(); std::exchange(plan.yields, *yields) != *yields) {
         plans_.refresh();
         best_case_.reset();
       }
-      if (counts_on_the_late(snapshot_.grants, *waiter->plan)) {
-        unsettled.push_back(waiter);
+      if (counts_on_late_holder(snapshot_.grants, *waiter->plan)) {
+        to_plan_again.push_back(waiter);
       }
     }
     plans_.carry_out(plans_.entry_of(*waiter), forecast);
     ++count;
   }
   bool replaced = false;
-  for (Waiter* waiter : unsettled) {
+  for (Waiter* waiter : to_plan_again) {
     replaced = plan(*waiter, may_recall) || replaced;
   }
   return replaced;
@@ -257,8 +258,8 @@ void Planner::review(Instant now, bool may_recall) {
   needs_review_ = false;
 }
 
-bool Planner::recall(GrantTable& grants, Instant now) {
-  untold_.clear();
+bool Planner::update_recalls(GrantTable& grants, Instant now) {
+  unannounced_.clear();
   std::map<GrantId, Recall> wanted;
   for (const auto& [place, waiter] : queue_.planned()) {
     const Request& request = waiter->request;
@@ -294,7 +295,7 @@ Instant Planner::next_deadline(Instant now) const {
   Instant next = kNever;
   for (const auto& [id, grant] : snapshot_.grants.yielding().recalled()) {
     if (grant->late()) {
-      const Instant end = end_of_patience(*grant);
+      const Instant end = counted_on_until(*grant);
       next = end > now ? std::min(next, end) : next;
     }
   }

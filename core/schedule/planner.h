@@ -10,6 +10,7 @@ namespace gpuadmit::core {
 // A further waiter gets its plan when one of these has been served, unless its priority is higher.
 inline constexpr std::size_t kMostPlans = 64;
 
+// What the grants have been asked to yield for this waiter. A restart rebuilds its plan from that.
 std::vector<Yield> recalled_for(const GrantTable& grants, Arrival waiter);
 
 class Planner {
@@ -32,7 +33,7 @@ class Planner {
   [[nodiscard]] std::vector<Yield> would_recall(const Waiter& waiter) const;
   // Makes the recalls that the plans need, and ends the others. Returns whether that can matter to
   // the queue.
-  bool recall(GrantTable& grants, Instant now);
+  bool update_recalls(GrantTable& grants, Instant now);
   // When a plan stops counting on a late holder.
   [[nodiscard]] Instant next_deadline(Instant now) const;
 
@@ -46,7 +47,7 @@ class Planner {
   [[nodiscard]] std::optional<std::vector<Yield>> still_needed(const Plans::Entry& entry,
                                                                const Forecast& before,
                                                                Instant now) const;
-  [[nodiscard]] Instant end_of_patience(const Grant& late) const;
+  [[nodiscard]] Instant counted_on_until(const Grant& late) const;
   void set_plan(Waiter& waiter, std::optional<Plan> plan);
   bool review_priority(std::int32_t priority, Instant now, bool may_recall);
 
@@ -55,8 +56,10 @@ class Planner {
   Plans& plans_;
   QueueRule& rule_;
   bool needs_review_ = false;
-  std::set<std::uint64_t> untold_;    // the numbers of plans
-  std::set<std::uint64_t> outdated_;  // among those
+  // By their numbers: the plans of which no holder has been told yet, and those of them that were
+  // made before a waiter left.
+  std::set<std::uint64_t> unannounced_;
+  std::set<std::uint64_t> outdated_;
   mutable std::optional<std::vector<Offer>> offers_;
   // With every offer taken that a waiter of this priority may take. It turns most waiters away at
   // the cost of one question for each device. It costs as much as a search through the offers, so

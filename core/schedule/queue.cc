@@ -19,7 +19,7 @@ Waiter& Queue::add(Waiter waiter) {
   if (added.request.process && !added.grows) {
     by_process_[{*added.request.process, added.arrival}] = &added;
   }
-  if (added.grows && added.is_patient()) {
+  if (added.grows && added.asked_to_wait()) {
     by_grant_.emplace(*added.grows, &added);
   }
   if (added.plan) {

@@ -12,7 +12,7 @@ Stays passers_of(const Waiter& waiter) {
 
 bool can_hold(const Waiter& waiter, const Demand& demand) {
   return !waiter.request.dry_run &&
-         (!waiter.grows || (demand.growing != nullptr && waiter.is_patient()));
+         (!waiter.grows || (demand.growing != nullptr && waiter.asked_to_wait()));
 }
 
 // Whether the asker would count among the waiter's passers.

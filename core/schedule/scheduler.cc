@@ -63,11 +63,11 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     refuse_all(waiter, explain(snapshot_, queue_, waiter, *reason, now));
     return;
   }
-  pass_by(waiter.hold.end(snapshot_.limits.hold));
+  schedule_pass(waiter.hold.end(snapshot_.limits.hold));
   Waiter& queued = queue_.add(std::move(waiter));
   rule_.note_arrival(queued);
   turns_.note_arrival(queued);
-  pass_by(snapshot_.limits.fair_share ? now + kTurnInterval : kNever);
+  schedule_pass(snapshot_.limits.fair_share ? now + kTurnInterval : kNever);
   // It may hold back the plans of lower priorities, or belong before others of its user.
   const auto& planned = queue_.planned();
   if ((!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) ||
@@ -93,7 +93,7 @@ std::optional<Decision> Scheduler::reason_not_to_queue(const Waiter& waiter) con
 void Scheduler::note_change() {
   snapshot_.refresh();
   planner_.refresh();
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 // A grant calls for another pass: it can turn a waiter ahead into one that holds nobody back.
@@ -104,24 +104,41 @@ void Scheduler::serve(Instant now) {
     if (closed_) {
       return;
     }
-    store_failure_.reset();
-    grants_.shares().advance(now);
-    turns_.reorder(now);
-    // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
-    pass_by(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
-    update_holds(now);
-    for (auto next = queue_.all().begin(); next != queue_.all().end();) {
-      planner_.review(now, listener_.can_store());
-      if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
-        remove(waiter);
-      } else {
-        plan(waiter, now);
-      }
-    }
-    if (next_pass_ > now && planner_.recall(grants_, now)) {
+    update_order(now);
+    try_all(now);
+    if (next_pass_ > now && planner_.update_recalls(grants_, now)) {
       note_change();
     }
-    pass_by(planner_.next_deadline(now));
+    schedule_pass(planner_.next_deadline(now));
+  }
+}
+
+// Brings each waiter's turn and hold up to this time.
+void Scheduler::update_order(Instant now) {
+  grants_.shares().advance(now);
+  turns_.reorder(now);
+  planner_.refresh();
+  // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
+  schedule_pass(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
+  for (auto& [rank, waiter] : queue_.all()) {
+    if (const std::optional<Hold> hold = rule_.next_hold(waiter, now)) {
+      queue_.set_hold(waiter, *hold);
+    }
+    if (!waiter.hold.stepped_aside) {
+      schedule_pass(waiter.hold.end(snapshot_.limits.hold));
+    }
+  }
+}
+
+void Scheduler::try_all(Instant now) {
+  store_failure_.reset();
+  for (auto next = queue_.all().begin(); next != queue_.all().end();) {
+    planner_.review(now, listener_.can_store());
+    if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
+      remove(waiter);
+    } else {
+      plan(waiter, now);
+    }
   }
 }
 
@@ -130,21 +147,9 @@ void Scheduler::plan(Waiter& waiter, Instant now) {
     return;
   }
   const bool can_store = listener_.can_store();
-  pass_by(can_store ? kNever : now + kStoreRetry);
+  schedule_pass(can_store ? kNever : now + kStoreRetry);
   if (!waiter.plan && planner_.plan(waiter, can_store)) {
-    pass_by(kAtOnce);
-  }
-}
-
-void Scheduler::update_holds(Instant now) {
-  planner_.refresh();
-  for (auto& [rank, waiter] : queue_.all()) {
-    if (const std::optional<Hold> hold = rule_.next_hold(waiter, now)) {
-      queue_.set_hold(waiter, *hold);
-    }
-    if (!waiter.hold.stepped_aside) {
-      pass_by(waiter.hold.end(snapshot_.limits.hold));
-    }
+    schedule_pass(kAtOnce);
   }
 }
 
@@ -156,7 +161,7 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     return true;
   }
   if (waiter.calls.empty()) {
-    pass_by(now < rejoin_deadline_ ? rejoin_deadline_ : kNever);
+    schedule_pass(now < rejoin_deadline_ ? rejoin_deadline_ : kNever);
     return now >= rejoin_deadline_;
   }
   const bool shrinks = demand.min_bytes == 0 && waiter.grows;
@@ -171,16 +176,20 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     }
     store_failure_ = granted.error();
     decision = unstorable(granted.error());
-    pass_by(now + kStoreRetry);
+    schedule_pass(now + kStoreRetry);
   } else if (waiter.request.refuse_deadlock && decision.waiting_can_help &&
              waits_for_itself(snapshot_, waiter, true)) {
     decision = {.reason = RefusalReason::kWouldDeadlock, .waiting_can_help = false};
   }
+  refuse_calls_that_cannot_wait(waiter, decision, put_off, now);
+  return waiter.calls.empty();
+}
 
+void Scheduler::refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision, bool put_off, Instant now) {
   for (std::size_t i = 0; i < waiter.calls.size();) {
     const Waiter::Call call = waiter.calls[i];
     if (call.deadline > now && decision.waiting_can_help && (call.waits || put_off)) {
-      pass_by(call.deadline);
+      schedule_pass(call.deadline);
       ++i;
       continue;
     }
@@ -194,7 +203,6 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     queue_.remove_call(waiter, call.id);
     listener_.refused(call.id, waiter.request, refusal);
   }
-  return waiter.calls.empty();
 }
 
 // Whether the waiter's answer is put off for a sample, which this then asks for.
@@ -204,7 +212,7 @@ bool Scheduler::awaits_sample(Waiter& waiter, const Decision& decision, Instant 
   const Instant first_deadline =
       std::ranges::min(waiter.calls, {}, &Waiter::Call::deadline).deadline;
   const bool may_improve = decision.gains_from_sample && std::min(better_by, first_deadline) > now;
-  pass_by(may_improve ? better_by : kNever);
+  schedule_pass(may_improve ? better_by : kNever);
   waiter.awaits_sample =
       decision.needs_sample || (may_improve && (decision.granted() || !waiter.waits()));
   if (!decision.needs_sample && !may_improve) {
@@ -260,14 +268,14 @@ void Scheduler::remove(const Waiter& waiter) {
     note_change();
   }
   // Its user's other requests, those to come included, no longer go behind it.
-  pass_by(snapshot_.limits.fair_share ? kAtOnce : kNever);
+  schedule_pass(snapshot_.limits.fair_share ? kAtOnce : kNever);
 }
 
 void Scheduler::dismiss(Arrival arrival, const Refusal& refusal) {
   Waiter& waiter = *queue_.by_arrival().at(arrival);
   refuse_all(waiter, {refusal});
   remove(waiter);
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 void Scheduler::cancel(CallId call) {
@@ -276,7 +284,7 @@ void Scheduler::cancel(CallId call) {
     if (waiter->calls.empty()) {
       remove(*waiter);
     }
-    pass_by(kAtOnce);
+    schedule_pass(kAtOnce);
   }
 }
 
@@ -304,7 +312,7 @@ void Scheduler::put_back(Waiter waiter) {
 
 void Scheduler::let_rejoin(Instant now) {
   rejoin_deadline_ = now + kRejoinGrace;
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 void Scheduler::close() {

@@ -63,14 +63,17 @@ class Scheduler {
  private:
   [[nodiscard]] std::optional<Decision> reason_not_to_queue(const Waiter& waiter) const;
   void give_arrival(Waiter& waiter);
-  void update_holds(Instant now);
+  void update_order(Instant now);
+  void try_all(Instant now);
   void plan(Waiter& waiter, Instant now);
   bool try_waiter(Waiter& waiter, Instant now);
   bool awaits_sample(Waiter& waiter, const Decision& decision, Instant now);
   Status grant(Waiter& waiter, const Decision& decision, Instant now);
+  void refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision, bool put_off, Instant now);
   void refuse_all(Waiter& waiter, const DetailedRefusal& refusal);
   void remove(const Waiter& waiter);
-  void pass_by(Instant when) { next_pass_ = std::min(next_pass_, when); }
+  // Has the next pass over the queue come no later than this.
+  void schedule_pass(Instant when) { next_pass_ = std::min(next_pass_, when); }
 
   GrantTable& grants_;
   RequestLog& log_;

@@ -65,10 +65,10 @@ struct Waiter {
 
   [[nodiscard]] Rank rank() const { return {request.priority, arrival, turn}; }
   [[nodiscard]] bool waits() const { return std::ranges::any_of(calls, &Call::waits); }
-  // Whether it asked to wait, if only before a restart.
-  [[nodiscard]] bool is_patient() const { return calls.empty() || waits(); }
+  // Unlike waits(), this is also true of a waiter whose client is not back after a restart.
+  [[nodiscard]] bool asked_to_wait() const { return calls.empty() || waits(); }
   [[nodiscard]] bool could_preempt(const Request& other) const {
-    return request.preempts(other) && is_patient();
+    return request.preempts(other) && asked_to_wait();
   }
   // A grant that it could preempt cannot delay it, and so does not count. Turns drift as time goes
   // by, but one user's requests always go by their arrival.
