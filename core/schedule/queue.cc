@@ -12,6 +12,7 @@ Rank place_of_plan(const Waiter& waiter) {
 Waiter& Queue::add(Waiter waiter) {
   const Rank rank = waiter.rank();
   Waiter& added = waiters_.emplace(rank, std::move(waiter)).first->second;
+  in_order_.clear();
   by_arrival_.emplace(added.arrival, &added);
   for (const Waiter::Call& call : added.calls) {
     by_call_.emplace(call.id, &added);
@@ -64,6 +65,7 @@ void Queue::remove(const Waiter& waiter) {
   }
   listener_.waited(waiter);
   by_arrival_.erase(waiter.arrival);
+  in_order_.clear();
   waiters_.erase(waiter.rank());
 }
 
@@ -88,6 +90,7 @@ void Queue::set_turn(Waiter& waiter, double turn) {
     auto node = waiters_.extract(waiter.rank());
     node.key().turn = node.mapped().turn = turn;
     waiters_.insert(std::move(node));
+    in_order_.clear();
   }
 }
 
@@ -115,6 +118,15 @@ void Queue::store_if_new(Waiter& waiter) {
     waiter.stored = true;
     listener_.queued(waiter);
   }
+}
+
+const std::vector<Waiter*>& Queue::in_order() {
+  if (in_order_.empty()) {
+    for (auto& [rank, waiter] : waiters_) {
+      in_order_.push_back(&waiter);
+    }
+  }
+  return in_order_;
 }
 
 Waiter* Queue::find(CallId call) {

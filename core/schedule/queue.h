@@ -1,6 +1,7 @@
 // The waiters in their order, and the ways to find one.
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "core/grants/request_log.h"
@@ -40,6 +41,9 @@ class Queue {
 
   [[nodiscard]] Waiters& all() { return waiters_; }
   [[nodiscard]] const Waiters& all() const { return waiters_; }
+  // The same as an array, through which a pass need not follow one pointer after another. It is
+  // good until a waiter comes, goes or moves.
+  [[nodiscard]] const std::vector<Waiter*>& in_order();
   // Each is null where there is none.
   [[nodiscard]] Waiter* find(CallId call);
   [[nodiscard]] Waiter* find(ProcessId process);
@@ -58,6 +62,7 @@ class Queue {
   RequestLog& log_;
   QueueListener& listener_;
   Waiters waiters_;
+  std::vector<Waiter*> in_order_;  // empty once it is out of date
   std::map<Arrival, Waiter*> by_arrival_;
   std::unordered_map<CallId, Waiter*> by_call_;
   std::map<std::pair<ProcessId, Arrival>, Waiter*> by_process_;  // those for a new grant

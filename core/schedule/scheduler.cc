@@ -2,6 +2,7 @@
 
 #include "core/base/check.h"
 #include "core/schedule/blockers.h"
+#include "core/schedule/prefetch.h"
 
 namespace gpuadmit::core {
 namespace {
@@ -120,21 +121,23 @@ void Scheduler::update_order(Instant now) {
   planner_.refresh();
   // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
   schedule_pass(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
-  for (auto& [rank, waiter] : queue_.all()) {
-    if (const std::optional<Hold> hold = rule_.next_hold(waiter, now)) {
-      queue_.set_hold(waiter, *hold);
+  for (Waiter* waiter : queue_.in_order()) {
+    if (const std::optional<Hold> hold = rule_.next_hold(*waiter, now)) {
+      queue_.set_hold(*waiter, *hold);
     }
-    if (!waiter.hold.stepped_aside) {
-      schedule_pass(waiter.hold.end(snapshot_.limits.hold));
+    if (!waiter->hold.stepped_aside) {
+      schedule_pass(waiter->hold.end(snapshot_.limits.hold));
     }
   }
 }
 
 void Scheduler::try_all(Instant now) {
   store_failure_.reset();
-  for (auto next = queue_.all().begin(); next != queue_.all().end();) {
+  const std::vector<Waiter*> order = queue_.in_order();  // a copy, since waiters leave on the way
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    prefetch(std::span(order).subspan(i + 1));
     planner_.review(now, listener_.can_store());
-    if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
+    if (Waiter& waiter = *order[i]; try_waiter(waiter, now)) {
       remove(waiter);
     } else {
       plan(waiter, now);
