@@ -21,6 +21,19 @@ TEST_F(Usage, OfAStrangerIsChargedAndNamed) {
   EXPECT_TRUE(ask(1, 6585227339).grant);
 }
 
+TEST_F(Usage, LeavesEachNewcomerWhatItsOwnContextsAllow) {
+  add();
+  const auto most_with = [&](std::uint32_t processes) {
+    return ask(1, 1, {.max_bytes = kMaxBytes, .processes = processes, .dry_run = true}).bytes();
+  };
+  EXPECT_EQ(most_with(1), kH100Grantable);
+  EXPECT_EQ(most_with(3), kH100Grantable - 2 * kGiB);
+  sample({on_gpu(9, 10 * kGiB)});
+  EXPECT_EQ(most_with(3), kH100Grantable - 12 * kGiB);
+  ask(2, 20 * kGiB);
+  EXPECT_EQ(most_with(3), kH100Grantable - 33 * kGiB);
+}
+
 TEST_F(Usage, OfANeighbourOfAPartitionCountsOnlyAgainstWhatIsFree) {
   add(h100(), {.ownership = {40 * kGiB}});
   sample({on_gpu(9, 50 * kGiB)});

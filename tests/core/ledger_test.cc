@@ -114,7 +114,7 @@ TEST_F(Grants, GrowAtOnceOrAreRefusedAndKeepTheirSize) {
   EXPECT_EQ(current(held).bytes, 10 * kGiB);
   EXPECT_TRUE(resize(held, kH100Grantable - 51 * kGiB).grant);
   release(held);
-  EXPECT_TRUE(mentions(resize(held, kGiB).message(), "has ended: it was released"));
+  EXPECT_EQ(resize(held, kGiB).refusal.value().ending.value().reason, EndReason::kReleased);
 }
 
 TEST_F(Grants, AreKeptAndMayShrinkOnADeviceThatDrainsOrIsUnknown) {

@@ -35,6 +35,18 @@ TEST_F(Waiters, ArePassedOnlyByWhatCannotDelayThem) {
   EXPECT_TRUE(large.grant);
 }
 
+TEST_F(Waiters, HoldARequestBackFromFarDownTheQueue) {
+  add();
+  ask(1, 40 * kGiB);
+  for (std::uint32_t process = 100; process < 200; ++process) {
+    wait(process, 40 * kGiB);
+  }
+  wait(2, 74 * kGiB);
+  sample({on_gpu(1, kGiB)});
+  EXPECT_EQ(ask(3, 8 * kGiB).refusal.value().waiter_ahead.value().waiter.pid, 2U);
+  EXPECT_TRUE(ask(3, kGiB).grant);
+}
+
 TEST_F(Waiters, BoundTheGrowthOfGrantsThatPassedThemAndNoOthers) {
   add();
   const Answer& ahead = ask(1, 30 * kGiB);

@@ -22,9 +22,9 @@ TEST_F(Quotas, BoundTheNumberOfGrantsWithoutHidingWhatNeverFits) {
   start({.grants = 2, .grants_per_user = 1});
   add();
   ask(1, kGiB);
-  EXPECT_TRUE(mentions(ask(2, kGiB).message(), "has the limit of 1 grants"));
-  ask(2, kGiB, {.owner = {7}});
-  EXPECT_TRUE(mentions(ask(3, kGiB, {.owner = {8}}).message(), "its limit of 2 grants"));
+  EXPECT_EQ(ask(2, kGiB).reason(), RefusalReason::kQuota);
+  EXPECT_TRUE(ask(2, kGiB, {.owner = {7}}).grant);
+  EXPECT_EQ(ask(3, kGiB, {.owner = {8}}).reason(), RefusalReason::kQuota);
   EXPECT_EQ(wait(3, 99 * kGiB, {.owner = {8}}).reason(), RefusalReason::kNeverFits);
 }
 
@@ -48,6 +48,16 @@ TEST_F(Quotas, CountEachHolderAsAtLeastOneContext) {
   EXPECT_EQ(resize(first, kGiB + 1).reason(), RefusalReason::kQuota);
   release(first);
   EXPECT_TRUE(third.grant);
+}
+
+TEST_F(Quotas, OnTheNumberOfGrantsSayWhoseLimitItIs) {
+  start({.grants = 2, .grants_per_user = 1});
+  add();
+  const Request alices{.owner = {7, "alice"}};
+  ask(1, kGiB, alices);
+  EXPECT_TRUE(mentions(ask(2, kGiB, alices).message(), "alice has the limit of 1"));
+  ask(2, kGiB);
+  EXPECT_TRUE(mentions(ask(3, kGiB, {.owner = {8}}).message(), "daemon has its limit of 2"));
 }
 
 TEST_F(Quotas, BelowOneContextGrantNothingAndSayWhy) {

@@ -170,8 +170,10 @@ TEST_F(Recalls, KeepWhatAPlanCountsOnFromAllButAHigherPriority) {
   pass(31s);
   EXPECT_EQ(asked_of(first), std::nullopt);
   EXPECT_EQ(resize(first, 30 * kGiB).reason(), RefusalReason::kQueuedAhead);
-  EXPECT_TRUE(mentions(ask(4, 10 * kGiB, kBatch).message(),
-                       "which is kept for it while it recalls grant 1-2"));
+  const WaiterAhead& ahead = ask(4, 10 * kGiB, kBatch).refusal.value().waiter_ahead.value();
+  EXPECT_EQ(ahead.waiter.pid, 3U);
+  ASSERT_EQ(ahead.blocking_grants.size(), 1U);
+  EXPECT_EQ(ahead.blocking_grants[0].grant_id, format_grant_id(second.id()));
   EXPECT_TRUE(ask(5, kGiB).grant) << "the plan does not need that";
   EXPECT_LT(ledger->within_reach(status()), kGiB);
   EXPECT_TRUE(ask(6, 10 * kGiB, {.priority = 1}).grant);

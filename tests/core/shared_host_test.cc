@@ -111,7 +111,7 @@ TEST_F(DeviceUsers, EndNoGrantWhenTheyChangeButDismissAWaiterLeftWithoutAGpu) {
   const Answer& waiter = wait(2, 60 * kGiB, {.owner = {7}});
   reserve_second();
   EXPECT_FALSE(end_of(held));
-  EXPECT_TRUE(mentions(waiter.message(), "is only for"));
+  EXPECT_EQ(waiter.reason(), RefusalReason::kNeverFits);
   EXPECT_TRUE(resize(held, 61 * kGiB).refusal);
   EXPECT_TRUE(resize(held, kGiB).grant);
 }

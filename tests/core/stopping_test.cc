@@ -148,7 +148,7 @@ TEST_F(MustEnd, ItCannotGrowAndItsWaitingGrowthIsRefused) {
   const Answer& growth = resize(job, 30 * kGiB, 1h);
   ask_to_stop(job);
   EXPECT_FALSE(growth.refusal.value().waiting_can_help);
-  EXPECT_TRUE(mentions(resize(job, 2 * kGiB, 1h).message(), "it is recalled"));
+  EXPECT_EQ(resize(job, 2 * kGiB, 1h).reason(), RefusalReason::kQueuedAhead);
 }
 
 TEST_F(MustEnd, APreemptedHolderKeepsItsDeadlineAndOneAskedToShrinkGetsItsGraceAgain) {
