@@ -92,7 +92,9 @@ class Account {
   [[nodiscard]] std::uint64_t stranger_contexts() const { return stranger_contexts_; }
   [[nodiscard]] const FreeMemory& free() const { return free_; }
   // What would be free if no holder used anything.
-  [[nodiscard]] Bytes free_without_holders() const { return free_.bytes() + sums_[index(View::kNow)].measured; }
+  [[nodiscard]] Bytes free_without_holders() const {
+    return free_.bytes() + sums_[index(View::kNow)].measured;
+  }
 
  private:
   using Entries = std::vector<const ProcessTable::Entry*>;

@@ -76,8 +76,7 @@ std::vector<const ProcessTable::Entry*> AccountForecast::claimed(const Claim& cl
   return found;
 }
 
-std::vector<Standing> AccountForecast::admit(const Prospect& prospect,
-                                                             Load& load) const {
+std::vector<Standing> AccountForecast::admit(const Prospect& prospect, Load& load) const {
   const Claim& claim = prospect.claim;
   std::vector<Standing> changes = {standing_of(claim.holder)};
   enlarge(changes[0].granted, prospect.bytes, claim.processes);

@@ -45,7 +45,7 @@ std::string demand(std::uint32_t action) {
 }
 
 // The signs that need no reading of the device's own state.
-std::optional<std::string> reset_sign_from_host(const DeviceHealth& health, const Incarnation& now) {
+std::optional<std::string> outer_reset_sign(const DeviceHealth& health, const Incarnation& now) {
   const auto changed = [](const std::string& a, const std::string& b) {
     return !a.empty() && !b.empty() && a != b;
   };
@@ -85,7 +85,7 @@ std::optional<std::string> energy_sign(const DeviceHealth& health, const Reading
   return "its energy counter restarted";
 }
 
-std::optional<std::string> reset_sign_from_device(const DeviceHealth& health, const Reading& reading) {
+std::optional<std::string> own_reset_sign(const DeviceHealth& health, const Reading& reading) {
   const std::uint32_t action = reading.recovery_action.value_or(kNoAction);
   if (is_fault(action) || asks_for_reboot(action)) {
     return energy_sign(health, reading);
@@ -121,8 +121,8 @@ void note_incarnation(DeviceHealth& health, const Incarnation& now, bool was_res
 }  // namespace
 
 std::optional<std::string> DeviceHealth::observe(const Reading& reading) {
-  std::optional<std::string> sign = reset_sign_from_host(*this, reading.incarnation);
-  sign = sign ? sign : reset_sign_from_device(*this, reading);
+  std::optional<std::string> sign = outer_reset_sign(*this, reading.incarnation);
+  sign = sign ? sign : own_reset_sign(*this, reading);
   note_incarnation(*this, reading.incarnation, sign.has_value());
   energy_millijoules = reading.energy_millijoules;
   persistence_mode = reading.persistence_mode;
@@ -148,7 +148,7 @@ std::optional<std::string> DeviceHealth::follow_parent(std::uint64_t parent_gene
 std::optional<std::string> DeviceHealth::observe_fatal_xid(std::uint32_t xid,
                                                            const Incarnation& now) {
   // A reset that came before this Xid must be counted now, or it would clear the new fault.
-  std::optional<std::string> sign = reset_sign_from_host(*this, now);
+  std::optional<std::string> sign = outer_reset_sign(*this, now);
   note_incarnation(*this, now, sign.has_value());
   if (!fault) {
     fault = Fault{FaultSource::kXid, cat("Xid ", xid)};

@@ -67,7 +67,8 @@ class GrantTable {
   bool set_idle(GrantId id, std::optional<Idle> idle, bool for_lack_of_work = false);
   // A grant that is recalled already keeps its deadline. One that lingers ends.
   void recall(GrantId id, Recall recall);
-  // Asks the holder to stop, for a cause other than a waiter, so this is never withdrawn. `reason` is shown in the waiter's place.
+  // Asks the holder to stop, for a cause other than a waiter, so this is never withdrawn. `reason`
+  // is shown in the waiter's place.
   void recall_to_end(GrantId id, RecallCause cause, Use reason, Instant now);
   void end_recall(GrantId id);
   void leave_all_of(ProcessId process, Instant now);

@@ -62,8 +62,8 @@ bool GrantTable::note_activity(Grant& grant, bool may_work, Instant now) {
   if (may_work) {
     return activity.made_idle && set_idle(grant.id, std::nullopt);
   }
-  if (grant.idle ||
-      std::max(activity.used_at, watched_since(grant, now)) > known_until - clamp_span(*idle_after_ms)) {
+  const Instant unused_since = std::max(activity.used_at, watched_since(grant, now));
+  if (grant.idle || unused_since > known_until - clamp_span(*idle_after_ms)) {
     return false;
   }
   return set_idle(grant.id, Idle{}, true);

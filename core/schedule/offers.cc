@@ -31,7 +31,9 @@ struct RankedOffer {
 class Search {
  public:
   Search(Forecast forecast, const Demand& demand, const std::vector<Device*>& devices)
-      : forecast_(std::move(forecast)), demand_(demand), has_quota_(forecast_.has_quota(demand.request.owner.uid)) {
+      : forecast_(std::move(forecast)),
+        demand_(demand),
+        has_quota_(forecast_.has_quota(demand.request.owner.uid)) {
     for (Device* device : devices) {
       rooms_.emplace_back(room_on(*device), device);
     }

@@ -212,7 +212,8 @@ std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entr
   return std::nullopt;
 }
 
-// Returns whether it replaced a plan. Such a plan goes last among those of its priority, so that it robs none of them.
+// Returns whether it replaced a plan. Such a plan goes last among those of its priority, so that
+// it robs none of them.
 bool Planner::review_priority(std::int32_t priority, Instant now, bool may_recall) {
   Forecast forecast = plans_.present();
   std::vector<Waiter*> to_plan_again;

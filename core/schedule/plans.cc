@@ -3,10 +3,11 @@
 namespace gpuadmit::core {
 namespace {
 
-void yield_in(Forecast& forecast, const GrantTable& grants, const Plan& plan, bool of_late_holders) {
+void yield_in(Forecast& forecast, const GrantTable& grants, const Plan& plan, bool late_ones) {
   for (const Yield& yield : plan.yields) {
     const Grant* grant = grants.find(yield.grant);
-    if (grant != nullptr && grant->late() == of_late_holders && yield.keep_bytes < forecast.kept(*grant)) {
+    if (grant != nullptr && grant->late() == late_ones &&
+        yield.keep_bytes < forecast.kept(*grant)) {
       forecast.set_kept(*grant, yield.keep_bytes);
     }
   }

@@ -44,8 +44,7 @@ bool quota_allows(const Snapshot& snapshot, const Demand& demand) {
   const QuotaRoom room = snapshot.quota_room(demand);
   std::uint32_t allowed = 0;
   return std::ranges::any_of(snapshot.devices, [&](const auto& device) {
-    return device->could_ever_serve(demand.request) &&
-           room.on(*device) >= demand.min_bytes &&
+    return device->could_ever_serve(demand.request) && room.on(*device) >= demand.min_bytes &&
            ++allowed == demand.request.gpu_count;
   });
 }
@@ -158,8 +157,8 @@ const Waiter* QueueRule::blocker(const Addition& addition) const {
   return robbed != nullptr ? robbed : delayed_by(addition);
 }
 
-// One blocker is enough, and in a long queue it is usually near the front. The steps double, so that
-// a request that passes everyone searches the lists only a few times.
+// One blocker is enough, and in a long queue it is usually near the front. The steps double, so
+// that a request that passes everyone searches the lists only a few times.
 const Waiter* QueueRule::delayed_by(const Addition& addition) const {
   const Waiter* found = listed_blocker(addition);
   for (std::size_t step = 8; found == nullptr && list_more(step, addition.demand.rank); step *= 2) {

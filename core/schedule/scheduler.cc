@@ -120,7 +120,9 @@ void Scheduler::update_order(Instant now) {
   turns_.reorder(now);
   planner_.refresh();
   // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
-  schedule_pass(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
+  if (snapshot_.limits.fair_share && !queue_.all().empty()) {
+    schedule_pass(now + kTurnInterval);
+  }
   for (Waiter* waiter : queue_.in_order()) {
     if (const std::optional<Hold> hold = rule_.next_hold(*waiter, now)) {
       queue_.set_hold(*waiter, *hold);
@@ -188,7 +190,8 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
   return waiter.calls.empty();
 }
 
-void Scheduler::refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision, bool put_off, Instant now) {
+void Scheduler::refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision,
+                                              bool put_off, Instant now) {
   for (std::size_t i = 0; i < waiter.calls.size();) {
     const Waiter::Call call = waiter.calls[i];
     if (call.deadline > now && decision.waiting_can_help && (call.waits || put_off)) {

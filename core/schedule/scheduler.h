@@ -69,7 +69,8 @@ class Scheduler {
   bool try_waiter(Waiter& waiter, Instant now);
   bool awaits_sample(Waiter& waiter, const Decision& decision, Instant now);
   Status grant(Waiter& waiter, const Decision& decision, Instant now);
-  void refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision, bool put_off, Instant now);
+  void refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision, bool put_off,
+                                     Instant now);
   void refuse_all(Waiter& waiter, const DetailedRefusal& refusal);
   void remove(const Waiter& waiter);
   // Has the next pass over the queue come no later than this.

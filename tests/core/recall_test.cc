@@ -170,7 +170,9 @@ TEST_F(Recalls, KeepWhatAPlanCountsOnFromAllButAHigherPriority) {
   pass(31s);
   EXPECT_EQ(asked_of(first), std::nullopt);
   EXPECT_EQ(resize(first, 30 * kGiB).reason(), RefusalReason::kQueuedAhead);
-  const WaiterAhead& ahead = ask(4, 10 * kGiB, kBatch).refusal.value().waiter_ahead.value();
+  const Answer& refused = ask(4, 10 * kGiB, kBatch);
+  EXPECT_TRUE(mentions(refused.message(), "kept for it"));
+  const WaiterAhead& ahead = refused.refusal.value().waiter_ahead.value();
   EXPECT_EQ(ahead.waiter.pid, 3U);
   ASSERT_EQ(ahead.blocking_grants.size(), 1U);
   EXPECT_EQ(ahead.blocking_grants[0].grant_id, format_grant_id(second.id()));
