@@ -6,15 +6,6 @@
 
 namespace gpuadmit::core {
 
-// What a grant or a growth takes of each of its devices, beside bytes.
-struct Slots {
-  std::uint64_t attempts = 0;
-  std::uint64_t streams = 0;
-
-  void operator+=(Slots more) { *this = {attempts + more.attempts, streams + more.streams}; }
-  void operator-=(Slots less) { *this = {attempts - less.attempts, streams - less.streams}; }
-};
-
 class Quota {
  public:
   // Counts those of the user's grants that stay.
@@ -34,7 +25,7 @@ class Quota {
   [[nodiscard]] bool allows(const Device& device, Slots slots) const;
   [[nodiscard]] Bytes limit() const { return limit_; }
   [[nodiscard]] Bytes used() const { return used_; }
-  // The part of that.
+  // The part of used() that has no grant.
   [[nodiscard]] Bytes used_by_strangers() const { return strangers_; }
 
  private:

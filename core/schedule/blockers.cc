@@ -106,8 +106,11 @@ std::vector<const Grant*> blocking_grants(const Snapshot& snapshot, const Waiter
 }
 
 bool waits_for(const Snapshot& snapshot, const Waiter& waiter, const Demand& asker) {
+  if (!has_grants(snapshot, asker)) {
+    return false;
+  }
   const Demand demand = snapshot.demand_of(waiter);
-  return has_grants(snapshot, asker) && std::ranges::any_of(snapshot.devices, [&](const auto& one) {
+  return std::ranges::any_of(snapshot.devices, [&](const auto& one) {
            return one->could_ever_serve(waiter.request) &&
                   StayingOrder(*one, waiter, demand).is_left_over_when_last(asker);
          });
@@ -118,7 +121,7 @@ bool waits_for_itself(const Snapshot& snapshot, const Waiter& waiter, bool enclo
   const Stays stays = [&](const Grant& grant) {
     return demand.owns(grant) && (!enclosing_only || grant.request.encloses_command);
   };
-  return (!waiter.grows || waiter.is_patient()) && has_grants(snapshot, demand) &&
+  return (!waiter.grows || waiter.asked_to_wait()) && has_grants(snapshot, demand) &&
          !snapshot.could_ever_fit(demand, stays);
 }
 

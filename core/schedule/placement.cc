@@ -67,6 +67,7 @@ Decision place(const QueueRule& rule, Addition addition, const std::vector<Candi
     return addition.bytes <= one.most(in) &&
            one.device->account.most(demand.claim, addition.bytes, in) == addition.bytes;
   };
+  addition.devices.reserve(demand.request.gpu_count);
   const Waiter* ahead = nullptr;
   std::uint32_t fitting = 0;
   for (const Candidate& candidate : candidates) {
@@ -174,9 +175,9 @@ const Grant* predecessor_of(const Snapshot& snapshot, const Demand& demand) {
   for (const Grant* grant : snapshot.grants.yielding().lingering(request.label)) {
     const Request& old = grant->request;
     // What passed waiters because they could preempt it must stay within their reach.
-    const bool is_as_meek =
+    const bool stays_preemptible =
         !old.preemptible || (request.preemptible && request.priority <= old.priority);
-    if (demand.growing == nullptr && request.owner.may_act_for(old.owner) && is_as_meek &&
+    if (demand.growing == nullptr && request.owner.may_act_for(old.owner) && stays_preemptible &&
         request.min_bytes <= grant->bytes && request.gpu_count == old.gpu_count &&
         request.processes <= std::max(1U, old.processes) && request.streams <= old.streams &&
         std::ranges::all_of(grant->devices, suits)) {
@@ -201,8 +202,9 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
   std::vector<Candidate> candidates;
   candidates.reserve(snapshot.devices.size());
   bool holds_back = false;
+  const QuotaRoom quota_room = snapshot.quota_room(demand);
   for (const auto& device : snapshot.devices) {
-    const Bytes by_quota = snapshot.quota_room(*device, demand);
+    const Bytes by_quota = quota_room.on(*device);
     const std::size_t met = hurdles_met(*device, demand, by_quota);
     for (std::size_t i = 0; i < met; ++i) {
       ++meeting[i];
@@ -225,6 +227,11 @@ Decision decide(const Snapshot& snapshot, const QueueRule& rule, const Demand& d
   if (!snapshot.has_grant_to_spare(demand)) {
     return {.reason = RefusalReason::kQuota,
             .detail = cat("the daemon has its limit of ", snapshot.limits.grants, " grants")};
+  }
+  // Most waiters of a long queue end here.
+  const auto may_fit = [&](const Candidate& one) { return one.after_sample >= demand.min_bytes; };
+  if (std::ranges::count_if(candidates, may_fit) < request.gpu_count) {
+    return refused(RefusalReason::kInsufficientMemory);
   }
 
   // Held-back bytes count as free here, so that the choice does not depend on a sample's timing.
@@ -264,45 +271,6 @@ Bytes most_that_passes(const QueueRule& rule, Device& device, Bytes cap) {
     }
   }
   return cap;
-}
-
-void keep_to_whole_gpus(const Devices& devices, bool is_strict, Request& request) {
-  std::vector<DeviceId> whole;
-  bool has_instance = false;
-  bool has_other = false;
-  for (const auto& device : devices) {
-    const Record& record = *device->record;
-    if (device->suits(request) && record.facts.mig_instance) {
-      has_instance = true;
-    } else if (device->suits(request)) {
-      whole.push_back(device->id);
-      has_other = has_other || is_strict || record.installed() ||
-                  record.memory_manager_installation.retry_can_help;
-    }
-  }
-  if (has_instance && has_other) {
-    request.devices = std::move(whole);
-  }
-}
-
-void keep_to_adopted_devices(const Devices& devices, Request& request) {
-  std::multimap<Bytes, DeviceId, std::greater<>> used;
-  for (const auto& device : devices) {
-    const auto adopted = device->account.processes().claimed({holder_of(request, {}), 0, true});
-    Bytes bytes = 0;
-    for (const ProcessTable::Entry* entry : adopted) {
-      bytes += entry->process.bytes;
-    }
-    if (!adopted.empty() && device->suits(request)) {
-      used.emplace(bytes, device->id);
-    }
-  }
-  if (used.size() >= request.gpu_count) {
-    request.devices.clear();
-    for (auto one = used.begin(); request.devices.size() < request.gpu_count; ++one) {
-      request.devices.push_back(one->second);
-    }
-  }
 }
 
 }  // namespace gpuadmit::core

@@ -2,22 +2,13 @@
 
 #include "core/base/check.h"
 #include "core/schedule/blockers.h"
+#include "core/schedule/prefetch.h"
 
 namespace gpuadmit::core {
 namespace {
 
 constexpr std::size_t kMostCallsPerWaiter = 16;
 constexpr Instant kAtOnce{};
-
-// The grants that went before a waiter in their turn would all count as its passers once it is at
-// the front, and would leave no gap open to anyone.
-void forget_passers_of_new_front(Queue& queue, GrantId next_grant) {
-  for (auto& [rank, waiter] : queue.all()) {
-    if (waiter.overtaken >= kMostOvertaken && rank.turn >= 0 && !waiter.hold.stepped_aside) {
-      queue.set_hold(waiter, {waiter.hold.began, next_grant, waiter.hold.doublings});
-    }
-  }
-}
 
 }  // namespace
 
@@ -73,11 +64,11 @@ void Scheduler::arrive(Waiter waiter, Instant now) {
     refuse_all(waiter, explain(snapshot_, queue_, waiter, *reason, now));
     return;
   }
-  pass_by(waiter.hold.end(snapshot_.limits.hold));
+  schedule_pass(waiter.hold.end(snapshot_.limits.hold));
   Waiter& queued = queue_.add(std::move(waiter));
   rule_.note_arrival(queued);
   turns_.note_arrival(queued);
-  pass_by(snapshot_.limits.fair_share ? now + kTurnInterval : kNever);
+  schedule_pass(snapshot_.limits.fair_share ? now + kTurnInterval : kNever);
   // It may hold back the plans of lower priorities, or belong before others of its user.
   const auto& planned = queue_.planned();
   if ((!planned.empty() && planned.rbegin()->first.priority < queued.request.priority) ||
@@ -103,7 +94,7 @@ std::optional<Decision> Scheduler::reason_not_to_queue(const Waiter& waiter) con
 void Scheduler::note_change() {
   snapshot_.refresh();
   planner_.refresh();
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 // A grant calls for another pass: it can turn a waiter ahead into one that holds nobody back.
@@ -114,24 +105,45 @@ void Scheduler::serve(Instant now) {
     if (closed_) {
       return;
     }
-    store_failure_.reset();
-    grants_.shares().advance(now);
-    turns_.reorder(now);
-    // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
-    pass_by(snapshot_.limits.fair_share && !queue_.all().empty() ? now + kTurnInterval : kNever);
-    update_holds(now);
-    for (auto next = queue_.all().begin(); next != queue_.all().end();) {
-      planner_.review(now, listener_.can_store());
-      if (Waiter& waiter = (next++)->second; try_waiter(waiter, now)) {
-        remove(waiter);
-      } else {
-        plan(waiter, now);
-      }
-    }
-    if (next_pass_ > now && planner_.recall(grants_, now)) {
+    update_order(now);
+    try_all(now);
+    if (next_pass_ > now && planner_.update_recalls(grants_, now)) {
       note_change();
     }
-    pass_by(planner_.next_deadline(now));
+    schedule_pass(planner_.next_deadline(now));
+  }
+}
+
+// Brings each waiter's turn and hold up to this time.
+void Scheduler::update_order(Instant now) {
+  grants_.shares().advance(now);
+  turns_.reorder(now);
+  planner_.refresh();
+  // A lone waiter's turn must be up to date too, since the next arrival is compared with it.
+  if (snapshot_.limits.fair_share && !queue_.all().empty()) {
+    schedule_pass(now + kTurnInterval);
+  }
+  for (Waiter* waiter : queue_.in_order()) {
+    if (const std::optional<Hold> hold = rule_.next_hold(*waiter, now)) {
+      queue_.set_hold(*waiter, *hold);
+    }
+    if (!waiter->hold.stepped_aside) {
+      schedule_pass(waiter->hold.end(snapshot_.limits.hold));
+    }
+  }
+}
+
+void Scheduler::try_all(Instant now) {
+  store_failure_.reset();
+  const std::vector<Waiter*> order = queue_.in_order();  // a copy, since waiters leave on the way
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    prefetch(std::span(order).subspan(i + 1));
+    planner_.review(now, listener_.can_store());
+    if (Waiter& waiter = *order[i]; try_waiter(waiter, now)) {
+      remove(waiter);
+    } else {
+      plan(waiter, now);
+    }
   }
 }
 
@@ -140,21 +152,9 @@ void Scheduler::plan(Waiter& waiter, Instant now) {
     return;
   }
   const bool can_store = listener_.can_store();
-  pass_by(can_store ? kNever : now + kStoreRetry);
+  schedule_pass(can_store ? kNever : now + kStoreRetry);
   if (!waiter.plan && planner_.plan(waiter, can_store)) {
-    pass_by(kAtOnce);
-  }
-}
-
-void Scheduler::update_holds(Instant now) {
-  planner_.refresh();
-  for (auto& [rank, waiter] : queue_.all()) {
-    if (const std::optional<Hold> hold = rule_.next_hold(waiter, now)) {
-      queue_.set_hold(waiter, *hold);
-    }
-    if (!waiter.hold.stepped_aside) {
-      pass_by(waiter.hold.end(snapshot_.limits.hold));
-    }
+    schedule_pass(kAtOnce);
   }
 }
 
@@ -166,7 +166,7 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     return true;
   }
   if (waiter.calls.empty()) {
-    pass_by(now < rejoin_deadline_ ? rejoin_deadline_ : kNever);
+    schedule_pass(now < rejoin_deadline_ ? rejoin_deadline_ : kNever);
     return now >= rejoin_deadline_;
   }
   const bool shrinks = demand.min_bytes == 0 && waiter.grows;
@@ -181,16 +181,21 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     }
     store_failure_ = granted.error();
     decision = unstorable(granted.error());
-    pass_by(now + kStoreRetry);
+    schedule_pass(now + kStoreRetry);
   } else if (waiter.request.refuse_deadlock && decision.waiting_can_help &&
              waits_for_itself(snapshot_, waiter, true)) {
     decision = {.reason = RefusalReason::kWouldDeadlock, .waiting_can_help = false};
   }
+  refuse_calls_that_cannot_wait(waiter, decision, put_off, now);
+  return waiter.calls.empty();
+}
 
+void Scheduler::refuse_calls_that_cannot_wait(Waiter& waiter, const Decision& decision,
+                                              bool put_off, Instant now) {
   for (std::size_t i = 0; i < waiter.calls.size();) {
     const Waiter::Call call = waiter.calls[i];
     if (call.deadline > now && decision.waiting_can_help && (call.waits || put_off)) {
-      pass_by(call.deadline);
+      schedule_pass(call.deadline);
       ++i;
       continue;
     }
@@ -204,7 +209,6 @@ bool Scheduler::try_waiter(Waiter& waiter, Instant now) {
     queue_.remove_call(waiter, call.id);
     listener_.refused(call.id, waiter.request, refusal);
   }
-  return waiter.calls.empty();
 }
 
 // Whether the waiter's answer is put off for a sample, which this then asks for.
@@ -214,7 +218,7 @@ bool Scheduler::awaits_sample(Waiter& waiter, const Decision& decision, Instant 
   const Instant first_deadline =
       std::ranges::min(waiter.calls, {}, &Waiter::Call::deadline).deadline;
   const bool may_improve = decision.gains_from_sample && std::min(better_by, first_deadline) > now;
-  pass_by(may_improve ? better_by : kNever);
+  schedule_pass(may_improve ? better_by : kNever);
   waiter.awaits_sample =
       decision.needs_sample || (may_improve && (decision.granted() || !waiter.waits()));
   if (!decision.needs_sample && !may_improve) {
@@ -237,10 +241,7 @@ Status Scheduler::grant(Waiter& waiter, const Decision& decision, Instant now) {
     GPUADMIT_ASSIGN(made, waiter.grows ? grants_.resize(*waiter.grows, request.min_bytes)
                                        : grants_.open(std::move(draft), decision.predecessor));
     note_change();
-    turns_.note_grant(waiter, decision.devices, rule_);
-    if (snapshot_.limits.fair_share) {
-      forget_passers_of_new_front(queue_, grants_.next_id());
-    }
+    turns_.note_grant(waiter, decision.devices, grants_.next_id());
     // Ask before the held-back bytes get in the way, so that the next request need not wait.
     for (const Device* device : decision.devices) {
       if (device->account.needs_new_sample() && device->account.mostly_held_back()) {
@@ -273,14 +274,14 @@ void Scheduler::remove(const Waiter& waiter) {
     note_change();
   }
   // Its user's other requests, those to come included, no longer go behind it.
-  pass_by(snapshot_.limits.fair_share ? kAtOnce : kNever);
+  schedule_pass(snapshot_.limits.fair_share ? kAtOnce : kNever);
 }
 
 void Scheduler::dismiss(Arrival arrival, const Refusal& refusal) {
   Waiter& waiter = *queue_.by_arrival().at(arrival);
   refuse_all(waiter, {refusal});
   remove(waiter);
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 void Scheduler::cancel(CallId call) {
@@ -289,7 +290,7 @@ void Scheduler::cancel(CallId call) {
     if (waiter->calls.empty()) {
       remove(*waiter);
     }
-    pass_by(kAtOnce);
+    schedule_pass(kAtOnce);
   }
 }
 
@@ -301,6 +302,7 @@ void Scheduler::process_exited(ProcessId process) {
 }
 
 void Scheduler::restore(Waiter waiter) {
+  waiter.turn = 0;  // the next pass gives it one
   if (waiter.plan) {
     waiter.plan->yields = recalled_for(grants_, waiter.arrival);
   }
@@ -316,7 +318,7 @@ void Scheduler::put_back(Waiter waiter) {
 
 void Scheduler::let_rejoin(Instant now) {
   rejoin_deadline_ = now + kRejoinGrace;
-  pass_by(kAtOnce);
+  schedule_pass(kAtOnce);
 }
 
 void Scheduler::close() {
