@@ -25,6 +25,8 @@ constexpr Duration kWhileFallingAsleep{20};
 constexpr Duration kWhileAsleep{1000};
 // How often it looks whether the last connection has ended.
 constexpr Duration kWhileClosing{10};
+// For the one call of --check.
+constexpr Duration kAnswerLimit{2000};
 
 // Whether less of the host's memory is available than the floor, by default a tenth of all.
 bool host_is_short(std::optional<Bytes> floor) {
@@ -165,6 +167,23 @@ void Program::run(Settings settings, const sigset_t& signals) {
   exit(cli::kError);
 }
 
+// Only a daemon knows what fits, and the file may be checked where none runs.
+void warn_of_sizes(Settings& settings, cli::Console& console) {
+  const auto status = console.daemon.call(
+      v1::GetStatusRequest(), {.restart_wait = Duration::zero(), .answer_limit = kAnswerLimit});
+  Bytes most = 0;
+  for (int i = 0; status && i < status->devices_size(); ++i) {
+    most = std::max<Bytes>(most, status->devices(i).grantable_bytes());
+  }
+  for (const ModelSettings& model : settings.models) {
+    if (most > 0 && model.start.bytes() > most) {
+      settings.warnings.push_back(
+          cat("models.", model.name, ".mem: ", format_size(model.start.bytes()),
+              " can never fit: the most that a GPU here can grant is ", format_size(most)));
+    }
+  }
+}
+
 void show_commands(const Settings& settings, const cli::Console& console) {
   cli::ServeCheckOutput output;
   std::string text;
@@ -195,6 +214,7 @@ gpuadmit::Result<int> gpuadmit::cli::serve_models(const Arguments& arguments, Co
       serve::load_settings(arguments.config, arguments.dry_run ? serve::Missing::kIsError
                                                                : serve::Missing::kIsWarning));
   if (arguments.dry_run) {
+    serve::warn_of_sizes(settings, console);
     serve::show_commands(settings, console);
     return kDone;
   }

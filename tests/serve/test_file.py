@@ -1,5 +1,6 @@
 """The file of models, as `serve --check` reads it."""
 
+import json
 import re
 
 import pytest
@@ -36,6 +37,12 @@ def test_a_script_is_left_to_its_shell_and_its_author_is_told_what_to_add(host):
     assert re.search("warning: .*toml:3: models.a.command: --host", said)
 
 
+def test_with_a_daemon_it_warns_of_a_model_that_can_never_fit(host):
+    text = MODEL + MODEL.replace("models.a", "models.b").replace("8GiB", "80GiB")
+    (warning,) = json.loads(check(host.start(), text, "--json").stdout)["warnings"]
+    assert re.match(r"models.b.mem: 80.0 GiB .* 76.1 GiB", warning)
+
+
 def test_json_has_the_commands_as_lists(host):
     printed = host.json("serve", "--check", host.write("models.toml", MODEL))
     assert printed == {"models": [{"name": "a", "command": ["sh", "{port}"]}], "warnings": []}
@@ -52,7 +59,7 @@ def test_a_file_saved_on_windows_reads_the_same(host):
         ('trun = "1s"\n' + MODEL, ":1: trun: .*turn"),
         (MODEL + "pined = true", ":4: models.a.pined: .*pinned"),
         (MODEL.replace("models.", "model."), ":1: model: .*models"),
-        (MODEL + 'turn = "1s"', ":4: models.a.turn"),
+        (MODEL + 'turn = "1s"', ":4: models.a.turn: .*before the first"),
         (MODEL.replace('mem = "8GiB"\n', ""), ":1: models.a.mem"),
         (MODEL.replace('"8GiB"', "8"), ":2: models.a.mem: .*unit"),
         (MODEL.replace('["sh", "{port}"]', '"sh {port}"'), ":3: .*one entry for each word"),

@@ -178,7 +178,9 @@ def test_a_model_whose_last_waiting_client_leaves_gives_up_its_place(host, serve
 
 
 def test_a_model_that_can_never_fit_is_refused_with_the_arithmetic(serve):
-    message = serve({"a": "100GiB"}).begin("a").reply().error(503, "no_memory")
+    reply = serve({"a": "100GiB"}).begin("a").reply()
+    message = reply.error(503, "no_memory")
+    assert "Retry-After" not in reply.headers
     assert "100.0 GiB" in message
     assert "76.1 GiB" in message
 

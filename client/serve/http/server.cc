@@ -28,7 +28,7 @@ Status Server::listen(const std::string& address, std::uint16_t port) {
     acceptor_ = {context_.io, {asio::ip::make_address(address), port}};
   } catch (const boost::system::system_error& error) {
     return failure(ErrorCode::kFailedPrecondition, "cannot listen on ", address, ", port ", port,
-                   ": ", error.code().message());
+                   ": ", error.code().message(), ". The file's key `listen` sets another place");
   }
   accept();
   return Done{};

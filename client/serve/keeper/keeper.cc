@@ -80,6 +80,7 @@ class ModelKeeper {
   std::atomic<bool> has_failed_ = false;
   cli::Launcher launcher_{arguments_, console_, stopping_.get_token()};
   std::string grant_id_;
+  Failure::Kind kind_of_refusal_ = Failure::NO_MEMORY;
   std::optional<HeldGrant> held_;
   std::optional<cli::Monitor> monitor_;
 
@@ -137,6 +138,8 @@ Result<v1::Grant> ModelKeeper::acquire() {
   request.wait = start_.only_if_free() ? Duration::zero() : kForever;
   GPUADMIT_ASSIGN(const v1::AcquireResponse response, launcher_.acquire());
   if (response.has_refusal()) {
+    kind_of_refusal_ =
+        response.refusal().waiting_can_help() ? Failure::NO_MEMORY : Failure::NEVER_FITS;
     return failure(ErrorCode::kRefused, "refused: ", printable(response.refusal().message()));
   }
   grant_id_ = response.grant().id();
@@ -177,7 +180,7 @@ void ModelKeeper::run_engine() {
   if (!grant) {
     const ErrorCode code = grant.error().code;
     return fail(start_.only_if_free()          ? Failure::START_AFRESH
-                : code == ErrorCode::kRefused  ? Failure::NO_MEMORY
+                : code == ErrorCode::kRefused  ? kind_of_refusal_
                 : code == ErrorCode::kNoDaemon ? Failure::NO_DAEMON
                                                : Failure::ENGINE,
                 grant.error().message);

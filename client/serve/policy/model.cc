@@ -152,10 +152,12 @@ void Model::fail(const Report::Failure& report, Instant now) {
   if (report.kind() == Report::Failure::GPU) {
     seeks_other_gpu_ =
         state_ == State::kReady || state_ == State::kStarting || state_ == State::kWaking;
-  } else if (const bool is_refused = report.kind() == Report::Failure::NO_MEMORY;
-             is_refused || report.kind() == Report::Failure::NO_DAEMON) {
-    failure_ = {503, is_refused ? "no_memory" : "no_daemon",
-                cat(settings_.name, ": ", report.message()), kRetryAfter};
+  } else if (const bool never_fits = report.kind() == Report::Failure::NEVER_FITS,
+             has_no_daemon = report.kind() == Report::Failure::NO_DAEMON;
+             never_fits || has_no_daemon || report.kind() == Report::Failure::NO_MEMORY) {
+    failure_ = {503, has_no_daemon ? "no_daemon" : "no_memory",
+                cat(settings_.name, ": ", report.message()),
+                never_fits ? Duration::zero() : kRetryAfter};
     back_off_.pause_until(now + (settings_.pinned ? kRetryAfter : Duration::zero()));
     turn_away_all(*failure_);
   } else if (report.kind() == Report::Failure::ENGINE) {

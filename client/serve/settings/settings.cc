@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <map>
 
@@ -16,6 +17,10 @@ namespace {
 
 using core::TomlTable;
 
+// Those that a model cannot have too.
+constexpr std::array<std::string_view, 9> kServerKeys = {
+    "listen",          "api_key_file", "turn",           "wait",      "max_waiting",
+    "max_connections", "max_body",     "client_timeout", "host_floor"};
 constexpr std::size_t kMostModels = 1000;
 constexpr Bytes kLongestStart = 64 * kKiB;  // it travels as one packet
 
@@ -146,6 +151,11 @@ void read_request(const TomlTable& table, Start& start) {
 }
 
 ModelSettings read_model(const TomlTable& table, const std::string& name) {
+  for (const std::string_view key : kServerKeys) {
+    if (table.has(key)) {
+      table.fail(key, "is for all models, and belongs before the first [models.NAME]");
+    }
+  }
   table.allow_only({"mem", "command", "aliases", "env", "gpus", "device", "priority", "processes",
                     "engine", "enforce", "ready_path", "start_timeout", "pinned", "sleep",
                     "idle_timeout"});
@@ -248,8 +258,9 @@ Argv private_paths_of(const cli::EngineTable& engines) {
 Result<Settings> parse_settings(const std::string& file, std::string_view text,
                                 const cli::EngineTable& engines) {
   const TomlTable root = TomlTable::parse(text);
-  root.allow_only({"listen", "api_key_file", "enforce", "turn", "wait", "max_waiting",
-                   "max_connections", "max_body", "client_timeout", "host_floor", "models"});
+  std::vector<std::string_view> known = {"enforce", "models"};
+  known.insert(known.end(), kServerKeys.begin(), kServerKeys.end());
+  root.allow_only(known);
   Settings settings;
   if (const auto keys = root.text("api_key_file"); keys && keys->empty()) {
     root.fail("api_key_file", "is empty");
