@@ -65,6 +65,50 @@ std::string state_of(const v1::Waiter& waiter) {
   return words;
 }
 
+std::string obstacle_of(const v1::Waiter& waiter, const v1::GetStatusResponse& status) {
+  if (waiter.state() == v1::Waiter::WAITING_FOR_ITSELF) {
+    return "its own holder has the memory";
+  }
+  if (waiter.state() == v1::Waiter::RECALLING) {
+    return "memory is being recalled for it";
+  }
+  for (const v1::UserStatus& user : status.users()) {
+    const Bytes with_it =
+        user.granted_bytes() + user.ungranted_bytes() + waiter.bytes() * waiter.gpu_count();
+    if (waiter.state() == v1::Waiter::NOT_HOLDING && user.user() == waiter.user() &&
+        user.has_quota_bytes() && with_it > user.quota_bytes()) {
+      return cat("the quota of ", user.user(), " is ", format_size(user.quota_bytes()), ", with ",
+                 format_size(user.granted_bytes()), " granted",
+                 user.ungranted_bytes() > 0
+                     ? cat(" and ", format_size(user.ungranted_bytes()), " without a grant")
+                     : "");
+    }
+  }
+  std::vector<Bytes> available;
+  bool is_exclusive = true;
+  for (const v1::DeviceStatus& device : status.devices()) {
+    const auto& named = waiter.device_uuids();
+    if (device.cause().empty() && (!device.has_open_to_caller() || device.open_to_caller()) &&
+        (waiter.gpu_count() == 1 || !device.has_mig_parent()) &&
+        (named.empty() || std::find(named.begin(), named.end(), device.uuid()) != named.end())) {
+      available.push_back(device.available_bytes() + device.blocked_bytes());
+      is_exclusive = is_exclusive && device.exclusive() && device.free_attempts() == 0;
+    }
+  }
+  if (available.size() < waiter.gpu_count()) {
+    return "too few GPUs are granting";
+  }
+  if (is_exclusive) {
+    return "the one context of exclusive-process mode is taken";
+  }
+  std::ranges::sort(available, std::greater<>());
+  if (const Bytes room = available[waiter.gpu_count() - 1]; room < waiter.bytes()) {
+    return cat(format_size(room), " is available");
+  }
+  return waiter.position() > 1 ? "it fits, but is not next"
+                               : "it lacks an attempt, a stream or quota";
+}
+
 std::string holder_of(const v1::Use& use) {
   return cat(use.grant_id().empty() ? "" : cat("grant ", use.grant_id(), " of "),
              describe(from_api(use)));

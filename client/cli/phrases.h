@@ -23,6 +23,8 @@ std::string size_of(const v1::Waiter& waiter);
 std::string place_of(const v1::Waiter& waiter, const v1::GetStatusResponse& status);
 // "holding 29m50s more" or "stepped aside"
 std::string state_of(const v1::Waiter& waiter);
+// "12.0 GiB is available" or "too few GPUs are granting"
+std::string obstacle_of(const v1::Waiter& waiter, const v1::GetStatusResponse& status);
 // "grant 3-17 of llama-70b (alice, pid 4121)"
 std::string holder_of(const v1::Use& use);
 // "grant 3-17 is recalled for llama-70b (alice, pid 4121)"

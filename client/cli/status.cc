@@ -220,6 +220,10 @@ std::string draw(const v1::GetStatusResponse& status, const v1::ListGrantsRespon
                         size_of(waiter), place_of(waiter, status), " for ", fit(waiter.user(), 12),
                         ": waited ", whole_seconds(waiter.waited_ms()), ", ", state_of(waiter),
                         "  ", name_of(waiter)));
+    // The other states name their cause themselves.
+    if (waiter.state() == v1::Waiter::NOT_HOLDING) {
+      queue.back() += "\n" + obstacle_of(waiter, status);
+    }
   }
   Lines stuck;
   for (const v1::Use& use : status.waiting_for_each_other()) {

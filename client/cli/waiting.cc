@@ -33,50 +33,6 @@ std::string gate_blocker(const v1::Grant& own, const v1::ListGrantsResponse& lis
   return "another grant";
 }
 
-std::string obstacle(const v1::Waiter& waiter, const v1::GetStatusResponse& status) {
-  if (waiter.state() == v1::Waiter::WAITING_FOR_ITSELF) {
-    return "its own holder has the memory";
-  }
-  if (waiter.state() == v1::Waiter::RECALLING) {
-    return "memory is being recalled for it";
-  }
-  for (const v1::UserStatus& user : status.users()) {
-    const Bytes with_it =
-        user.granted_bytes() + user.ungranted_bytes() + waiter.bytes() * waiter.gpu_count();
-    if (waiter.state() == v1::Waiter::NOT_HOLDING && user.user() == waiter.user() &&
-        user.has_quota_bytes() && with_it > user.quota_bytes()) {
-      return cat("your quota is ", format_size(user.quota_bytes()), ", and you have ",
-                 format_size(user.granted_bytes()), " granted",
-                 user.ungranted_bytes() > 0
-                     ? cat(" and ", format_size(user.ungranted_bytes()), " without a grant")
-                     : "");
-    }
-  }
-  std::vector<Bytes> available;
-  bool is_exclusive = true;
-  for (const v1::DeviceStatus& device : status.devices()) {
-    const auto& named = waiter.device_uuids();
-    if (device.cause().empty() && (!device.has_open_to_caller() || device.open_to_caller()) &&
-        (waiter.gpu_count() == 1 || !device.has_mig_parent()) &&
-        (named.empty() || std::find(named.begin(), named.end(), device.uuid()) != named.end())) {
-      available.push_back(device.available_bytes() + device.blocked_bytes());
-      is_exclusive = is_exclusive && device.exclusive() && device.free_attempts() == 0;
-    }
-  }
-  if (available.size() < waiter.gpu_count()) {
-    return "too few GPUs are granting";
-  }
-  if (is_exclusive) {
-    return "the one context of exclusive-process mode is taken";
-  }
-  std::ranges::sort(available, std::greater<>());
-  if (const Bytes room = available[waiter.gpu_count() - 1]; room < waiter.bytes()) {
-    return cat(format_size(room), " is available");
-  }
-  return waiter.position() > 1 ? "it fits, but is not next"
-                               : "it lacks an attempt, a stream or quota";
-}
-
 // Empty where the request does not wait.
 Result<std::string> situation(Console& console, const std::string& request_id,
                               const std::stop_token& stop) {
@@ -87,7 +43,7 @@ Result<std::string> situation(Console& console, const std::string& request_id,
     if (waiter.request_id() == request_id) {
       GPUADMIT_ASSIGN(const auto status, console.daemon.call(v1::GetStatusRequest(), options));
       return cat("waiting for ", size_of(waiter), place_of(waiter, status), ", place ",
-                 waiter.position(), " of ", list.waiters_size(), "; ", obstacle(waiter, status));
+                 waiter.position(), " of ", list.waiters_size(), "; ", obstacle_of(waiter, status));
     }
   }
   for (const v1::Grant& grant : list.grants()) {

@@ -1,6 +1,8 @@
 """Whom a grant counts against, and what a small quota leaves for the others."""
 
-from harness import GiB
+import re
+
+from harness import GiB, eventually
 from harness.users import ALICE, BOB, as_user, call_as
 
 
@@ -32,3 +34,11 @@ def test_an_adopted_process_gets_its_own_gpu_and_counts_for_its_own_user(shared)
     # The request id stays the admin's.
     assert host.restart().grant("20GiB", "--request-id", "a", holder=process)["id"] == grant["id"]
     assert host.api.Release(request_id="a").released
+
+
+def test_the_status_names_the_quota_for_which_a_job_waits(host):
+    host.start("h100", '[access]\ndefault_quota = "30GiB"')
+    host.grant("20GiB")
+    host.waiter("15GiB")
+    eventually(lambda: host.waiters()[0]["state"] == "NOT_HOLDING")
+    assert re.search(r"not holding.*\n.*quota.* 30.0 GiB.* 20.0 GiB", host.cli("status").stdout)
