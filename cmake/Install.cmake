@@ -10,7 +10,7 @@ install(TARGETS nvml_stand_in cuda_stand_in smi_stand_in DESTINATION lib/gpuadmi
 install(DIRECTORY config/ DESTINATION share/gpuadmit)
 install(DIRECTORY proto/gpuadmit DESTINATION include FILES_MATCHING PATTERN *.proto)
 install(DIRECTORY docs/ DESTINATION ${docs}/docs)
-install(FILES README.md DESTINATION ${docs})
+install(FILES README.md CONTRIBUTING.md DESTINATION ${docs})
 install(FILES LICENSE DESTINATION ${docs} RENAME copyright)
 
 install(DIRECTORY systemd/ DESTINATION lib/systemd/system PATTERN *.sysusers EXCLUDE

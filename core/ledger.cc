@@ -163,8 +163,7 @@ void Ledger::set_idle(GrantId id, std::optional<Idle> idle) {
 }
 
 void Ledger::recall(GrantId id, const std::string& user, Instant now) {
-  grants_.recall_to_end(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"},
-                          now);
+  grants_.recall_to_end(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"}, now);
   scheduler_.note_change();
 }
 

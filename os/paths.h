@@ -24,7 +24,10 @@ inline std::string xdg_directory(const char* variable, const std::string& otherw
   return (base.starts_with('/') ? base : otherwise) + "/gpuadmit";
 }
 
-// That of `gpuadmitd --user`.
+// These two are those of `gpuadmitd --user`.
+inline std::string user_config_directory() {
+  return xdg_directory("XDG_CONFIG_HOME", environment_variable("HOME") + "/.config");
+}
 inline std::string user_socket() {
   return xdg_directory("XDG_RUNTIME_DIR", "/run/user/" + std::to_string(geteuid())) +
          "/gpuadmit.sock";

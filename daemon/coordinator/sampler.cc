@@ -111,7 +111,7 @@ void Sampler::lost_driver(const std::string& problem, probe::Loss loss) {
   if (loss == probe::Loss::kLibraryAbsent && registry_.all().empty() && !registry_.serving) {
     registry_.reason_not_to_start =
         failure(ErrorCode::kFailedPrecondition, problem,
-                ". To try gpuadmit without a GPU, run: gpuadmitd --simulate 8xh100");
+                ". To try gpuadmit without a GPU, add --simulate 8xh100");
   } else if (problem != health_.driver_problem) {
     log_warning(cat(problem, "; trying again"));
   }

@@ -31,7 +31,7 @@ Status fill_in_default_paths(Options& options) {
     const std::string home = os::environment_variable("HOME");
     socket = os::user_socket();
     state_dir = os::xdg_directory("XDG_STATE_HOME", home + "/.local/state");
-    options.config.folder = os::xdg_directory("XDG_CONFIG_HOME", home + "/.config");
+    options.config.folder = os::user_config_directory();
     if (!home.starts_with('/') && options.state_dir.empty() &&
         !os::environment_variable("XDG_STATE_HOME").starts_with('/')) {
       return invalid("--user: set HOME or XDG_STATE_HOME, or give --state-dir");

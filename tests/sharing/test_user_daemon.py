@@ -69,6 +69,17 @@ def test_it_lives_in_the_xdg_places_where_the_clients_find_it(station):
     assert host.run(*python, sys.executable, "-c", script, cwd=ROOT).stdout == f"{GiB}\n"
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+def test_the_doctor_finds_a_mistake_in_its_config(station, is_running):
+    if is_running:
+        station.start(*station.own())
+    config = station.host.write(station.home() / ".config/gpuadmit/config.toml", "[queue]\nhld = 1")
+    done = station.host.run(
+        *station.as_(), "gpuadmit", "doctor", "--json", status=1 if is_running else 5
+    )
+    assert f"{config}:2: queue.hld" in done.stdout
+
+
 def test_the_xdg_variables_move_them_unless_they_are_relative(station):
     home = station.home()
     places = {"XDG_RUNTIME_DIR": home, "XDG_STATE_HOME": home / "s", "XDG_CONFIG_HOME": "relative"}

@@ -35,8 +35,8 @@ class Doctor : public Findings {
     } else {
       problem("socket", status.error().message,
               exists ? "See why the daemon has stopped, or hangs: journalctl -u gpuadmitd"
-                     : "Start it: systemctl enable --now gpuadmitd. In a container, mount the "
-                       "socket's folder.");
+                     : "Start it: systemctl enable --now gpuadmitd, or without root: gpuadmitd "
+                       "--user. In a container, mount the socket's folder.");
     }
   }
 
@@ -118,13 +118,20 @@ class Doctor : public Findings {
   }
 
   // Only gpuadmitd can read the config and the class files, and load the driver.
-  void check_config(std::string file, const Result<v1::GetStatusResponse>& status) {
+  void check_config(std::string file, const std::string& socket,
+                    const Result<v1::GetStatusResponse>& status) {
     if (status && status->detached()) {
       warn("config", "it was not checked, because that opens the driver",
            "Run this again once the daemon is attached.");
       return;
     }
     file = file.empty() && status ? status->config_file() : file;
+    // A user's own daemon may have started before its file was there, or have failed for it.
+    const std::string own = os::user_config_directory() + "/config.toml";
+    if (file.empty() && os::exists(own) &&
+        (socket == os::user_socket() || (!status && !os::has_system_daemon()))) {
+      file = own;
+    }
     const char* path = file.empty() ? os::kDefaultConfig : file.c_str();
     if (access(path, R_OK) != 0 && errno == EACCES) {
       warn("config", cat("it was not checked, because you may not read ", path),
@@ -135,6 +142,9 @@ class Doctor : public Findings {
     os::Command command{{os::exists(beside) ? beside : "gpuadmitd", "--check-config"}};
     if (!file.empty()) {
       command.arguments.insert(command.arguments.end(), {"--config", file});
+    }
+    if (file == own) {
+      command.arguments.emplace_back("--user");  // for its classes
     }
     const auto checked = os::run_to_end(command);
     const std::vector<std::string_view> lines =
@@ -172,7 +182,7 @@ Result<int> doctor(const Arguments& arguments, Console& console) {
     doctor.check_limits(*status, grants);
   }
   doctor.check_engines();
-  doctor.check_config(arguments.config, status);
+  doctor.check_config(arguments.config, console.daemon.socket(), status);
   console.show(doctor.output, doctor.text());
   if (!status) {
     return kNoDaemon;
