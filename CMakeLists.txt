@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gpuadmit VERSION 0.1.0 LANGUAGES C CXX
+project(gpuadmit VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "Admission control for GPU memory on one host")
 
 option(GPUADMIT_WERROR "Treat warnings as errors" OFF)

@@ -26,7 +26,7 @@ PARTS = {
     "run": speed.run,
     "idle": footprint.idle,
     "mig": footprint.idle_with_instances,
-    "soak": footprint.soak,
+    "growth": footprint.growth,
     "limit": limit.costs,
     "serve": serving.compare,
     "replay": replay.compare_policies,

@@ -64,7 +64,7 @@ def idle_with_instances(host, scale):
     watch_idle(host, scale, "The same with a holder on each instance", 0.5, 60)
 
 
-def soak(host, scale):
+def growth(host, scale):
     host.start("8xh100", interval="1s")
     clients, each, steps = 4, scale.of(25_000), scale.of(10)
     for step in range(1, steps + 1):

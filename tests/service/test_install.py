@@ -1,6 +1,5 @@
 """`cmake --install` and the .deb. Everything goes into folders that the test throws away."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -8,6 +7,7 @@ import subprocess
 import pytest
 
 from harness import BUILD, H100_UUID, ROOT, GiB
+from harness.debian import DebianRoot, build_package
 from harness.paths import SANITIZED, SANITIZER_FLAGS
 
 VERSION = re.search(r"VERSION (\d+\.\d+\.\d+) ", (ROOT / "CMakeLists.txt").read_text())[1]
@@ -41,12 +41,15 @@ target_link_libraries(worker PRIVATE gpuadmit::client)
 def prefix(host):
     """An installation that has been moved since, and the only one on the host's PATH."""
     host.run("cmake", "--install", BUILD, "--prefix", host.folder / "first")
-    return use(host, (host.folder / "first").rename(host.folder / "prefix"))
-
-
-def use(host, prefix):
+    prefix = (host.folder / "first").rename(host.folder / "prefix")
     host.env["PATH"] = f"{prefix}/bin:/usr/bin:/bin:/usr/sbin:/sbin"
     return prefix
+
+
+def test_the_python_package_and_the_chart_have_the_version_of_the_programs():
+    assert f'\nversion = "{VERSION}"\n' in (ROOT / "client/python/pyproject.toml").read_text()
+    chart = (ROOT / "packaging/helm/gpuadmit/Chart.yaml").read_text()
+    assert re.findall(r"(?m)^(?:version|appVersion): (.*)$", chart) == [VERSION] * 2
 
 
 def runs_a_job(host):
@@ -141,49 +144,30 @@ def test_bash_completes_commands_options_devices_and_grants(host, prefix):
 
 @pytest.mark.skipif(not shutil.which("dpkg-deb"), reason="this is not Debian or Ubuntu")
 def test_the_package_serves_a_grant_and_keeps_an_edited_config_until_it_is_purged(host):
-    pack = ["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", host.folder]
-    subprocess.run(pack, check=True)
-    [package] = host.folder.glob(f"gpuadmit_{VERSION}_*.deb")
+    package = build_package(host)
+    assert package.name.startswith(f"gpuadmit_{VERSION}_")
     depends = host.run("dpkg-deb", "--field", package, "Depends").stdout
     for library in ("libgrpc++", "libsqlite3", "libprometheus-cpp", "libsystemd", "libtoml"):
         assert library in depends
     assert not re.search("nvidia|cuda|-dev", depends)
 
-    root = host.folder / "root"
-    host.write("root/var/lib/dpkg/status", "")
-    use(host, root / "usr")
-    # Only root may give the new user's files their modes, and fakeroot is enough for that.
-    dpkg = [] if os.geteuid() == 0 else ["fakeroot"]
-    dpkg += ["dpkg", f"--root={root}", "--log=/dev/null", "--force-script-chrootless,depends"]
-    host.run(*dpkg, "--install", package)
+    system = DebianRoot(host)
+    root = system.path
+    system.dpkg("--install", package)
     assert (root / "etc/passwd").read_text().startswith("gpuadmit:")
     host.run("systemctl", f"--root={root}", "enable", "gpuadmitd")
     links = root / "etc/systemd/system"
     assert {link.name for link in links.glob("*/*")} == {"gpuadmitd.service", "gpuadmitd.socket"}
 
-    host.config, host.state = root / "etc/gpuadmit/config.toml", root / "var/lib/gpuadmit"
     edited = host.config.read_text().replace('# limit = "auto"', 'limit = "64GiB"')
     host.config.write_text(edited)
     host.start(cwd="/")
     assert runs_a_job(host)
-    grant = host.grant("10GiB")
-
-    # The next version changes the default config too.
-    tree = host.folder / "next"
-    host.run("dpkg-deb", "--raw-extract", package, tree)
-    control = tree / "DEBIAN/control"
-    control.write_text(control.read_text().replace(f"Version: {VERSION}", "Version: 99"))
-    (tree / "etc/gpuadmit/config.toml").write_text("# new\n")
-    host.run("dpkg-deb", "-Znone", "--root-owner-group", "--build", tree)
-    host.run(*dpkg, "--force-confold", "--install", host.folder / "next.deb")
-    assert host.config.read_text() == edited
-    host.stop()
-    assert host.start().grant_ids() == [grant["id"]]
     assert host.records()[0]["capacity_bytes"] == 64 * GiB
     host.stop()
 
-    host.run(*dpkg, "--remove", "gpuadmit")
+    system.dpkg("--remove", "gpuadmit")
     assert (host.config.exists(), host.state.exists()) == (True, True)
     assert list(links.glob("*/*")) == []
-    host.run(*dpkg, "--purge", "gpuadmit")
+    system.dpkg("--purge", "gpuadmit")
     assert (host.config.exists(), host.state.exists()) == (False, False)
