@@ -14,6 +14,8 @@ namespace {
 
 // Grants wait during a checkpoint, so there is only one for each 8 MiB of log.
 constexpr int kPagesPerCheckpoint = 8000;
+// At the highest rate of grants, the rest takes about as long to write as these do to copy.
+constexpr int kPagesCopiedAhead = 7000;
 constexpr std::array<const char*, kTableCount> kTableNames = {
     "daemon",  "devices", "records",    "attributions", "grants",
     "waiters", "events",  "checkpoint", "hours",        "peaks"};
@@ -265,7 +267,20 @@ Status Database::keep_last(Table table, std::int64_t count) {
                      name_of(table), " ORDER BY key DESC LIMIT 1 OFFSET ", count, ")"));
 }
 
+bool Database::log_is_nearly_long() const { return *log_pages_ >= kPagesCopiedAhead; }
 bool Database::log_is_long() const { return *log_pages_ >= kPagesPerCheckpoint; }
+
+// The open read bounds what may be copied, so it begins anew. It also keeps the next write from
+// starting the log again, for which that would wait for the disk.
+std::function<void()> Database::copy_log_ahead() {
+  sqlite3_reset(open_read_.get());
+  sqlite3_step(open_read_.get());
+  return [path = std::string(sqlite3_db_filename(connection_.get(), "main")), schema = schema_] {
+    if (Result<Database> other = open(path, Mode::kReadWrite, schema)) {
+      std::ignore = other->execute("PRAGMA wal_checkpoint");
+    }
+  };
+}
 
 // The first write after a checkpoint waits for an fsync of the log's new header, so one that
 // changes nothing is made here.
@@ -275,6 +290,11 @@ void Database::checkpoint() {
   *log_pages_ = 0;
 }
 
-void Database::shrink_log() { std::ignore = execute("PRAGMA wal_checkpoint(TRUNCATE)"); }
+// No copy ahead may begin until a write has followed: in SQLite before 3.51.3, a checkpoint that
+// races with a write that starts the log again can lose that write.
+void Database::shrink_log() {
+  std::ignore = execute("PRAGMA wal_checkpoint(TRUNCATE)");
+  *log_pages_ = 0;
+}
 
 }  // namespace gpuadmit::store

@@ -77,7 +77,11 @@ class Database {
   Status erase_up_to(Table table, std::int64_t key);
   // Erases all rows but so many with the highest keys.
   Status keep_last(Table table, std::int64_t count);
+  [[nodiscard]] bool log_is_nearly_long() const;
   [[nodiscard]] bool log_is_long() const;
+  // Gives a task for another thread, which copies the log so far into the database while this
+  // connection goes on writing. That leaves the next checkpoint little to do.
+  std::function<void()> copy_log_ahead();
   // Moves the log into the database and begins it again. It waits for the disk three times.
   void checkpoint();
   // Moves the log into the database and gives its space back. Call it only after a failed write.

@@ -186,13 +186,22 @@ Database& Store::database() {
 }
 
 void Store::checkpoint_if_due(std::function<void()> on_done) {
-  if (!checkpointing_ && database().log_is_long()) {
+  if (checkpointing_ || !database().log_is_nearly_long()) {
+    return;
+  }
+  if (!database_.log_is_long()) {
+    if (!copier_.joinable()) {
+      copier_ = std::jthread(database_.copy_log_ahead());
+    }
+  } else {
     checkpointing_ = true;
-    checkpointer_ = std::jthread([this, on_done = std::move(on_done)] {
-      database_.checkpoint();
-      checkpointing_ = false;
-      on_done();
-    });
+    checkpointer_ =
+        std::jthread([this, copier = std::move(copier_), on_done = std::move(on_done)]() mutable {
+          copier = {};  // waits for it
+          database_.checkpoint();
+          checkpointing_ = false;
+          on_done();
+        });
   }
 }
 
@@ -237,6 +246,7 @@ Status Store::commit(const std::vector<Row>& extra, Urgency urgency) {
   const bool durable = has_durable_rows_ || urgency == Urgency::kDurable;
   Status written = write(extra, durable, true);
   if (!written && problem_.empty()) {
+    copier_ = {};  // waits for it, since two cannot move the log at once
     database().shrink_log();
     written = write(extra, durable, true);
   }

@@ -41,7 +41,8 @@ class Store {
   Status commit(const std::vector<Row>& extra = {}, Urgency urgency = Urgency::kSoon);
   void forget_events_up_to(std::int64_t key);
 
-  // Starts a checkpoint on another thread, which calls `on_done` at its end.
+  // Starts a checkpoint on another thread, which calls `on_done` at its end. Shortly before one is
+  // due it starts to copy the log, for which no commit waits.
   void checkpoint_if_due(std::function<void()> on_done);
   // While this is true, a commit would first wait for the checkpoint.
   [[nodiscard]] bool checkpointing() const { return checkpointing_; }
@@ -76,6 +77,7 @@ class Store {
   std::optional<Generations> generations_;
   std::string problem_;
   std::atomic<bool> checkpointing_ = false;
+  std::jthread copier_;  // joinable from the start of that copy until the checkpoint's
   std::jthread checkpointer_;
 };
 

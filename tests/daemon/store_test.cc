@@ -50,6 +50,24 @@ TEST_F(StoreTest, AFailedCommitKeepsWhatWaitedAndDropsTheExtra) {
   EXPECT_EQ(store->problem(), "");
 }
 
+TEST_F(StoreTest, MostOfTheLogIsCopiedBeforeACheckpointHoldsUpCommits) {
+  const std::string value(100 * kKiB, 'x');
+  const auto commit = [&](std::int64_t key) {
+    must(store->commit({{store::Table::kEvents, key, value}}));
+    store->checkpoint_if_due([] { FAIL() << "no checkpoint is due yet"; });
+  };
+  for (std::int64_t key = 1; key <= 72; ++key) {
+    commit(key);
+  }
+  const auto deadline = now() + std::chrono::seconds(30);
+  while (std::filesystem::file_size(folder.path + "/state.db") < 6 * kMiB) {
+    ASSERT_LT(now(), deadline);
+    std::this_thread::yield();
+  }
+  commit(73);
+  EXPECT_EQ(folder.stored().last_event, 73);
+}
+
 TEST_F(StoreTest, CheckpointsKeepTheLogBounded) {
   int checkpoints = 0;
   for (int i = 0; i < 40; ++i) {

@@ -77,7 +77,9 @@ TEST_F(Usage, AClockThatIsSetMovesTheHoursAndKeepsTheirSum) {
 }
 
 TEST_F(Usage, AHoldersUseCountsOnceWhenItsOldestGrantEnds) {
-  const auto at = [](Duration time) { return Moment{core::Instant(time), kSomeHour * kHour + time}; };
+  const auto at = [](Duration time) {
+    return Moment{core::Instant(time), kSomeHour * kHour + time};
+  };
   const core::ProcessId process{7, 1};
   ledger_.set_record("a", std::make_shared<core::Record>());
   meter_.start(at(0s).instant, at(0s));

@@ -11,6 +11,9 @@ from harness import GiB, eventually
 from harness.namespaces import own_pids
 from harness.slow_host import holding, slow_environment
 
+# The log has a header of 32 bytes, and each of its pages one of 24.
+CHECKPOINT_BYTES = 32 + 8000 * (24 + 1024)
+
 
 @pytest.fixture
 def slow(host):
@@ -28,15 +31,21 @@ def is_refused(host):
 
 @contextlib.contextmanager
 def stalled_checkpoint(host, each_time=lambda: None):
-    def churn(is_held):
-        while not is_held():
+    """The first fsync is that of the copy ahead. Grants go on until the checkpoint waits for it."""
+    log = host.state / "state.db-wal"
+
+    def is_due():
+        return log.stat().st_size >= CHECKPOINT_BYTES
+
+    def churn():
+        while not is_due():
             each_time()
             host.api.Release(grant_id=host.api.Acquire(bytes=1, label="x" * 256).grant.id)
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         with holding(host, "sync") as is_held:
-            churning = pool.submit(churn, is_held)
-            eventually(is_held, timeout=120)
+            churning = pool.submit(churn)
+            eventually(lambda: is_held() and is_due(), timeout=120)
             yield
         churning.result()
 
