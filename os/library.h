@@ -9,8 +9,14 @@
 
 // Calls `function`, with the type that the vendor's header declares for it, or gives `missing`.
 // The name is expanded first, so a header's own macro picks the version that fits its types.
-#define GPUADMIT_CALL(library, missing, function, ...) \
-  (library).call<decltype(function)>(GPUADMIT_NAME_OF(function), missing __VA_OPT__(, ) __VA_ARGS__)
+// Each place looks its function up once, so it must always be given the same library.
+#define GPUADMIT_CALL(library, missing, function, ...)                          \
+  ::gpuadmit::os::call_or<decltype(function)>(                                  \
+      [&] {                                                                     \
+        static void* const symbol = (library).find(GPUADMIT_NAME_OF(function)); \
+        return symbol;                                                          \
+      }(),                                                                      \
+      missing __VA_OPT__(, ) __VA_ARGS__)
 #define GPUADMIT_NAME_OF(function) #function
 
 namespace gpuadmit::os {
@@ -26,15 +32,17 @@ class Library {
     return Library(handle);
   }
 
-  template <class Function, class Code, class... Arguments>
-  Code call(const char* name, Code missing, Arguments... arguments) const {
-    auto* function = reinterpret_cast<Function*>(dlsym(handle_, name));
-    return function == nullptr ? missing : function(arguments...);
-  }
+  // Null where it is missing.
+  [[nodiscard]] void* find(const char* name) const { return dlsym(handle_, name); }
 
  private:
   explicit Library(void* handle) : handle_(handle) {}
   void* handle_;
 };
+
+template <class Function, class Code, class... Arguments>
+Code call_or(void* symbol, Code missing, Arguments... arguments) {
+  return symbol == nullptr ? missing : reinterpret_cast<Function*>(symbol)(arguments...);
+}
 
 }  // namespace gpuadmit::os

@@ -62,12 +62,12 @@ Result<ProcessStat> parse_stat(std::string_view text) {
       const auto start = parse_integer<std::uint64_t>(fields[kStartTicks]);
       if (pid && parent && flags && start) {
         // A process lives on in its other threads when its first is a zombie.
-        return ProcessStat{
-            {*pid, *start},
-            *parent,
-            printable(text.substr(open + 1, close - open - 1)),
-            (*flags & kForkNoExec) != 0,
-            (fields[kState] == "Z" || fields[kState] == "X") && (fields[kThreads] == "1" || fields[kThreads] == "0")};
+        return ProcessStat{{*pid, *start},
+                           *parent,
+                           printable(text.substr(open + 1, close - open - 1)),
+                           (*flags & kForkNoExec) != 0,
+                           (fields[kState] == "Z" || fields[kState] == "X") &&
+                               (fields[kThreads] == "1" || fields[kThreads] == "0")};
       }
     }
   }

@@ -54,7 +54,8 @@ class Admission {
   Status bind_process(const Process& process, os::Fd pidfd, core::Request& request);
   // These two also accept a grant that has ended. The second only one that the caller may change.
   [[nodiscard]] Result<core::GrantId> issued_id(const std::string& grant_id) const;
-  [[nodiscard]] Result<core::GrantId> own_id(const std::string& grant_id, const Caller& caller) const;
+  [[nodiscard]] Result<core::GrantId> own_id(const std::string& grant_id,
+                                             const Caller& caller) const;
   // Null where it has ended or lingers.
   [[nodiscard]] const core::Grant* held_grant(core::GrantId id) const;
   Result<std::optional<core::GrantId>> withdraw(const std::string& request_id,

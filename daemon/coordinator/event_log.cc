@@ -76,26 +76,30 @@ void EventLog::changed(const core::Grant& grant, core::Change change) {
     case core::Change::kEnded:
       return ended(grant);
     case core::Change::kResized:
-      return append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug, grant.id);
+      return append(about(grant, v1::Event::RESIZED, " after a resize"), LogLevel::kDebug,
+                    grant.id);
     case core::Change::kOverdue:
-      return append(about(grant, v1::Event::OVERDUE, ": its lease has run out, but its holder lives"),
-           LogLevel::kWarning);
+      return append(
+          about(grant, v1::Event::OVERDUE, ": its lease has run out, but its holder lives"),
+          LogLevel::kWarning);
     case core::Change::kGate:
       if (grant.state == core::GrantState::kTimedOut) {
-    append(
-        about(grant, v1::Event::GATE_TIMED_OUT, " did not report ready in time; the gate moves on"),
-        LogLevel::kWarning);
+        append(about(grant, v1::Event::GATE_TIMED_OUT,
+                     " did not report ready in time; the gate moves on"),
+               LogLevel::kWarning);
       }
       return;
     case core::Change::kLingers:
       return append(about(grant, v1::Event::LINGERING,
-              cat(": its holder has gone, and its bytes are kept for ", format_duration(clamp_span(grant.request.linger_ms)))),
-        LogLevel::kDebug);
+                          cat(": its holder has gone, and its bytes are kept for ",
+                              format_duration(clamp_span(grant.request.linger_ms)))),
+                    LogLevel::kDebug);
     case core::Change::kRecalled:
     case core::Change::kLate:
       return grant.late() ? late(grant) : recalled(grant);
     case core::Change::kRecallEnded:
-      return append(about(grant, v1::Event::RECALL_ENDED, " is no longer recalled"), LogLevel::kDebug);
+      return append(about(grant, v1::Event::RECALL_ENDED, " is no longer recalled"),
+                    LogLevel::kDebug);
     default:
       return;
   }
@@ -107,17 +111,19 @@ void EventLog::recalled(const core::Grant& grant) {
                     : recall.preempts ? "preempted"
                                       : "idle and recalled";
   const auto left = std::chrono::ceil<std::chrono::seconds>(recall.deadline - now());
-  v1::Event event = about(grant, v1::Event::RECALLED,
-                          cat(" is ", how, " for ", describe(recall.waiter), ": it is to ",
-                              demand_of(recall), " within ", format_duration(std::max<Duration>(left, {}))));
+  v1::Event event =
+      about(grant, v1::Event::RECALLED,
+            cat(" is ", how, " for ", describe(recall.waiter), ": it is to ", demand_of(recall),
+                " within ", format_duration(std::max<Duration>(left, {}))));
   *event.mutable_waiter() = waiter_to_api(recall.waiter);
   append(std::move(event), LogLevel::kDebug);
 }
 
 void EventLog::late(const core::Grant& grant) {
   const core::Recall& recall = grant.recall.value();
-  v1::Event event = about(grant, v1::Event::LATE,
-                          cat(" is late: it was to ", demand_of(recall), " for ", describe(recall.waiter)));
+  v1::Event event =
+      about(grant, v1::Event::LATE,
+            cat(" is late: it was to ", demand_of(recall), " for ", describe(recall.waiter)));
   *event.mutable_waiter() = waiter_to_api(recall.waiter);
   append(std::move(event), LogLevel::kWarning);
 }

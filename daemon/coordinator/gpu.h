@@ -6,6 +6,7 @@
 #include "core/base/text.h"
 #include "core/device/capacity.h"
 #include "daemon/base/loop.h"
+#include "daemon/probe/last_sample.h"
 #include "daemon/store/device_rows.h"
 
 namespace gpuadmit::daemon {
@@ -32,6 +33,7 @@ struct Gpu : store::DeviceState {
   std::uint64_t wanted_round = 0;
   std::uint64_t asked_round = 0;
   std::uint64_t answered_round = 0;
+  probe::LastSample last_sample;
 
   // Kept by the HealthMonitor.
   std::string failure;     // why its last reading failed

@@ -23,8 +23,7 @@ Result<core::ProcessId> Maintenance::watch_caller(const Caller& caller) {
 
 void Maintenance::note(const Caller& caller, std::string_view what, const Gpu* gpu) {
   events_.note(v1::Event::ADMIN, LogLevel::kInfo, gpu == nullptr ? "" : gpu->id,
-               cat(caller.owner.user, " ", what,
-                   gpu == nullptr ? "" : " " + gpu->title()));
+               cat(caller.owner.user, " ", what, gpu == nullptr ? "" : " " + gpu->title()));
 }
 
 void Maintenance::set_daemon_state(store::DaemonState state) {

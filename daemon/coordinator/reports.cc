@@ -144,7 +144,8 @@ void Reports::fill_warnings(v1::GetStatusResponse& out) const {
   }
 }
 
-void Reports::fill_status(v1::GetStatusResponse& out, std::size_t most_users, const core::Owner* only) const {
+void Reports::fill_status(v1::GetStatusResponse& out, std::size_t most_users,
+                          const core::Owner* only) const {
   for (const auto& device : ledger_.devices()) {
     *out.add_devices() = status_of(ledger_, *device, only);
   }

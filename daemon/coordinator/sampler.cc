@@ -22,19 +22,17 @@ bool should_have_free_figure(const Gpu& gpu) {
           (gpu.record && gpu.record->physical_total_bytes));
 }
 
-probe::Reading reading_of(const Gpu& instance, const probe::Reading& whole) {
-  probe::Reading own;
+probe::Reading failed_reading(const std::string& why) {
+  probe::Reading reading;
+  reading.mutable_failure()->set_message(why);
+  return reading;
+}
+
+const probe::Reading* reading_of(const Gpu& instance, const probe::Reading& whole) {
   const auto found = std::ranges::find_if(whole.instances(), [&](const probe::Reading& one) {
     return std::ranges::count(one.uuids(), instance.id) > 0;
   });
-  if (whole.has_failure()) {
-    own.mutable_failure()->set_message(whole.failure().message());
-  } else if (found == whole.instances().end()) {
-    own.mutable_failure()->set_message("the driver does not list it");
-  } else {
-    own = *found;
-  }
-  return own;
+  return found == whole.instances().end() ? nullptr : &*found;
 }
 
 }  // namespace
@@ -227,17 +225,26 @@ void Sampler::read(std::uint32_t index, const probe::Reading& reading) {
   for (Gpu* one : registry_.with_instances(*gpu)) {
     if (one == gpu) {
       take_in(*one, reading);
-    } else if (one->asked_at) {
-      take_in(*one, reading_of(*one, reading));
+    } else if (!one->asked_at) {
+      continue;
+    } else if (reading.has_failure()) {
+      take_in(*one, failed_reading(reading.failure().message()));
+    } else if (const probe::Reading* own = reading_of(*one, reading)) {
+      take_in(*one, *own);
+    } else {
+      take_in(*one, failed_reading("the driver does not list it"));
     }
   }
   health_.refresh(*gpu);
 }
 
-void Sampler::take_in(Gpu& gpu, probe::Reading reading) {
+void Sampler::take_in(Gpu& gpu, const probe::Reading& reading) {
   // The process lists alone would miss managed memory, and use of unknown size.
   if (!reading.has_failure() && !reading.has_free_bytes() && should_have_free_figure(gpu)) {
-    reading.mutable_failure()->set_message("NVML gives no free figure");
+    probe::Reading failed = reading;
+    failed.mutable_failure()->set_message("NVML gives no free figure");
+    take_in(gpu, failed);
+    return;
   }
   const bool succeeded = reading.failure().message().empty();
   // The figures of a late answer may be as old as the question, so nothing is granted on them.
@@ -260,7 +267,7 @@ void Sampler::take_in(Gpu& gpu, probe::Reading reading) {
     registry_.freeze_if_due(gpu);
   }
   if (succeeded && gpu.record) {
-    ledger_.apply_sample(gpu.id, probe::sample_of(reading, gpu.asked_serial));
+    ledger_.apply_sample(gpu.id, gpu.last_sample.update(reading, gpu.asked_serial));
   }
 }
 

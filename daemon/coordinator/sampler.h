@@ -45,7 +45,7 @@ class Sampler : private probe::ProbeListener {
   void suspects_lost_gpu() override { want_all_samples(); }
 
   Gpu* open_gpu(std::uint32_t index);
-  void take_in(Gpu& gpu, probe::Reading reading);
+  void take_in(Gpu& gpu, const probe::Reading& reading);
   [[nodiscard]] bool is_overdue(const Gpu& gpu) const;
   void close_all(const std::string& problem);
 

@@ -29,7 +29,8 @@ class Gauges : public prometheus::Collectable {
     auto future = promise->get_future();
     loop_.post([promise, &coordinator = coordinator_] {
       v1::GetStatusResponse status;
-      coordinator.reports().fill_status(status, coordinator.settings().read()->most_users_in_metrics);
+      coordinator.reports().fill_status(status,
+                                        coordinator.settings().read()->most_users_in_metrics);
       promise->set_value(std::move(status));
     });
     Registry registry;
@@ -208,7 +209,7 @@ class Metrics : public MetricsServer {
 
   std::shared_ptr<Registry> registry_ = std::make_shared<Registry>();
   std::vector<prometheus::Counter*> decisions_;  // by reason
-  std::vector<prometheus::Counter*> recalls_;  // for idleness, and then by RecallCause
+  std::vector<prometheus::Counter*> recalls_;    // for idleness, and then by RecallCause
   prometheus::Counter& late_ = prometheus::BuildCounter()
                                    .Name("gpuadmit_late_holders_total")
                                    .Help("Recalls whose holders became late.")

@@ -26,7 +26,7 @@ constexpr Duration kLeastEventWait{100};
 void send(const Report& report) {
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  if (!send_messages<Report>(kChildFd, {report})) {
+  if (!send_messages<Report>(kChildFd, {&report, 1})) {
     _exit(0);
   }
 }
@@ -108,18 +108,23 @@ class NvmlChild {
     std::unique_lock first_use(mutex_);
     NvmlDriver& driver = *driver_;
     first_use.unlock();
+    // Protobuf keeps the room of a message that is cleared, which saves most allocations.
+    Report sampled;
+    Reading& reading = *sampled.mutable_reading();
     while (true) {
       const Command command = commands.next();
-      Report report;
-      report.set_index(command.index());
       if (command.sample()) {
-        driver.read(device, opened, command.unified(), *report.mutable_reading());
-        processes.fill(*report.mutable_reading());
-        if (!opened.mig_mode() && !report.reading().has_failure()) {
-          activity.read(driver.library(), device, *report.mutable_reading());
+        sampled.set_index(command.index());
+        reading.Clear();
+        driver.read(device, opened, command.unified(), reading);
+        processes.fill(reading);
+        if (!opened.mig_mode() && !reading.has_failure()) {
+          activity.read(driver.library(), device, processes, reading);
         }
-        send(report);
+        send(sampled);
       } else {
+        Report report;
+        report.set_index(command.index());
         device = driver.open(command.index(), *report.mutable_opened());
         opened = report.opened();
         const std::scoped_lock lock(mutex_);

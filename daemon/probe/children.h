@@ -19,7 +19,7 @@ class Children {
   class Child {
    public:
     ~Child();
-    void send(const std::vector<Command>& commands) const { send_messages(fd_, commands); }
+    void send(const std::vector<Command>& commands) const { send_messages<Command>(fd_, commands); }
 
    private:
     friend Children;

@@ -19,8 +19,8 @@ void describe(const os::Library& library, CUdevice device, CudaDevice& out) {
   // Both versions have one signature, and which of them a header declares varies.
   for (const char* name : {"cuDeviceGetUuid_v2", "cuDeviceGetUuid"}) {
     CUuuid uuid{};
-    if (library.call<decltype(cuDeviceGetUuid)>(name, CUDA_ERROR_NOT_FOUND, &uuid, device) ==
-        CUDA_SUCCESS) {
+    if (os::call_or<decltype(cuDeviceGetUuid)>(library.find(name), CUDA_ERROR_NOT_FOUND, &uuid,
+                                               device) == CUDA_SUCCESS) {
       out.set_uuid(core::format_uuid(uuid.bytes));
       break;
     }

@@ -195,27 +195,4 @@ Inventory make_inventory(const Hello& hello, const OpenedGpus& devices, const Cu
   return inventory;
 }
 
-core::Sample sample_of(const Reading& reading, std::uint64_t serial) {
-  core::Sample sample{serial, GPUADMIT_GET(reading, free_bytes), {}, reading.mps_serves()};
-  for (const Process& process : reading.processes()) {
-    core::GpuProcess& out = sample.processes.emplace_back();
-    out = {{process.pids(0), process.start_ticks(0)},
-           {},
-           process.bytes(),
-           process.user(),
-           process.name(),
-           {process.cgroups().begin(), process.cgroups().end()},
-           process.graphics_only(),
-           GPUADMIT_GET(process, uid)};
-    for (int i = 1; i < process.pids_size(); ++i) {
-      out.ancestors.push_back({process.pids(i), process.start_ticks(i)});
-    }
-  }
-  if (reading.tells_activity()) {
-    sample.active_pids.emplace(reading.active_pids().begin(), reading.active_pids().end());
-  }
-  sample.taken = std::chrono::steady_clock::now();
-  return sample;
-}
-
 }  // namespace gpuadmit::probe

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "core/device/capacity.h"
-#include "core/device/sample.h"
 #include "daemon/probe/probe.pb.h"
 
 namespace gpuadmit::probe {
@@ -33,6 +32,5 @@ bool cuda_knows_all(const Cuda& cuda, const OpenedGpus& devices);
 // Drivers before 570 hide the whole GPUs from CUDA while it sees an instance. So beside a GPU in
 // MIG mode this is their UUIDs, and otherwise it is empty.
 std::string visible_to_cuda(const OpenedGpus& devices);
-core::Sample sample_of(const Reading& reading, std::uint64_t serial);
 
 }  // namespace gpuadmit::probe

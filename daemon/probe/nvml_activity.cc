@@ -39,15 +39,15 @@ bool is_busy(const os::Library& nvml, nvmlDevice_t device) {
 }  // namespace
 
 // A holder may be stopped for being idle, so any doubt means that the driver cannot tell.
-void ActivityReader::read(const os::Library& nvml, nvmlDevice_t device, Reading& reading) {
+void ActivityReader::read(const os::Library& nvml, nvmlDevice_t device,
+                          const ProcessCache& processes, Reading& reading) {
   if (is_supported_ && reading.processes().empty() && !is_busy(nvml, device)) {
     reading.set_tells_activity(true);
     return;
   }
-  Samples samples;
-  is_supported_ = read_samples(nvml, device, last_seen_, samples);
+  is_supported_ = read_samples(nvml, device, last_seen_, samples_);
   // A sample counts even at 0%, since a few short kernels round down to that.
-  for (const nvmlProcessUtilizationSample_t& sample : samples) {
+  for (const nvmlProcessUtilizationSample_t& sample : samples_) {
     reading.add_active_pids(sample.pid);
     last_seen_ = std::max(last_seen_, sample.timeStamp);
   }
@@ -57,15 +57,13 @@ void ActivityReader::read(const os::Library& nvml, nvmlDevice_t device, Reading&
   const bool was_set_back = std::cmp_greater(last_seen_, present.count());
   last_seen_ = was_set_back ? 0 : last_seen_;
   // The GPU's own figure lags, so it proves something only the second time.
-  const bool is_unexplained = is_supported_ && samples.empty() && is_busy(nvml, device);
+  const bool is_unexplained = is_supported_ && samples_.empty() && is_busy(nvml, device);
   const bool hides_work = std::exchange(was_unexplained_, is_unexplained) && is_unexplained;
   // Under MPS all work is the server's. A process that /proc or the driver's list lacks may be any
   // holder's, unless it has just exited.
   const auto is_nameless = [&](std::uint32_t pid) {
-    const auto listed =
-        std::ranges::find(reading.processes(), pid, [](const Process& one) { return one.pids(0); });
-    if (listed != reading.processes().end()) {
-      return listed->start_ticks(0) == 0;
+    if (const std::optional<bool> is_in_proc = processes.is_in_proc(pid)) {
+      return !*is_in_proc;
     }
     const Result<os::ProcessStat> stat = os::read_stat(pid);
     return stat && !stat->has_exited;

@@ -64,7 +64,8 @@ nvmlReturn_t read_list(const os::Library& nvml, nvmlDevice_t device, const Versi
     for (unsigned room = 16; room <= kMostListed; room *= 4) {
       unsigned count = room;
       entries.assign(2 * std::size_t{room}, {});  // for those oversized entries
-      result = nvml.call<List>(name, NVML_ERROR_FUNCTION_NOT_FOUND, device, &count, entries.data());
+      result = os::call_or<List>(nvml.find(name), NVML_ERROR_FUNCTION_NOT_FOUND, device, &count,
+                                 entries.data());
       entries.resize(result == NVML_SUCCESS ? std::min(count, room) : 0);
       if (result != NVML_ERROR_INSUFFICIENT_SIZE) {
         break;
@@ -178,8 +179,8 @@ void read_memory(const os::Library& nvml, std::span<const nvmlDevice_t> devices,
   }
   read_free(nvml, devices.front(), opened, unified, reading);
   for (const auto& [pid, listed] : lists.by_pid) {
-    Process& process = *reading.add_processes();
-    process.add_pids(pid);
+    ListedProcess& process = *reading.add_listed();
+    process.set_pid(pid);
     process.set_bytes(listed.bytes);
     process.set_graphics_only(!listed.computes);
   }

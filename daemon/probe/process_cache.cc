@@ -1,6 +1,9 @@
 #include "daemon/probe/process_cache.h"
 
-#include <poll.h>
+#include <sys/epoll.h>
+
+#include <array>
+#include <span>
 
 #include "daemon/process/descriptors.h"
 #include "daemon/process/users.h"
@@ -18,15 +21,21 @@ constexpr Duration kLongestCached = std::chrono::seconds(10);
 // The kernel keeps 15 letters of "nvidia-cuda-mps-server", which stays when its clients have gone.
 constexpr std::string_view kMpsServer = "nvidia-cuda-mps";
 
+}  // namespace
+
+ProcessCache::ProcessCache() : exits_(epoll_create1(EPOLL_CLOEXEC)) {}
+
 // Gives no pidfd once descriptors are scarce: /proc and the driver need theirs, and a driver that
 // calls select() cannot use a number above 1023.
-os::Fd watch(std::uint32_t pid) {
+os::Fd ProcessCache::watch(std::uint32_t watched, std::uint32_t for_pid) const {
   static const int end = std::min(daemon::descriptor_limit(), 1024) / 2;
-  auto pidfd = os::open_pidfd(static_cast<pid_t>(pid));
-  return pidfd && pidfd->get() < end ? *std::move(pidfd) : os::Fd();
+  auto pidfd = os::open_pidfd(static_cast<pid_t>(watched));
+  // It tells once, since a child of the driver's may keep the descriptor open after we close it.
+  epoll_event event{.events = EPOLLIN | EPOLLONESHOT, .data = {.u32 = for_pid}};
+  const bool is_watched = pidfd && pidfd->get() < end &&
+                          epoll_ctl(exits_.get(), EPOLL_CTL_ADD, pidfd->get(), &event) == 0;
+  return is_watched ? *std::move(pidfd) : os::Fd();
 }
-
-}  // namespace
 
 ProcessCache::Entry ProcessCache::look_up(const os::ProcessStat& stat) {
   Entry entry{stat};
@@ -44,11 +53,12 @@ ProcessCache::Entry ProcessCache::look_up(const os::ProcessStat& stat) {
   return entry;
 }
 
-void ProcessCache::check(unsigned pid, Entry& entry) {
+void ProcessCache::check(const ListedProcess& listed, Entry& entry) const {
+  const std::uint32_t pid = listed.pid();
   // The pidfds are opened before /proc is read, so a match proves that no pid has been reused.
   if (!entry.parent_exit && entry.stat.parent != 0) {
-    entry.own_exit = watch(pid);
-    entry.parent_exit = entry.own_exit ? watch(entry.stat.parent) : os::Fd();
+    entry.own_exit = watch(pid, pid);
+    entry.parent_exit = entry.own_exit ? watch(entry.stat.parent, pid) : os::Fd();
   }
   const auto stat = os::read_stat(pid);
   if (!stat || stat->id != entry.stat.id || stat->parent != entry.stat.parent ||
@@ -59,39 +69,49 @@ void ProcessCache::check(unsigned pid, Entry& entry) {
   }
   const std::vector<std::string> cgroups = os::read_cgroups(pid);
   entry.process.mutable_cgroups()->Assign(cgroups.begin(), cgroups.end());
+  entry.process.set_bytes(listed.bytes());
+  entry.process.set_graphics_only(listed.graphics_only());
+  Processes one;
+  *one.add_all() = entry.process;
+  entry.serialized = one.SerializeAsString();
 }
 
 void ProcessCache::expire_exited() {
-  std::vector<Entry*> watched;
-  std::vector<pollfd> exits;
-  for (auto& [pid, entry] : entries_) {
-    if (entry.parent_exit) {
-      watched.push_back(&entry);
-      exits.push_back({entry.own_exit.get(), POLLIN});
-      exits.push_back({entry.parent_exit.get(), POLLIN});
-    }
-  }
-  const bool failed = !exits.empty() && poll(exits.data(), exits.size(), 0) < 0;
-  for (std::size_t i = 0; i < exits.size(); ++i) {
-    if (failed || exits[i].revents != 0) {
-      watched[i / 2]->parent_exit = os::Fd();
-      watched[i / 2]->valid_until = {};
+  constexpr int kAtOnce = 32;
+  std::array<epoll_event, kAtOnce> events{};
+  for (int count = kAtOnce; count == kAtOnce && !entries_.empty();) {
+    count = epoll_wait(exits_.get(), events.data(), kAtOnce, 0);
+    for (const epoll_event& event :
+         std::span(events).first(static_cast<std::size_t>(std::max(count, 0)))) {
+      if (const auto entry = entries_.find(std::uint32_t{event.data.u32});
+          entry != entries_.end()) {
+        entry->second.parent_exit = os::Fd();
+        entry->second.valid_until = {};
+      }
     }
   }
 }
 
 void ProcessCache::complete(Reading& reading) {
-  for (Process& listed : *reading.mutable_processes()) {
-    Entry& entry = entries_[listed.pids(0)];
-    if (listed.bytes() != entry.process.bytes() || Clock::now() >= entry.valid_until) {
-      check(listed.pids(0), entry);
+  const Clock::time_point now = Clock::now();
+  for (const ListedProcess& listed : reading.listed()) {
+    Entry& entry = entries_[listed.pid()];
+    if (now >= entry.valid_until || listed.bytes() != entry.process.bytes() ||
+        listed.graphics_only() != entry.process.graphics_only()) {
+      check(listed, entry);
     }
     entry.is_listed = true;
-    entry.process.set_bytes(listed.bytes());
-    entry.process.set_graphics_only(listed.graphics_only());
-    listed = entry.process;
-    reading.set_mps_serves(reading.mps_serves() || listed.name() == kMpsServer);
+    // Protobuf reads messages that follow each other as one, with their lists joined.
+    reading.mutable_processes()->append(entry.serialized);
+    reading.set_mps_serves(reading.mps_serves() || entry.stat.name == kMpsServer);
   }
+  reading.clear_listed();
+}
+
+std::optional<bool> ProcessCache::is_in_proc(std::uint32_t pid) const {
+  const auto entry = entries_.find(pid);
+  return entry == entries_.end() ? std::nullopt
+                                 : std::optional(entry->second.stat.id.start_ticks != 0);
 }
 
 void ProcessCache::fill(Reading& reading) {

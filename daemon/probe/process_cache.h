@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <map>
+#include <optional>
 
 #include "daemon/probe/probe.pb.h"
 #include "os/files.h"
@@ -15,13 +16,18 @@ namespace gpuadmit::probe {
 
 class ProcessCache {
  public:
-  // Completes the processes of the reading and of its instances.
+  ProcessCache();
+
+  // Turns the listed pids of the reading and of its instances into their processes.
   void fill(Reading& reading);
+  // Of a pid in the last reading: whether /proc has it. Nothing for any other pid.
+  [[nodiscard]] std::optional<bool> is_in_proc(std::uint32_t pid) const;
 
  private:
   struct Entry {
     os::ProcessStat stat;
     Process process;
+    std::string serialized;  // a Processes with only that
     os::Fd own_exit;
     os::Fd parent_exit;
     std::chrono::steady_clock::time_point valid_until;
@@ -29,10 +35,12 @@ class ProcessCache {
   };
 
   static Entry look_up(const os::ProcessStat& stat);
-  static void check(unsigned pid, Entry& entry);
+  [[nodiscard]] os::Fd watch(std::uint32_t watched, std::uint32_t for_pid) const;
+  void check(const ListedProcess& listed, Entry& entry) const;
   void expire_exited();
   void complete(Reading& reading);
 
+  os::Fd exits_;  // an epoll of the entries' pidfds
   std::map<unsigned, Entry> entries_;
 };
 

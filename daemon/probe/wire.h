@@ -5,8 +5,8 @@
 
 #include <array>
 #include <cstring>
+#include <span>
 #include <string>
-#include <vector>
 
 #include "daemon/probe/probe.pb.h"
 #include "os/files.h"
@@ -18,12 +18,12 @@ inline constexpr int kChildFd = 3;
 
 // The messages go in one write, so that the reader wakes once.
 template <class Message>
-bool send_messages(int fd, const std::vector<Message>& messages) {
+bool send_messages(int fd, std::span<const Message> messages) {
   std::string frames;
   for (const Message& message : messages) {
     const auto length = static_cast<std::uint32_t>(message.ByteSizeLong());
     frames.append(reinterpret_cast<const char*>(&length), sizeof(length));
-    frames += message.SerializeAsString();
+    message.AppendToString(&frames);
   }
   return os::write_all(fd, frames).ok();
 }

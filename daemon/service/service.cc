@@ -122,7 +122,8 @@ class Service {
   std::optional<Server> server_;
   std::shared_ptr<MetricsServer> metrics_;
   std::unique_ptr<Loop::Timer> systemd_timer_ = loop_.timer([this] { report_to_systemd(); });
-  std::unique_ptr<Loop::Timer> system_daemon_timer_ = loop_.timer([this] { give_way_to_system_daemon(); });
+  std::unique_ptr<Loop::Timer> system_daemon_timer_ =
+      loop_.timer([this] { give_way_to_system_daemon(); });
   bool is_ready_ = false;
   bool wants_reload_ = false;
   std::thread stopper_;

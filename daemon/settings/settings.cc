@@ -201,7 +201,8 @@ Result<const DeviceRule*> rule_for(const std::vector<DeviceRule>& rules,
 
 Result<const DeviceRule*> rule_of_parent(const std::vector<DeviceRule>& rules,
                                          const core::DeviceFacts& instance) {
-  return rule_for(rules, {instance.mig_instance.value().parent, 0, instance.pci_address.value_or("")});
+  return rule_for(rules,
+                  {instance.mig_instance.value().parent, 0, instance.pci_address.value_or("")});
 }
 
 // A MIG instance without a table of its own has its parent's.
