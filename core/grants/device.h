@@ -32,12 +32,20 @@ struct Users {
   [[nodiscard]] bool include(const Owner& owner) const;
 };
 
+// What a grant or a growth takes of each of its devices, beside bytes.
+struct Slots {
+  std::uint64_t attempts = 0;
+  std::uint64_t streams = 0;
+
+  void operator+=(Slots more) { *this = {attempts + more.attempts, streams + more.streams}; }
+  void operator-=(Slots less) { *this = {attempts - less.attempts, streams - less.streams}; }
+};
+
 struct Device {
   // What some of its grants take together.
   struct Left {
     std::vector<Share> shares;  // one for each holder
-    std::uint64_t attempts = 0;
-    std::uint64_t streams = 0;
+    Slots slots;
   };
 
   DeviceId id;
@@ -70,6 +78,8 @@ struct Device {
   [[nodiscard]] Left left(const Stays& stays) const;
   // The holder's oldest grant here, which shows its use and its peak. Null if it has none.
   [[nodiscard]] Grant* first_grant_of(const Holder& holder) const;
+  // The processes that use memory here without a grant. None while its last sample is stale.
+  [[nodiscard]] std::vector<const GpuProcess*> strangers() const;
   [[nodiscard]] CgroupHolders cgroups() const;
   [[nodiscard]] Use overrun_of(const Holder& holder) const;
   [[nodiscard]] DeviceStatus status(const Claim& claim, std::size_t most_uses) const;

@@ -5,7 +5,7 @@
 namespace gpuadmit::core {
 namespace {
 
-bool counts_on_the_late(const GrantTable& grants, const Plan& plan) {
+bool counts_on_late_holder(const GrantTable& grants, const Plan& plan) {
   return std::ranges::any_of(plan.yields,
                              [&](const Yield& one) { return grants.find(one.grant)->late(); });
 }
@@ -33,19 +33,20 @@ void Planner::refresh() {
   rule_.refresh();
   offers_.reset();
   best_case_.reset();
+  has_searched_in_vain_ = false;
   needs_review_ = true;
 }
 
 bool Planner::note_leaving() {
-  outdated_ = untold_;
+  outdated_ = unannounced_;
   return !outdated_.empty();
 }
 
 void Planner::set_plan(Waiter& waiter, std::optional<Plan> plan) {
-  untold_.erase(waiter.plan ? waiter.plan->number : 0);
+  unannounced_.erase(waiter.plan ? waiter.plan->number : 0);
   queue_.set_plan(waiter, std::move(plan));
   if (waiter.plan) {
-    untold_.insert(waiter.plan->number);
+    unannounced_.insert(waiter.plan->number);
   }
   plans_.refresh();
   rule_.refresh();
@@ -79,8 +80,8 @@ const Forecast& Planner::best_case_for(const Demand& demand) const {
   return best_case_->second;
 }
 
-// A grant that is recalled may not grow, so no two growths recall each other. A successor has its
-// predecessor's bytes to wait for.
+// A grant that is recalled may not grow, so no two growths recall each other. A successor needs no
+// plan: it takes over its predecessor's bytes.
 bool Planner::can_plan(const Demand& demand) const {
   return demand.min_bytes > 0 && (demand.growing == nullptr || !demand.growing->recall) &&
          snapshot_.has_grant_to_spare(demand) && predecessor_of(snapshot_, demand) == nullptr;
@@ -110,9 +111,11 @@ std::optional<Plan> Planner::choose(const Demand& demand, bool may_recall) const
     return std::nullopt;
   }
   const Bytes bytes = demand.min_bytes;
+  const Forecast* best_case =
+      has_searched_in_vain_ && demand.plan == nullptr ? &best_case_for(demand) : nullptr;
   const auto could_fit = [&](const Device& device) {
-    return demand.plan != nullptr || (best_case_for(demand).room(device, demand, bytes) &&
-                                      best_case_for(demand).quota_allows(device, demand, bytes));
+    return best_case == nullptr || (best_case->room(device, demand, bytes) &&
+                                    best_case->quota_allows(device, demand, bytes));
   };
   std::vector<Device*> devices;
   for (const auto& device : snapshot_.devices) {
@@ -131,6 +134,7 @@ std::optional<Plan> Planner::choose(const Demand& demand, bool may_recall) const
   std::optional<Selection> set =
       least_set(before, demand, devices, may_recall ? offers() : std::span<const Offer>());
   if (!set) {
+    has_searched_in_vain_ = true;
     return std::nullopt;
   }
   Plan plan{.yields = std::move(set->yields)};
@@ -163,13 +167,14 @@ std::vector<Yield> Planner::would_recall(const Waiter& waiter) const {
              : choose(snapshot_.demand_of(waiter), true).value_or(Plan{}).yields;
 }
 
-// Without another set, what has been freed stays kept while a late holder may yet yield. That ends
-// after as long as a first hold, so that the late holder freezes no more than its own bytes.
-Instant Planner::end_of_patience(const Grant& late) const {
+// Where no other grants would do, a plan goes on counting on a late holder, and keeps what the rest
+// have freed. It gives up after the length of a first hold, or a holder that never yields would
+// freeze those bytes as well as its own.
+Instant Planner::counted_on_until(const Grant& late) const {
   return Hold{late.recall.value().deadline}.end(snapshot_.limits.hold);
 }
 
-// Nothing if the plan's own grants are not enough any more.
+// The yields that the plan still needs. Nothing if the plan's own grants are not enough any more.
 std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entry,
                                                         const Forecast& before, Instant now) const {
   const Demand& demand = entry.demand;
@@ -184,9 +189,9 @@ std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entr
   std::map<const Grant*, Bytes> asked;
   for (const Yield& yield : demand.plan->yields) {
     const Grant* grant = snapshot_.grants.find(yield.grant);
-    if (grant != nullptr && waiter.is_patient() && !before.changes(*grant) &&
+    if (grant != nullptr && waiter.asked_to_wait() && !before.changes(*grant) &&
         is_offered(*grant, yield.keep_bytes, waiter.request) &&
-        (!grant->late() || now < end_of_patience(*grant))) {
+        (!grant->late() || now < counted_on_until(*grant))) {
       yields.push_back(yield);
       grants.push_back(grant);
       asked[grant] = yield.keep_bytes;
@@ -207,10 +212,11 @@ std::optional<std::vector<Yield>> Planner::still_needed(const Plans::Entry& entr
   return std::nullopt;
 }
 
-// A plan that is replaced goes last among those of its priority, so that it robs none of them.
+// Returns whether it replaced a plan. Such a plan goes last among those of its priority, so that
+// it robs none of them.
 bool Planner::review_priority(std::int32_t priority, Instant now, bool may_recall) {
   Forecast forecast = plans_.present();
-  std::vector<Waiter*> unsettled;
+  std::vector<Waiter*> to_plan_again;
   std::size_t count = 0;
   for (const auto& [place, waiter] : std::map(queue_.planned())) {
     if (place.priority < priority) {
@@ -221,22 +227,22 @@ bool Planner::review_priority(std::int32_t priority, Instant now, bool may_recal
           still_needed(plans_.entry_of(*waiter), forecast, now);
       if (!yields || count == kMostPlans) {
         set_plan(*waiter, std::nullopt);
-        unsettled.push_back(waiter);
+        to_plan_again.push_back(waiter);
         continue;
       }
       if (Plan& plan = waiter->plan.value(); std::exchange(plan.yields, *yields) != *yields) {
         plans_.refresh();
         best_case_.reset();
       }
-      if (counts_on_the_late(snapshot_.grants, *waiter->plan)) {
-        unsettled.push_back(waiter);
+      if (counts_on_late_holder(snapshot_.grants, *waiter->plan)) {
+        to_plan_again.push_back(waiter);
       }
     }
     plans_.carry_out(plans_.entry_of(*waiter), forecast);
     ++count;
   }
   bool replaced = false;
-  for (Waiter* waiter : unsettled) {
+  for (Waiter* waiter : to_plan_again) {
     replaced = plan(*waiter, may_recall) || replaced;
   }
   return replaced;
@@ -253,8 +259,8 @@ void Planner::review(Instant now, bool may_recall) {
   needs_review_ = false;
 }
 
-bool Planner::recall(GrantTable& grants, Instant now) {
-  untold_.clear();
+bool Planner::update_recalls(GrantTable& grants, Instant now) {
+  unannounced_.clear();
   std::map<GrantId, Recall> wanted;
   for (const auto& [place, waiter] : queue_.planned()) {
     const Request& request = waiter->request;
@@ -290,7 +296,7 @@ Instant Planner::next_deadline(Instant now) const {
   Instant next = kNever;
   for (const auto& [id, grant] : snapshot_.grants.yielding().recalled()) {
     if (grant->late()) {
-      const Instant end = end_of_patience(*grant);
+      const Instant end = counted_on_until(*grant);
       next = end > now ? std::min(next, end) : next;
     }
   }

@@ -12,7 +12,7 @@ Stays passers_of(const Waiter& waiter) {
 
 bool can_hold(const Waiter& waiter, const Demand& demand) {
   return !waiter.request.dry_run &&
-         (!waiter.grows || (demand.growing != nullptr && waiter.is_patient()));
+         (!waiter.grows || (demand.growing != nullptr && waiter.asked_to_wait()));
 }
 
 // Whether the asker would count among the waiter's passers.
@@ -41,10 +41,10 @@ std::vector<Addition> planned_passers(const Plans& plans, const Waiter& waiter,
 }
 
 bool quota_allows(const Snapshot& snapshot, const Demand& demand) {
+  const QuotaRoom room = snapshot.quota_room(demand);
   std::uint32_t allowed = 0;
   return std::ranges::any_of(snapshot.devices, [&](const auto& device) {
-    return device->could_ever_serve(demand.request) &&
-           snapshot.quota_room(*device, demand) >= demand.min_bytes &&
+    return device->could_ever_serve(demand.request) && room.on(*device) >= demand.min_bytes &&
            ++allowed == demand.request.gpu_count;
   });
 }
@@ -98,25 +98,30 @@ std::optional<Hold> QueueRule::next_hold(const Waiter& waiter, Instant now) cons
   return waiter.hold.stepped_aside ? std::nullopt : std::optional(hold);
 }
 
-void QueueRule::list_up_to(Rank rank) const {
+// Goes through up to `count` more of the waiters before `rank`. Returns whether there were any.
+bool QueueRule::list_more(std::size_t count, Rank rank) const {
   auto next = last_listed_ ? waiters_.upper_bound(*last_listed_) : waiters_.begin();
-  for (; next != waiters_.end() && next->first < rank; ++next) {
+  std::size_t seen = 0;
+  for (; seen < count && next != waiters_.end() && next->first < rank; ++next, ++seen) {
     last_listed_ = next->first;
     if (holds(next->second)) {
       list(next->second);
     }
   }
+  return seen > 0;
 }
 
 void QueueRule::list(const Waiter& waiter) const {
   const Demand demand = snapshot_.demand_of(waiter);
   std::vector<std::pair<const Device*, std::optional<Room>>> rooms;
+  rooms.reserve(snapshot_.devices.size());
+  const Stays passers = passers_of(waiter);
   const std::vector<Addition> planned = planned_passers(plans_, waiter, nullptr);
   std::size_t fitting = 0;
   for (const auto& device : snapshot_.devices) {
     if (device->could_ever_serve(waiter.request)) {
       rooms.emplace_back(device.get(),
-                         Snapshot::room(*device, demand, passers_of(waiter), nullptr, planned));
+                         Snapshot::room(*device, demand, passers, nullptr, planned));
       fitting += rooms.back().second ? 1U : 0U;
     }
   }
@@ -152,9 +157,18 @@ const Waiter* QueueRule::blocker(const Addition& addition) const {
   return robbed != nullptr ? robbed : delayed_by(addition);
 }
 
+// One blocker is enough, and in a long queue it is usually near the front. The steps double, so
+// that a request that passes everyone searches the lists only a few times.
 const Waiter* QueueRule::delayed_by(const Addition& addition) const {
+  const Waiter* found = listed_blocker(addition);
+  for (std::size_t step = 8; found == nullptr && list_more(step, addition.demand.rank); step *= 2) {
+    found = listed_blocker(addition);
+  }
+  return found;
+}
+
+const Waiter* QueueRule::listed_blocker(const Addition& addition) const {
   const Demand& asker = addition.demand;
-  list_up_to(asker.rank);
   const auto found = lists_.find(addition.devices.back());
   if (found == lists_.end()) {
     return nullptr;
