@@ -4,7 +4,7 @@ import re
 import time
 from pathlib import Path
 
-from servers import measure
+from servers import PROGRAM, measure
 from table import report
 
 from harness import GiB, MiB, gpu, machine
@@ -52,6 +52,10 @@ def idle(host, scale):
     for holder, grant in zip(holders, grants, strict=True):
         assert holder.ask(f"exec gpuadmit-sim use {grant.devices[0].uuid} 1GiB").startswith("ok")
     watch_idle(host, scale, "The same with each holder on its GPU")
+    floor = host.spawn("gpuadmit-sim", "exec", PROGRAM, "samples")
+    shares = idle_shares([Path(f"/proc/{floor.pid}")], scale)
+    assert floor.poll() is None
+    report("Its floor: only the calls to the stand-in driver", shares, "% of a core")
 
 
 def idle_with_instances(host, scale):

@@ -40,6 +40,10 @@ Figures measure(const std::vector<std::string>& words) {
   if (what == "reservations") {
     return time_reservations(words.at(1), number(2));
   }
+  if (what == "samples") {
+    sample_for_ever();
+    return {};
+  }
   require(what == "serve", "there is no measurement " + what);
   serve_floor(words.at(1), words.at(2), typical_answer(words.at(3)));
   return {};

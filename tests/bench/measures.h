@@ -26,6 +26,11 @@ std::string typical_answer(const std::string& socket);
 // `kind` is committing, every call makes one commit first.
 void serve_floor(const std::string& kind, const std::string& socket, const std::string& answer);
 
+// driver_calls.cc
+// Once a second until killed. Each GPU has a thread, as it must if one that hangs is to stop no
+// other.
+void sample_for_ever();
+
 // decisions.cc
 Figures time_decisions(int grants);
 // A waiter's arrival among so many preemptible grants, of which it recalls a sixteenth.

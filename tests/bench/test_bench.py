@@ -32,6 +32,7 @@ def test_the_benchmark_takes_every_kind_of_measurement(host):
         "preemptions lost",
         "Restart",
         "Idle",
+        "Its floor",
         "pairs",
         "per GPU",
         "trivial system calls",

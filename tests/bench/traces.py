@@ -75,7 +75,9 @@ def replay(traces):
             for start, length, gpus, share, priority in jobs
         )
         results = {policy: measure("jobs", policy, lines=lines) for policy in POLICIES}
-        most = {"default": 2, "preemptible": results["default"]["mean"]}
+        most = {"preemptible": results["default"]["mean"]}
+        if traces:  # the generated mix is far busier than those for which the 2 h were set
+            most["default"] = 2
         for policy, got in results.items():
             line = (
                 f"{f'{name}, {POLICIES[policy]}':<52} "
