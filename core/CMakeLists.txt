@@ -19,3 +19,5 @@ add_library(gpuadmit_core STATIC
   schedule/snapshot.cc schedule/turns.cc
   ledger.cc)
 target_link_libraries(gpuadmit_core PRIVATE gpuadmit_values tomlplusplus::tomlplusplus)
+# Without this, position-independent code may not inline a function into its neighbours.
+target_compile_options(gpuadmit_core PRIVATE -fno-semantic-interposition)

@@ -67,18 +67,16 @@ std::uint64_t Ledger::begin_sample(const DeviceId& id) {
 }
 
 // A sample that shows nothing new costs no pass over the queue.
-void Ledger::apply_sample(const DeviceId& id, Sample sample) {
+void Ledger::apply_sample(const DeviceId& id, const Sample& sample) {
   Device& device = device_at(devices_, id);
   std::vector<Use> news;
-  const auto active_pids = std::exchange(sample.active_pids, std::nullopt);
-  const Instant taken = sample.taken;
-  if (device.account.apply(std::move(sample), news, device.cgroups())) {
+  if (device.account.apply(sample, news, device.cgroups())) {
     scheduler_.note_change();
   }
   for (const Use& use : news) {
     listener_.noticed(device, use);
   }
-  if (grants_.note_use(device, active_pids, taken)) {
+  if (grants_.note_use(device, sample.active_pids, sample.taken)) {
     scheduler_.note_change();
   }
 }
@@ -163,8 +161,7 @@ void Ledger::set_idle(GrantId id, std::optional<Idle> idle) {
 }
 
 void Ledger::recall(GrantId id, const std::string& user, Instant now) {
-  grants_.recall_to_end(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"},
-                          now);
+  grants_.recall_to_end(id, RecallCause::kAsked, {.user = user, .name = "a request to stop"}, now);
   scheduler_.note_change();
 }
 

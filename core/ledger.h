@@ -27,7 +27,7 @@ class Ledger {
   void revoke(const DeviceId& id, const EndCause& cause);
   void remove_device(const DeviceId& id);  // which has no grants
   std::uint64_t begin_sample(const DeviceId& id);
-  void apply_sample(const DeviceId& id, Sample sample);
+  void apply_sample(const DeviceId& id, const Sample& sample);
 
   // Recovery, after set_record and in this order.
   void restore(EndedGrant grant) { grants_.insert(std::move(grant)); }

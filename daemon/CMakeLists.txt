@@ -31,6 +31,7 @@ target_link_libraries(gpuadmit_daemon PUBLIC
   health_service nvidia_headers Boost::headers CLI11::CLI11 spdlog::spdlog SQLite::SQLite3 ZLIB::ZLIB
   ${GRPC_REFLECTION} PkgConfig::GRPC PkgConfig::PROTOBUF PkgConfig::PROMETHEUS
   PkgConfig::SYSTEMD Threads::Threads ${CMAKE_DL_LIBS})
+target_compile_options(gpuadmit_daemon PRIVATE -fno-semantic-interposition)  # as for the core
 
 add_executable(gpuadmitd main.cc)
 target_link_libraries(gpuadmitd PRIVATE gpuadmit_daemon)

@@ -57,7 +57,7 @@ class Account {
   [[nodiscard]] std::uint64_t last_sample() const { return applied_; }
   // Returns whether anything changed, and gives `news` as ProcessTable::update does. A sample that
   // a later one has overtaken is ignored.
-  bool apply(Sample sample, std::vector<Use>& news, const CgroupHolders& cgroups = {});
+  bool apply(const Sample& sample, std::vector<Use>& news, const CgroupHolders& cgroups = {});
   // After the grants, and before the first sample.
   void restore(const std::vector<Attribution>& attributions, Bytes use_without_holders);
 

@@ -30,7 +30,7 @@ void Account::let_go_held_back(std::uint64_t serial) {
   }
 }
 
-bool Account::apply(Sample sample, std::vector<Use>& news, const CgroupHolders& cgroups) {
+bool Account::apply(const Sample& sample, std::vector<Use>& news, const CgroupHolders& cgroups) {
   // Bytes that the later sample let go could be missing from this one, and so be charged nowhere.
   const std::uint64_t serial = sample.serial;
   if (serial < applied_) {
@@ -41,8 +41,7 @@ bool Account::apply(Sample sample, std::vector<Use>& news, const CgroupHolders& 
   const auto before = std::pair(free_.bytes(), std::exchange(mps_serves_, sample.mps_serves));
   mps_has_served_ = mps_has_served_ || mps_serves_;
   free_.read(*record_, sample);
-  const bool has_news =
-      processes_.update(std::move(sample), assign(), cgroups, news) || holds_back();
+  const bool has_news = processes_.update(sample, assign(), cgroups, news) || holds_back();
   if (has_news) {
     let_go_held_back(serial);
     recount();

@@ -27,19 +27,19 @@ bool is_farther(const Holder& holder, const Holder& claimant, const GpuProcess& 
                                          ancestors.end(), root_of(holder)) != ancestors.end();
 }
 
-// One that is in no such cgroup stays whose it was, since a process that exits is shown in none.
-void follow_cgroups(ProcessTable::Entry& entry, const CgroupHolders& cgroups) {
+// The holder to which the process moves, or null. One that is in no holder's cgroup stays whose it
+// was, since a process that exits is shown in none.
+const Holder* holder_by_cgroup(const ProcessTable::Entry& entry, const CgroupHolders& cgroups) {
   if (cgroups.empty() ||
       (entry.holder && (entry.orphan || !std::holds_alternative<Cgroup>(*entry.holder)))) {
-    return;
+    return nullptr;
   }
   for (const std::string& name : entry.process.cgroups) {
     if (const auto found = cgroups.find(name); found != cgroups.end()) {
-      entry.holder = found->second;
-      entry.orphan = false;
-      return;
+      return entry.holder == found->second ? nullptr : &found->second;
     }
   }
+  return nullptr;
 }
 
 }  // namespace
@@ -138,12 +138,21 @@ ProcessTable::Entry ProcessTable::attribute(GpuProcess process, const Assign& as
   return entry;
 }
 
-bool ProcessTable::update(Sample sample, const Assign& assign, const CgroupHolders& cgroups,
+bool ProcessTable::update(const Sample& sample, const Assign& assign, const CgroupHolders& cgroups,
                           std::vector<Use>& news) {
+  // Most samples show what the last one did, and then no entry needs to be copied.
+  const auto stays = [&](const GpuProcess& process, const auto& known) {
+    const Entry& entry = known.second;
+    return process == entry.process && !(entry.orphan && entry.holder) &&
+           holder_by_cgroup(entry, cgroups) == nullptr;
+  };
+  if (std::ranges::equal(sample.processes, entries_, stays)) {
+    return false;
+  }
   std::map<std::uint32_t, Entry> listed;
-  for (GpuProcess& process : sample.processes) {
+  for (const GpuProcess& process : sample.processes) {
     if (const std::uint32_t pid = process.id.pid; pid != 0) {
-      listed.emplace(pid, attribute(std::move(process), assign));
+      listed.emplace(pid, attribute(process, assign));
     }
   }
   for (const auto& [pid, entry] : entries_) {
@@ -155,7 +164,10 @@ bool ProcessTable::update(Sample sample, const Assign& assign, const CgroupHolde
     if (entry.orphan && entry.left_at < sample.serial) {
       entry.holder.reset();
     }
-    follow_cgroups(entry, cgroups);
+    if (const Holder* holder = holder_by_cgroup(entry, cgroups)) {
+      entry.holder = *holder;
+      entry.orphan = false;
+    }
     const Bytes bytes = entry.process.bytes;
     const Bytes moved = std::max(bytes, entry.reported) - std::min(bytes, entry.reported);
     if (!entry.holder && (moved >= kNotableChange || (moved > 0 && entry.reported == 0))) {

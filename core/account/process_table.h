@@ -55,7 +55,7 @@ class ProcessTable {
   void leave_behind(const Holder& holder, std::uint64_t last_sample_begun);
   // Takes a sample's list, and returns whether anything changed. Adds to `news` the strangers that
   // came, went or changed much. One that went has 0 bytes.
-  bool update(Sample sample, const Assign& assign, const CgroupHolders& cgroups,
+  bool update(const Sample& sample, const Assign& assign, const CgroupHolders& cgroups,
               std::vector<Use>& news);
 
   [[nodiscard]] std::vector<Attribution> attributions() const;

@@ -47,7 +47,7 @@ bool GrantTable::advance(Instant now) {
     time_limits_.erase(time_limits_.begin());
     const auto length = std::chrono::ceil<Duration>(due - grants_.at(id).created);
     recall_to_end(id, RecallCause::kTimeLimit,
-                    {.name = "its time limit of " + format_duration(length)}, now);
+                  {.name = "its time limit of " + format_duration(length)}, now);
     matters = true;
   }
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {

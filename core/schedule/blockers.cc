@@ -111,9 +111,9 @@ bool waits_for(const Snapshot& snapshot, const Waiter& waiter, const Demand& ask
   }
   const Demand demand = snapshot.demand_of(waiter);
   return std::ranges::any_of(snapshot.devices, [&](const auto& one) {
-           return one->could_ever_serve(waiter.request) &&
-                  StayingOrder(*one, waiter, demand).is_left_over_when_last(asker);
-         });
+    return one->could_ever_serve(waiter.request) &&
+           StayingOrder(*one, waiter, demand).is_left_over_when_last(asker);
+  });
 }
 
 bool waits_for_itself(const Snapshot& snapshot, const Waiter& waiter, bool enclosing_only) {

@@ -120,8 +120,7 @@ void QueueRule::list(const Waiter& waiter) const {
   std::size_t fitting = 0;
   for (const auto& device : snapshot_.devices) {
     if (device->could_ever_serve(waiter.request)) {
-      rooms.emplace_back(device.get(),
-                         Snapshot::room(*device, demand, passers, nullptr, planned));
+      rooms.emplace_back(device.get(), Snapshot::room(*device, demand, passers, nullptr, planned));
       fitting += rooms.back().second ? 1U : 0U;
     }
   }

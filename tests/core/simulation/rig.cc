@@ -273,7 +273,7 @@ void Rig::deliver(std::size_t gpu) {
   }
   probe.taken_at_last_sample = probe.taken_at_reading;
   auditor.book(gpu).sample(sample.free_bytes.value(), probe.listed);
-  ledger_->apply_sample(cat(gpu), std::move(sample));
+  ledger_->apply_sample(cat(gpu), sample);
   check_status(gpu);
 }
 
