@@ -8,10 +8,9 @@ constexpr Bytes kLeastDoubtful = 256 * kMiB;
 
 }  // namespace
 
-void FreeMemory::read(const Record& record, Sample& sample) {
+void FreeMemory::read(const Record& record, const Sample& sample) {
   Bytes unlisted = record.facts.visible_bytes;
-  for (GpuProcess& process : sample.processes) {
-    process.bytes = std::min(process.bytes, kMaxDeviceBytes);
+  for (const GpuProcess& process : sample.processes) {
     unlisted = saturating_sub(unlisted, process.bytes);
   }
   reported_ = std::min(sample.free_bytes.value_or(unlisted), kMaxDeviceBytes);

@@ -11,8 +11,8 @@ namespace gpuadmit::core {
 
 class FreeMemory {
  public:
-  // Takes a sample's figures, and bounds its processes' sizes.
-  void read(const Record& record, Sample& sample);
+  // Takes a sample's figures.
+  void read(const Record& record, const Sample& sample);
   // Then the holders' figures, by that sample. `unallocated` is nothing where there is no holder.
   void set_against(const Record& record, std::optional<Bytes> unallocated);
   void restore(Bytes without_holders) { without_holders_ = without_holders; }

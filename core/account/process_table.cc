@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/device/record.h"
+
 namespace gpuadmit::core {
 namespace {
 
@@ -111,6 +113,7 @@ void ProcessTable::leave_behind(const Holder& holder, std::uint64_t last_sample_
 }
 
 ProcessTable::Entry ProcessTable::attribute(GpuProcess process, const Assign& assign) const {
+  process.bytes = std::min(process.bytes, kMaxDeviceBytes);
   if (const auto known = entries_.find(process.id.pid); known != entries_.end()) {
     Entry entry = known->second;
     if (process.id.start_ticks == 0) {
