@@ -108,7 +108,8 @@ std::string waiters_table(const v1::ListGrantsResponse& list) {
     rows.push_back(with_holder(
         {cat(waiter.position()), waiter.id(), size_of(waiter), cat(waiter.priority()),
          short_time(waiter.waited_ms()),
-         will_step_aside ? "holding:" + short_time(waiter.steps_aside_in_ms()) : state_of(waiter)},
+         will_step_aside ? cat("holding ", short_time(waiter.steps_aside_in_ms()), " more")
+                         : state_of(waiter)},
         waiter));
   }
   return rows.size() == 1 ? "" : "\n" + table_of_holders(std::move(rows));

@@ -16,7 +16,7 @@ ALICE = {"user": "alice", "pid": 4121}
 SERVER = {"kind": "GRANTED", "bytes": 8 * GiB, "name": "server", "grant_id": "1-1", **ALICE}
 TRAINER = SERVER | {"name": "trainer" * 30, "grant_id": "1-2"}
 STATES = [
-    ({"state": "HOLDING", "steps_aside_in_ms": 90_500}, "holding 1m30s more"),
+    ({"state": "HOLDING", "steps_aside_in_ms": 120_500}, "holding 2m more"),
     ({"state": "HOLDING"}, "holding"),
     ({"state": "STEPPED_ASIDE"}, "stepped aside"),
     ({"state": "WAITING_FOR_ITSELF"}, "waiting for itself"),
@@ -59,7 +59,7 @@ def test_a_holders_use_and_peak_are_shown_once(host):
     grants = [grant | {"bytes": 4 * GiB, "gate": "NONE", **ALICE} for grant in (first, second)]
     with StandInDaemon(host, ListGrants={"grants": grants}):
         _, *rows = (line.split() for line in shown(host, "grants"))
-    assert [rows[0][4:8], rows[1][4:7]] == [["3.0", "GiB", "5.0", "GiB"], ["in", "1-1", "-"]]
+    assert [rows[0][3:5], rows[1][3:6]] == [["3.0G", "5.0G"], ["in", "1-1", "-"]]
 
 
 def test_a_deadlock_is_a_reason_in_both_libraries(host, start_worker):

@@ -170,7 +170,7 @@ def test_a_request_id_never_grants_twice(h100):
     grant = h100.grant("10GiB", "--request-id", "job", holder=holder)
     assert h100.grant("10GiB", "--request-id", "job", holder=holder)["id"] == grant["id"]
     other = h100.cli("acquire", "--mem", "11GiB", "--request-id", "job", status=2)
-    assert "request_id" in other.stderr
+    assert "--request-id" in other.stderr
     h100.cli("release", grant["id"])
     ended = h100.refusal("10GiB", "--request-id", "job", holder=holder, status=1)
     assert ended["reason"] == "GRANT_ENDED"

@@ -12,6 +12,7 @@ import time
 from harness import GiB, eventually
 from soak import jobs, serving, upsets, watching
 from soak.evidence import Evidence, note
+from soak.levels import MOST_GROWTH_AT_REST
 from soak.rig import STUCK_S, Rig
 from soak.verdict import Verdict, happenings
 
@@ -54,7 +55,10 @@ def open_lazy_files(rig):
 
 def compare_at_rest(rig, before):
     def is_as_before():
-        return all(len(now) <= len(before[name]) for name, now in watching.open_files(rig).items())
+        return all(
+            len(now) - len(before[name]) <= MOST_GROWTH_AT_REST[name]
+            for name, now in watching.open_files(rig).items()
+        )
 
     eventually(lambda: not rig.call("GetStatus").grant_count, STUCK_S)
     open_lazy_files(rig)

@@ -10,6 +10,8 @@ LEAST_LIVES = {"daemon": 0.55, "probe": 0.2, "serve": 0.9}
 MOST_MEMORY_GROWTH = {"daemon": 2 * MiB, "probe": MiB / 2, "serve": MiB / 2}
 # Descriptors follow the load. The count at rest finds the leaks that are smaller than this.
 MOST_DESCRIPTOR_GROWTH = 16
+# After the first copy of the log, SQLite keeps that connection's descriptor for the next one.
+MOST_GROWTH_AT_REST = {"daemon": 1, "probe": 0, "serve": 0}
 MOST_FILE_GROWTH = MiB
 # The daemon's journal_size_limit. A log is started again after 8 MiB, so it has no trend to judge.
 LONGEST_LOG = 16 * MiB
@@ -64,8 +66,8 @@ def trends(evidence):
 def at_rest(evidence):
     """With no grant, waiter or client, before the load and after it."""
     for one in evidence["at rest"]:
-        counts = len(one.before), len(one.after)
-        yield Level(f"{one.name}, descriptors at rest", *counts, 0, in_bytes=False)
+        counts = len(one.before), len(one.after), MOST_GROWTH_AT_REST[one.name]
+        yield Level(f"{one.name}, descriptors at rest", *counts, in_bytes=False)
 
 
 def longest_log(evidence):

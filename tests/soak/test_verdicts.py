@@ -186,7 +186,7 @@ def test_one_failure_without_a_cause_fails_the_soak(note, expected):
     [
         ("process", lambda time: {"memory": 5000 * time}, "memory"),
         ("process", lambda time: {"open": time // 25}, "descriptors"),
-        ("at rest", lambda _: {"after": ["a", "b"]}, "descriptors at rest"),
+        ("at rest", lambda _: {"after": ["a", "b", "c"]}, "descriptors at rest"),
     ],
 )
 def test_a_leak_fails_the_soak(name, what, change, level):
