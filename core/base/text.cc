@@ -56,7 +56,10 @@ std::string_view trim(std::string_view text) {
 }
 
 std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
-  const auto words = boost::token_finder(!boost::is_any_of(separators), boost::token_compress_on);
+  const auto is_in_word = [&](char letter) {
+    return separators.find(letter) == std::string_view::npos;
+  };
+  const auto words = boost::token_finder(is_in_word, boost::token_compress_on);
   std::vector<std::string_view> pieces;
   for (auto piece = boost::make_find_iterator(text, words); !piece.eof(); ++piece) {
     pieces.emplace_back(piece->begin(), piece->end());

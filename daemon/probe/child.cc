@@ -103,6 +103,7 @@ class NvmlChild {
   [[noreturn]] void serve(CommandQueue& commands) {
     nvmlDevice_t device = nullptr;
     Opened opened;
+    LastUses last_uses;
     ProcessCache processes;
     ActivityReader activity;
     std::unique_lock first_use(mutex_);
@@ -116,7 +117,7 @@ class NvmlChild {
       if (command.sample()) {
         sampled.set_index(command.index());
         reading.Clear();
-        driver.read(device, opened, command.unified(), reading);
+        driver.read(device, opened, command.unified(), last_uses, reading);
         processes.fill(reading);
         if (!opened.mig_mode() && !reading.has_failure()) {
           activity.read(driver.library(), device, processes, reading);

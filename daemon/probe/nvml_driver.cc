@@ -159,12 +159,12 @@ void NvmlDriver::read_health(nvmlDevice_t device, Reading& reading) const {
   }
 }
 
-void NvmlDriver::read(nvmlDevice_t device, const Opened& opened, bool unified,
+void NvmlDriver::read(nvmlDevice_t device, const Opened& opened, bool unified, LastUses& last_uses,
                       Reading& reading) const {
   if (opened.mig_mode()) {
-    read_instances(nvml, device, opened, reading);
+    read_instances(nvml, device, opened, last_uses, reading);
   } else {
-    read_memory(nvml, {&device, 1}, opened, unified, reading);
+    read_memory(nvml, {&device, 1}, opened, unified, last_uses, reading);
   }
   // Where the driver has no MIG it is asked again all the same, as it may only have failed to tell.
   if (bool is_on = false;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <optional>
 
-#include "daemon/probe/nvml_calls.h"
+#include "daemon/probe/nvml_memory.h"
 
 namespace gpuadmit::probe {
 
@@ -17,7 +17,8 @@ class NvmlDriver {
   // Returns null on failure, and puts the cause in `opened`.
   nvmlDevice_t open(unsigned index, Opened& opened) const;
   // Of each process it gives the pid, and nothing from /proc.
-  void read(nvmlDevice_t device, const Opened& opened, bool unified, Reading& reading) const;
+  void read(nvmlDevice_t device, const Opened& opened, bool unified, LastUses& last_uses,
+            Reading& reading) const;
 
   [[nodiscard]] bool has_events() const { return events_ != nullptr; }
   [[nodiscard]] const os::Library& library() const { return nvml; }

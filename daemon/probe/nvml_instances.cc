@@ -105,7 +105,7 @@ void describe_instances(const os::Library& nvml, nvmlDevice_t gpu, Opened& opene
 }
 
 void read_instances(const os::Library& nvml, nvmlDevice_t gpu, const Opened& opened,
-                    Reading& reading) {
+                    LastUses& last_uses, Reading& reading) {
   const Layout layout = read_layout(nvml, gpu);
   reading.set_changed(std::ssize(layout.instances) != opened.instances_size() ||
                       layout.hides_some != opened.hides_instances());
@@ -131,7 +131,7 @@ void read_instances(const os::Library& nvml, nvmlDevice_t gpu, const Opened& ope
   }
   for (const auto& [id, shared] : by_id) {
     Reading& own = *reading.add_instances();
-    read_memory(nvml, shared.devices, *shared.first, false, own);
+    read_memory(nvml, shared.devices, *shared.first, false, last_uses, own);
     // Two profiles can have one place and one size, and so one UUID.
     if (const auto count = sm_count_of(nvml, shared.devices.front());
         count && shared.first->has_sm_count() && count != shared.first->sm_count()) {

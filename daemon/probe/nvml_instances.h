@@ -2,7 +2,7 @@
 // gives an old handle a new meaning, so no handle is kept and each is checked after its use.
 #pragma once
 
-#include "daemon/probe/nvml_calls.h"
+#include "daemon/probe/nvml_memory.h"
 
 namespace gpuadmit::probe {
 
@@ -10,6 +10,6 @@ namespace gpuadmit::probe {
 void describe_instances(const os::Library& nvml, nvmlDevice_t gpu, Opened& opened);
 // Adds a reading for each that is still there.
 void read_instances(const os::Library& nvml, nvmlDevice_t gpu, const Opened& opened,
-                    Reading& reading);
+                    LastUses& last_uses, Reading& reading);
 
 }  // namespace gpuadmit::probe

@@ -1,7 +1,6 @@
 #include "daemon/probe/nvml_memory.h"
 
 #include <algorithm>
-#include <map>
 #include <vector>
 
 #include "core/device/record.h"
@@ -27,16 +26,6 @@ constexpr Versions kGraphics = {"nvmlDeviceGetGraphicsRunningProcesses_v2",
                                 "nvmlDeviceGetGraphicsRunningProcesses_v3"};
 constexpr Versions kMps = {"nvmlDeviceGetMPSComputeRunningProcesses_v2",
                            "nvmlDeviceGetMPSComputeRunningProcesses_v3"};
-
-struct Listed {
-  Bytes bytes = 0;
-  bool computes = false;
-};
-
-struct Lists {
-  std::map<unsigned, Listed> by_pid;
-  bool has_mps_client = false;
-};
 
 // A figure that cannot be true is left out.
 nvmlReturn_t read_figures(const os::Library& nvml, nvmlDevice_t device, Figures& out) {
@@ -80,7 +69,8 @@ nvmlReturn_t read_list(const os::Library& nvml, nvmlDevice_t device, const Versi
 
 // Succeeds if the compute list could be read. A process on several lists has one figure, and none
 // where it is above `most`.
-nvmlReturn_t read_lists(const os::Library& nvml, nvmlDevice_t device, Bytes most, Lists& lists) {
+nvmlReturn_t read_lists(const os::Library& nvml, nvmlDevice_t device, Bytes most,
+                        ProcessLists& lists) {
   nvmlReturn_t of_compute = NVML_SUCCESS;
   std::vector<nvmlProcessInfo_v2_t> entries;
   for (const Versions* kind : {&kCompute, &kGraphics, &kMps}) {
@@ -90,7 +80,7 @@ nvmlReturn_t read_lists(const os::Library& nvml, nvmlDevice_t device, Bytes most
     }
     of_compute = kind == &kCompute ? result : of_compute;
     for (const nvmlProcessInfo_v2_t& entry : entries) {
-      Listed& listed = lists.by_pid[entry.pid];
+      ProcessLists::Entry& listed = lists.by_pid[entry.pid];
       listed.bytes =
           std::max<Bytes>(listed.bytes, entry.usedGpuMemory <= most ? entry.usedGpuMemory : 0);
       listed.computes = listed.computes || kind != &kGraphics;
@@ -160,7 +150,7 @@ void describe_memory(const os::Library& nvml, nvmlDevice_t device, Opened& opene
   if (figures.reserved) {
     opened.set_reserved_bytes(*figures.reserved);
   }
-  Lists lists;
+  ProcessLists lists;
   opened.set_lists_processes(outcome.known(read_lists(nvml, device, 0, lists)));
   if (const auto mode = compute_mode(nvml, device)) {
     opened.set_compute_mode(*mode);
@@ -168,16 +158,21 @@ void describe_memory(const os::Library& nvml, nvmlDevice_t device, Opened& opene
 }
 
 void read_memory(const os::Library& nvml, std::span<const nvmlDevice_t> devices,
-                 const Opened& opened, bool unified, Reading& reading) {
-  // Free memory is read before and after the process lists, so that memory which is allocated or
-  // freed in between counts as used.
-  Lists lists;
+                 const Opened& opened, bool unified, LastUses& last_uses, Reading& reading) {
   read_free(nvml, devices.front(), opened, unified, reading);
+  MemoryUse use{.free = GPUADMIT_GET(reading, free_bytes)};
   for (nvmlDevice_t device : devices) {
     const Bytes most = GPUADMIT_GET(opened, total_bytes).value_or(core::kMaxDeviceBytes);
-    Outcome<Reading>{reading}.needed(read_lists(nvml, device, most, lists));
+    Outcome<Reading>{reading}.needed(read_lists(nvml, device, most, use.lists));
   }
-  read_free(nvml, devices.front(), opened, unified, reading);
+  // Memory that is allocated or freed between those calls must count as used. So unless both show
+  // just what the last reading did, free memory is read again after the lists.
+  MemoryUse& last = last_uses[opened.gpu_instance_id()];
+  if (use != last) {
+    read_free(nvml, devices.front(), opened, unified, reading);
+    last = {GPUADMIT_GET(reading, free_bytes), std::move(use.lists)};
+  }
+  const ProcessLists& lists = last.lists;
   for (const auto& [pid, listed] : lists.by_pid) {
     ListedProcess& process = *reading.add_listed();
     process.set_pid(pid);

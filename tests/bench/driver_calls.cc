@@ -29,7 +29,6 @@ void sample(const os::Library& nvml, nvmlDevice_t device) {
                     processes.data()),
       GPUADMIT_NVML(nvmlDeviceGetMPSComputeRunningProcesses_v3, device, &counts.at(2),
                     processes.data()),
-      GPUADMIT_NVML(nvmlDeviceGetMemoryInfo_v2, device, &memory),
       GPUADMIT_NVML(nvmlDeviceGetComputeMode, device, &compute_mode),
       GPUADMIT_NVML(nvmlDeviceGetMigMode, device, &mig_modes.at(0), &mig_modes.at(1)),
       GPUADMIT_NVML(nvmlDeviceGetFieldValues, device, 1, &recovery),

@@ -9,3 +9,8 @@ set_target_properties(daemon_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SI
 target_link_libraries(daemon_test PRIVATE gpuadmit_daemon GTest::gtest)
 add_dependencies(daemon_test nvml_stand_in cuda_stand_in)
 add_test(NAME daemon COMMAND daemon_test)
+
+add_executable(nvml_memory_test nvml_memory_test.cc)
+target_link_options(nvml_memory_test PRIVATE "LINKER:--export-dynamic-symbol=nvml*")
+target_link_libraries(nvml_memory_test PRIVATE gpuadmit_daemon GTest::gtest_main)
+add_test(NAME nvml_memory COMMAND nvml_memory_test)
