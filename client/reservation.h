@@ -46,12 +46,15 @@ class alignas(64) Budget {
 
   bool take(Bytes bytes) {
     std::int64_t left = left_.load(std::memory_order_relaxed);
-    do {
-      if (left < 0 || static_cast<Bytes>(left) < bytes) {
-        return false;
+    while (left >= 0 && static_cast<Bytes>(left) >= bytes) {
+      if (left_.compare_exchange_weak(left, left - static_cast<std::int64_t>(bytes))) {
+        return true;
       }
-    } while (!left_.compare_exchange_weak(left, left - static_cast<std::int64_t>(bytes)));
-    return true;
+#ifdef __x86_64__
+      __builtin_ia32_pause();  // lets the thread that won keep the word's cache line a moment
+#endif
+    }
+    return false;
   }
   void give(Bytes bytes) { add(static_cast<std::int64_t>(bytes)); }
   std::optional<Reservation> try_reserve(Bytes bytes) {
