@@ -114,7 +114,8 @@ std::string commands_of(const CLI::App& app) {
 std::string help_page(const CLI::App& app) {
   const Options arguments = app.get_options([](const auto* one) { return one->get_positional(); });
   Options options = app.get_options([](const auto* one) { return one->nonpositional(); });
-  std::ranges::stable_partition(options, [&](const auto* one) { return is_own(app, one); });
+  std::stable_partition(options.begin(), options.end(),
+                        [&](const auto* one) { return is_own(app, one); });
   return cat(wrap(app.get_description(), ""), "Usage: ", usage_of(app), "\n", commands_of(app),
              arguments.empty() ? "" : "\nArguments:\n", list_of(arguments), "\nOptions:\n",
              list_of(options), paragraphs_of(app.get_footer()));

@@ -69,11 +69,11 @@ extern "C" nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t /*device*/,
 }
 
 extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t /*device*/,
-                                                                unsigned* count,
-                                                                nvmlProcessInfo_t* processes) {
+                                                                unsigned* infoCount,
+                                                                nvmlProcessInfo_t* infos) {
   fake_gpu.used = fake_gpu.used_from_the_list_on;
-  *count = 1;
-  *processes = {.pid = 7, .usedGpuMemory = fake_gpu.used};
+  *infoCount = 1;
+  *infos = {.pid = 7, .usedGpuMemory = fake_gpu.used};
   return NVML_SUCCESS;
 }
 // NOLINTEND(readability-identifier-naming)
