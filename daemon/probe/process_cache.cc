@@ -15,9 +15,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// An exit or a new parent is noticed at once, so only a change of name or of cgroup can go unseen
-// this long.
-constexpr Duration kLongestCached = std::chrono::seconds(10);
+// An exit or a new parent is noticed at once, but nothing tells of a move to another cgroup.
+constexpr Duration kCgroupsCachedFor = std::chrono::seconds(10);
 // The kernel keeps 15 letters of "nvidia-cuda-mps-server", which stays when its clients have gone.
 constexpr std::string_view kMpsServer = "nvidia-cuda-mps";
 
@@ -64,13 +63,16 @@ void ProcessCache::check(const ListedProcess& listed, Entry& entry) const {
   if (!stat || stat->id != entry.stat.id || stat->parent != entry.stat.parent ||
       stat->name != entry.stat.name) {
     entry = look_up(stat ? *stat : os::ProcessStat{.id = {pid, 0}});
-  } else if (entry.parent_exit) {
-    entry.valid_until = Clock::now() + kLongestCached;
+  } else {
+    entry.is_watched = static_cast<bool>(entry.parent_exit);
   }
-  const std::vector<std::string> cgroups = os::read_cgroups(pid);
-  entry.process.mutable_cgroups()->Assign(cgroups.begin(), cgroups.end());
   entry.process.set_bytes(listed.bytes());
   entry.process.set_graphics_only(listed.graphics_only());
+}
+
+void ProcessCache::read_cgroups(std::uint32_t pid, Entry& entry) {
+  const std::vector<std::string> cgroups = os::read_cgroups(pid);
+  entry.process.mutable_cgroups()->Assign(cgroups.begin(), cgroups.end());
   Processes one;
   *one.add_all() = entry.process;
   entry.serialized = one.SerializeAsString();
@@ -86,7 +88,7 @@ void ProcessCache::expire_exited() {
       if (const auto entry = entries_.find(std::uint32_t{event.data.u32});
           entry != entries_.end()) {
         entry->second.parent_exit = os::Fd();
-        entry->second.valid_until = {};
+        entry->second.is_watched = false;
       }
     }
   }
@@ -96,9 +98,14 @@ void ProcessCache::complete(Reading& reading) {
   const Clock::time_point now = Clock::now();
   for (const ListedProcess& listed : reading.listed()) {
     Entry& entry = entries_[listed.pid()];
-    if (now >= entry.valid_until || listed.bytes() != entry.process.bytes() ||
-        listed.graphics_only() != entry.process.graphics_only()) {
+    const bool is_known = entry.is_watched && listed.bytes() == entry.process.bytes() &&
+                          listed.graphics_only() == entry.process.graphics_only();
+    if (!is_known) {
       check(listed, entry);
+    }
+    if (!is_known || now >= entry.cgroups_valid_until) {
+      read_cgroups(listed.pid(), entry);
+      entry.cgroups_valid_until = now + kCgroupsCachedFor;
     }
     entry.is_listed = true;
     // Protobuf reads messages that follow each other as one, with their lists joined.

@@ -1,7 +1,7 @@
 // Who the processes on one GPU are. The driver gives only their pids.
 //
 // Reading /proc for each of them would be the largest cost of a sample. So one that has not changed
-// its size is not read again while pidfds show that it and its parent live.
+// its size is not read again while pidfds show that it and its parent live, but for its cgroups.
 #pragma once
 
 #include <chrono>
@@ -30,13 +30,16 @@ class ProcessCache {
     std::string serialized;  // a Processes with only that
     os::Fd own_exit;
     os::Fd parent_exit;
-    std::chrono::steady_clock::time_point valid_until;
+    bool is_watched = false;  // the pidfds are proven to be those of this process and its parent
+    std::chrono::steady_clock::time_point cgroups_valid_until;
     bool is_listed = false;
   };
 
   static Entry look_up(const os::ProcessStat& stat);
   [[nodiscard]] os::Fd watch(std::uint32_t watched, std::uint32_t for_pid) const;
   void check(const ListedProcess& listed, Entry& entry) const;
+  // Also serializes the entry.
+  static void read_cgroups(std::uint32_t pid, Entry& entry);
   void expire_exited();
   void complete(Reading& reading);
 
