@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 
@@ -95,15 +96,28 @@ def test_a_namesake_gets_the_bytes_of_the_cgroup_that_it_replaced(host, cgroup):
     assert host.grant_ids() == [new["id"]]
 
 
-def test_a_waiter_is_told_that_its_cgroup_was_removed(h100, cgroup):
-    h100.grant("70GiB")
-    job = (cgroup / "job").make()
+def waiter_for(host, job):
+    host.grant("70GiB")
     words = ["--json", "--mem", "70GiB", "--wait", "forever", "--cgroup", job.path]
-    waiter = h100.spawn("gpuadmit", "acquire", *words)
-    assert eventually(h100.waiters)[0]["cgroup"] == job.path
-    h100.restart()
+    waiter = host.spawn("gpuadmit", "acquire", *words)
+    assert eventually(host.waiters)[0]["cgroup"] == job.path
+    return waiter
+
+
+def test_a_waiter_is_told_that_its_cgroup_was_removed(h100, cgroup):
+    job = (cgroup / "job").make()
+    waiter = waiter_for(h100, job)
     job.remove()
-    assert "was removed" in json.loads(waiter.finish().stdout)["refusal"]["message"]
+    assert json.loads(waiter.finish().stdout)["refusal"]["reason"] == "GRANT_ENDED"
+
+
+def test_a_recovered_waiter_leaves_when_its_cgroup_is_removed(h100, cgroup):
+    job = (cgroup / "job").make()
+    waiter_for(h100, job).send_signal(signal.SIGSTOP)  # so that it does not ask again
+    h100.restart()
+    assert h100.waiters()
+    job.remove()
+    eventually(lambda: not h100.waiters(), 5)  # after 10 s it would have left anyway
 
 
 def test_the_python_library_binds_one(h100, cgroup):
